@@ -1,0 +1,36 @@
+"""Small array helpers that every layer shares."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+Tree = TypeVar("Tree")
+
+
+def ceil_div(size: int, divisor: int) -> int:
+    return -(-size // divisor)
+
+
+def pad_to_multiple(x: Array, multiple: int, *, axis: int = 1, value: float = 0) -> Array:
+    """Appends `value` along `axis`, which by default is the sequence."""
+    missing = -x.shape[axis] % multiple
+    if not missing:
+        return x
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = (0, missing)
+    return jnp.pad(x, widths, constant_values=value)
+
+
+def vary_together(tree: Tree) -> Tree:
+    """Marks every leaf as varying over each `shard_map` axis that any leaf varies over.
+
+    JAX requires that of a loop's carry, and of a `custom_vjp`'s inputs and their gradients.
+    """
+
+    def varying(x: Any) -> frozenset:
+        return jax.typeof(x).manual_axis_type.varying
+
+    axes = frozenset().union(*map(varying, jax.tree.leaves(tree)))
+    return jax.tree.map(lambda x: lax.pcast(x, tuple(sorted(axes - varying(x))), to="varying"), tree)

@@ -1,0 +1,71 @@
+"""Tile sizes for each kind of card.
+
+Each is the largest that fits the card's shared memory and that `ptxas` compiles with no spill, with and
+without grouped heads, a window and a soft cap. They come from compiling and not from timing.
+"""
+
+from typing import NamedTuple
+
+MIN_CAPABILITY = (8, 0)
+# A head is one or two powers of two wide. Any other is padded to the next of these.
+_DIMS = (16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256)
+MAX_HEAD_DIM = _DIMS[-1]
+
+
+class Setting(NamedTuple):
+    tile: int  # tokens that one program owns
+    step: int  # tokens of the other side per turn of its loop
+    warps: int
+    stages: int  # depth of the prefetch pipeline
+
+
+class Settings(NamedTuple):
+    forward: Setting
+    query_gradient: Setting
+    key_gradients: Setting
+
+
+# (bytes per value, largest head dim) -> the fields of `Settings`
+_Table = dict[tuple[int, int], tuple[tuple[int, int, int, int], ...]]
+
+_HOPPER: _Table = {
+    (2, 64): ((128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3)),
+    (2, 128): ((128, 128, 8, 3), (128, 64, 8, 3), (128, 32, 8, 3)),
+    (2, 192): ((128, 64, 8, 3), (128, 64, 8, 2), (128, 16, 8, 3)),
+    (2, 256): ((128, 64, 8, 2), (128, 32, 8, 3), (64, 32, 8, 2)),
+    (4, 64): ((64, 32, 4, 3), (64, 32, 4, 3), (64, 32, 4, 3)),
+    (4, 128): ((64, 32, 4, 3), (64, 16, 4, 3), (32, 32, 4, 2)),
+    (4, 192): ((32, 32, 4, 2), (32, 32, 4, 2), (32, 32, 8, 2)),
+    (4, 256): ((32, 32, 4, 2), (32, 32, 8, 2), (32, 16, 8, 2)),
+}
+_A100: _Table = {
+    (2, 64): ((128, 64, 4, 3), (128, 64, 8, 3), (128, 64, 8, 3)),
+    (2, 128): ((128, 64, 8, 3), (128, 64, 8, 3), (64, 32, 4, 3)),
+    (2, 192): ((128, 64, 8, 3), (128, 16, 8, 3), (32, 32, 4, 2)),
+    (2, 256): ((64, 16, 4, 3), (64, 16, 4, 3), (32, 32, 8, 2)),
+    (4, 64): ((64, 32, 4, 3), (64, 32, 4, 3), (64, 16, 4, 3)),
+    (4, 128): ((64, 32, 4, 3), (64, 32, 4, 3), (64, 32, 8, 2)),
+    (4, 192): ((64, 32, 4, 3), (32, 32, 4, 2), (32, 32, 8, 2)),
+    (4, 256): ((64, 32, 8, 2), (32, 32, 8, 2), (32, 16, 8, 2)),
+}
+# Cards with 100 KiB of shared memory, the least of any since Ampere.
+_SMALL: _Table = {
+    (2, 64): ((128, 64, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3)),
+    (2, 128): ((128, 64, 8, 3), (128, 32, 8, 3), (128, 16, 8, 3)),
+    (2, 192): ((128, 16, 8, 3), (64, 16, 4, 3), (32, 32, 4, 2)),
+    (2, 256): ((64, 16, 4, 3), (64, 16, 4, 3), (32, 32, 8, 2)),
+    (4, 64): ((64, 32, 4, 3), (64, 32, 4, 3), (64, 16, 4, 3)),
+    (4, 128): ((64, 32, 4, 2), (64, 32, 4, 2), (64, 32, 8, 2)),
+    (4, 192): ((64, 32, 4, 2), (32, 32, 4, 2), (32, 32, 8, 2)),
+    (4, 256): ((32, 16, 8, 2), (32, 16, 4, 2), (32, 16, 8, 2)),
+}
+
+
+def padded_dim(dim: int) -> int:
+    return next(size for size in _DIMS if size >= dim)
+
+
+def settings_for(capability: tuple[int, int], dim: int, itemsize: int) -> Settings:
+    table = {(9, 0): _HOPPER, (8, 0): _A100, (10, 0): _A100, (10, 3): _A100}.get(capability, _SMALL)
+    fields = next(row for (size, largest), row in table.items() if size == itemsize and largest >= dim)
+    return Settings(*(Setting(*setting) for setting in fields))
