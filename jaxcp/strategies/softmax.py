@@ -1,0 +1,31 @@
+"""The arithmetic of a softmax whose keys are met a block at a time."""
+
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
+
+from jaxcp.kernels.contract import Attended, Upstream
+
+# A remat policy that saves these names does not run attention's forward pass again.
+SAVED_NAMES = ("attention_out", "attention_lse")
+
+
+def merge(a: Attended, b: Attended) -> Attended:
+    """Attention over the union of two disjoint sets of keys."""
+    lse = jnp.logaddexp(a.lse, b.lse)
+    finite_lse = jnp.where(jnp.isneginf(lse), 0, lse)
+    share_a, share_b = (jnp.exp(part.lse - finite_lse)[..., None] for part in (a, b))
+    return Attended(share_a * a.out + share_b * b.out, lse)
+
+
+def finish(total: Attended, dtype: DTypeLike) -> Attended:
+    """Rounds the output and names the result. Remat needs these very values as both outputs and residuals."""
+    return Attended(*map(checkpoint_name, (total.out.astype(dtype), total.lse), SAVED_NAMES))
+
+
+def upstream_of(result: Attended, cotangent: Attended) -> Upstream:
+    """A query that saw nothing passes no gradient, whatever arrives for it."""
+    saw_nothing = jnp.isneginf(result.lse)
+    dout = jnp.where(saw_nothing[..., None], 0, cotangent.out)
+    delta = jnp.sum(result.out.astype(jnp.float32) * dout.astype(jnp.float32), axis=-1) - cotangent.lse
+    return Upstream(dout, jnp.where(saw_nothing, 0, result.lse), jnp.where(saw_nothing, 0, delta))
