@@ -1,0 +1,9 @@
+"""Failures that the command line reports in a line or two, with no traceback."""
+
+
+class InputError(ValueError):
+    """A config, file or machine that cannot be used. The message gives the value, the rule and the remedy."""
+
+
+class RunError(RuntimeError):
+    """A run that had to stop. The message says what was kept."""

@@ -1,0 +1,45 @@
+"""Finds and reads users' files."""
+
+import json
+import os
+from pathlib import Path
+
+from jaxcp._errors import InputError
+
+_PACKAGE = Path(__file__).parent
+# A wheel holds `configs/` and `models/` inside the package, and a checkout holds them beside it.
+_SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
+
+
+def user_path(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # noqa: PTH111  (pathlib's raises on a name like `~notes.txt`)
+
+
+def own_or_shipped(text: str, folder: str, key: str) -> Path:
+    """The user's file, or else the one that jaxcp ships under that path. `key` is where the user gave it."""
+    path = user_path(text)
+    shipped = {f"{folder}/{file.name}": file for file in sorted((_SHIPPED / folder).glob("*.yaml"))}
+    if os.path.exists(path):  # noqa: PTH110  (pathlib's raises on a name that is too long)
+        return path
+    if path.as_posix() in shipped:
+        return shipped[path.as_posix()]
+    raise InputError(f"{key}={text!r} does not exist; give a YAML file of yours, or one of {', '.join(shipped)}.")
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. Every line end becomes a newline."""
+    try:
+        content = path.read_bytes()
+        text = content.decode(json.detect_encoding(content))
+    except OSError as error:
+        raise InputError(f"{str(path)!r} cannot be read: {error.strerror}; give a readable file.") from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise InputError(
+            f"{str(path)!r}, line {line}: byte {error.object[error.start]:#04x} is not valid {error.encoding}; "
+            "save the file as UTF-8 text."
+        ) from None
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(f"{str(path)!r}, line {line}: a zero byte, which text never holds; save it as UTF-8 text.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

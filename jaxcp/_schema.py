@@ -1,0 +1,108 @@
+"""From YAML to validated, frozen settings."""
+
+import difflib
+import reprlib
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import pydantic
+import yaml
+
+from jaxcp._errors import InputError
+from jaxcp._files import read_text
+
+MAX_NESTING = 32
+
+
+class Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+Settings = TypeVar("Settings", bound=Section)
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves scalars as text for the schema to type: YAML itself reads `3e-4` as text and `010` as 8."""
+
+    yaml_implicit_resolvers: ClassVar = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MAX_NESTING:
+            raise yaml.MarkedYAMLError(problem=f"over {MAX_NESTING} levels of nesting", problem_mark=self.get_mark())
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"key {key.value!r} is repeated", problem_mark=key.start_mark)
+            seen.add(key.value)
+        return node
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        raise InputError(f"{origin}{line}: {problem}; correct the YAML there.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{origin}: {str(error).splitlines()[0]}; correct the YAML.") from None
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    content = parse_yaml(read_text(path), repr(str(path)))
+    if not isinstance(content, dict):
+        found = "is empty" if content is None else f"holds {reprlib.repr(content)}"
+        raise InputError(f"{str(path)!r} {found}, but must hold settings; write them as `key: value` lines.")
+    return content
+
+
+def validate(schema: type[Settings], values: dict[str, Any], origin: str = "") -> Settings:
+    try:
+        return schema.model_validate(values)
+    except pydantic.ValidationError as error:
+        raise InputError("\n".join(origin + _describe(schema, problem) for problem in error.errors())) from None
+
+
+def _describe(schema: type[Section], problem: Any) -> str:
+    key, value = ".".join(map(str, problem["loc"])), reprlib.repr(problem["input"])
+    match problem["type"]:
+        case "extra_forbidden":
+            return f"{key!r} is not a setting; {_suggest(schema, problem['loc'])}"
+        case "missing":
+            return f"{key} is missing and has no default; set it."
+        case "model_type":
+            return f"{key}={value} must be a section; set its keys, as in {key}.KEY=VALUE."
+        case "value_error":
+            return str(problem["ctx"]["error"])
+    rule = problem["msg"].removeprefix("Input ").removeprefix("String ").removeprefix("Tuple ").split(", unable")[0]
+    return f"{key}={value} {rule}; correct it, or leave it out for the default."
+
+
+def _keys(schema: type[Section], prefix: str = "") -> list[str]:
+    keys = []
+    for name, field in schema.model_fields.items():
+        keys.append(prefix + name)
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            keys += _keys(field.annotation, f"{prefix}{name}.")
+    return keys
+
+
+def _suggest(schema: type[Section], location: tuple[str, ...]) -> str:
+    section, _, name = ".".join(map(str, location)).rpartition(".")
+    known = [key.rpartition(".") for key in _keys(schema)]
+    siblings = {leaf: parent + dot + leaf for parent, dot, leaf in known if parent == section}
+    elsewhere = [parent + dot + leaf for parent, dot, leaf in known if leaf == name]
+    if close := elsewhere or [siblings[leaf] for leaf in difflib.get_close_matches(name, siblings, n=1, cutoff=0.7)]:
+        return f"did you mean {close[0]}?"
+    return f"use one of {', '.join(siblings.values())}."

@@ -1,0 +1,66 @@
+"""Packs documents into rows, and rows into batches that depend only on the seed and the step."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import grain
+import numpy as np
+
+from jaxcp._arrays import ceil_div
+from jaxcp._errors import InputError
+from jaxcp.mask import PADDING, Labels
+
+
+class Batch(NamedTuple):
+    """int32 arrays of `[batch, seq]`, or `[seq]` for one row."""
+
+    tokens: Any
+    targets: Any  # the next token of the same document and row; negative where there is none
+    positions: Any  # within the document, or from the start of the row if the document began earlier
+    labels: Labels
+
+    def reordered(self, order: np.ndarray) -> "Batch":
+        """Takes the tokens at the places in `order`. A place past the end becomes padding."""
+
+        def take(x: np.ndarray, filler: int) -> np.ndarray:
+            return np.pad(x, [(0, 0), (0, len(order) - x.shape[1])], constant_values=filler)[:, order]
+
+        labels: Any = (take(np.asarray(label), PADDING) for label in self.labels)
+        return Batch(take(self.tokens, 0), take(self.targets, PADDING), take(self.positions, 0), Labels(*labels))
+
+
+class PackedRows:
+    """The documents end to end, cut into rows. Only the last row has padding."""
+
+    def __init__(self, documents: Sequence[bytes], seq_len: int) -> None:
+        self.stream = np.frombuffer(b"".join(documents), np.uint8)
+        self.bounds = np.cumsum([0, *map(len, documents)])
+        self.seq_len = seq_len
+        # A last row of one token would hold no target.
+        self.rows = ceil_div(len(self.stream) - 1, seq_len)
+        if not any(self[row].targets.max() >= 0 for row in range(self.rows)):
+            raise InputError(
+                f"data.files hold {len(self.stream)} bytes, and none follows another in its file and row, so there "
+                "is nothing to predict; give longer text."
+            )
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def __getitem__(self, row: int) -> Batch:
+        place = np.arange(self.seq_len)
+        offset = row * self.seq_len + place
+        is_real = offset < len(self.stream)
+        document = np.searchsorted(self.bounds, offset, side="right") - 1
+        tokens = np.where(is_real, self.stream.take(offset, mode="clip").astype(np.int32), 0)
+        has_next = is_real & (offset + 1 < self.bounds.take(document + 1, mode="clip")) & (place + 1 < self.seq_len)
+        targets = np.where(has_next, np.roll(tokens, -1), PADDING)
+        positions = np.minimum(offset - self.bounds[document], place)
+        segment = np.where(is_real, document - document[0], PADDING)
+        columns: list[Any] = [x.astype(np.int32) for x in (tokens, targets, positions, segment, place)]
+        return Batch(columns[0], columns[1], columns[2], Labels(*columns[3:]))
+
+
+def shuffled_batches(rows: PackedRows, batch_size: int, seed: int) -> grain.MapDataset:
+    """An endless sequence of batches with random access, shuffled anew in each epoch."""
+    return grain.MapDataset.source(rows).shuffle(seed).repeat().batch(batch_size)

@@ -1,0 +1,71 @@
+"""A stack of rematerialised layers whose compile time does not grow with its depth."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+
+from jaxcp.models.layers import Context, Hidden
+from jaxcp.models.sharding import by_token
+from jaxcp.strategies.softmax import SAVED_NAMES
+
+
+class Pattern(NamedTuple):
+    """After `start` layers, `period` kinds come `repeats` times. The rest is the remainder."""
+
+    start: int
+    period: int
+    repeats: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.period * self.repeats
+
+
+def find_pattern(kinds: Sequence[Any]) -> Pattern:
+    """The pattern that leaves the fewest layers to compile."""
+
+    def longest(start: int, period: int) -> Pattern:
+        stop = start + period
+        while kinds[stop : stop + period] == kinds[start : start + period]:
+            stop += period
+        return Pattern(start, period, (stop - start) // period)
+
+    depth = len(kinds)
+    patterns = (longest(start, period) for start in range(depth) for period in range(1, depth - start + 1))
+    return max(patterns, key=lambda pattern: pattern.period * (pattern.repeats - 1))
+
+
+class LayerStack(nnx.Module):
+    """`pattern[i]` holds the i-th layer of every repeat, with its weights stacked along a first axis."""
+
+    def __init__(self, kinds: Sequence[Any], make_layer: Callable[[Any, Array], nnx.Module], key: Array) -> None:
+        def make(kind: Any, depth: Any) -> nnx.Module:
+            return make_layer(kind, jax.random.fold_in(key, depth))
+
+        found = find_pattern(kinds)
+        self.prefix = nnx.List(make(kinds[depth], depth) for depth in range(found.start))
+        self.pattern = nnx.List(
+            jax.vmap(partial(make, kinds[first]))(jnp.arange(first, found.stop, found.period))
+            for first in range(found.start, found.start + found.period)
+        )
+        self.remainder = nnx.List(make(kinds[depth], depth) for depth in range(found.stop, len(kinds)))
+
+    def __call__(self, x: Hidden, context: Context) -> Hidden:
+        # Remat keeps attention's output, so the backward pass does not go round the forward ring again.
+        @partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(*SAVED_NAMES))
+        def run(layer: Any, x: Array) -> Array:
+            return by_token(layer(by_token(x), context))
+
+        def run_all(x: Array, layers: Any) -> Array:
+            for layer in layers:
+                x = run(layer, x)
+            return x
+
+        x = run_all(x, self.prefix)
+        x, _ = lax.scan(lambda x, layers: (run_all(x, layers), None), x, list(self.pattern))
+        return run_all(x, self.remainder)

@@ -1,0 +1,1 @@
+"""The trainer. `python -m jaxcp.train --config FILE` runs it."""

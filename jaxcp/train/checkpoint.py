@@ -1,0 +1,79 @@
+"""Saves and restores a run's state. Only this module knows Orbax."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from orbax.checkpoint import v1 as orbax
+
+from jaxcp._errors import InputError, RunError
+from jaxcp.train.step import State
+
+FORMAT = 1
+
+
+class Checkpoints:
+    """One folder per step, which appears only when it is complete. Each holds the settings of its run."""
+
+    def __init__(self, folder: Path, keep: int) -> None:
+        self._folder = folder
+        self._orbax = orbax.training.Checkpointer(
+            folder.absolute(),
+            preservation_policy=orbax.training.preservation_policies.LatestN(keep),
+            cleanup_tmp_directories=True,
+        )
+
+    @property
+    def latest_step(self) -> int:
+        """0 if there is no checkpoint."""
+        return self._orbax.latest.step if self._orbax.latest else 0
+
+    def saved_settings(self) -> dict[str, Any]:
+        with self._reading():
+            saved = self._orbax.metadata().custom_metadata
+            found = saved["format"]
+        if found != FORMAT:
+            raise InputError(
+                f"{self._folder} has checkpoint format {found}, but this jaxcp reads {FORMAT}; upgrade jaxcp."
+            )
+        return saved["settings"]
+
+    def restore(self, like: State) -> State:
+        with self._reading():
+            return State(**self._orbax.load(abstract_state=like._asdict()))
+
+    def save(self, step: int, state: State, settings: dict[str, Any]) -> None:
+        """Returns once the state is copied off the devices. The writing goes on in the background."""
+        with self._writing():
+            metadata = {"format": FORMAT, "settings": settings}
+            self._orbax.save_async(step, state._asdict(), force=True, custom_metadata=metadata)
+
+    def close(self) -> None:
+        with self._writing():
+            self._orbax.close()
+
+    # Orbax and TensorStore raise errors of many types for a damaged or unwritable folder.
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise InputError(
+                f"checkpoint {self._folder / str(self.latest_step)} cannot be read ({_gist(error)}); "
+                "move it away to resume from the one before."
+            ) from error
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise RunError(
+                f"saving a checkpoint in {self._folder} failed ({_gist(error)}); earlier ones are untouched. "
+                "Make room or restore access, and run again to resume."
+            ) from error
+
+
+def _gist(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"

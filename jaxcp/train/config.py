@@ -1,0 +1,113 @@
+"""A run's settings: a YAML file, then `key=value` overrides."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from jaxcp._errors import InputError
+from jaxcp._files import own_or_shipped
+from jaxcp._schema import Section, parse_yaml, read_mapping, validate
+from jaxcp.data.config import DataConfig
+from jaxcp.kernels.select import Implementation
+
+_MAX_STEPS = 2**31 - 1  # the optimizer counts in int32
+
+
+class ModelConfig(Section):
+    source: str
+
+
+class ParallelConfig(Section):
+    data: PositiveInt = 1
+    context: PositiveInt = 1
+    strategy: Literal["auto", "ring"] = "auto"
+
+
+class TrainConfig(Section):
+    steps: int = Field(ge=1, le=_MAX_STEPS)
+    stop_after: PositiveInt | None = None
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    implementation: Implementation = "auto"
+
+    @model_validator(mode="after")
+    def _check_stop(self) -> Self:
+        if self.stop_after is not None and self.stop_after > self.steps:
+            raise ValueError(f"train.stop_after={self.stop_after} is past train.steps={self.steps}; lower it.")
+        return self
+
+
+class OptimizerConfig(Section):
+    name: Literal["adamw", "sgd"] = "adamw"
+    learning_rate: NonNegativeFloat = 3e-4
+    warmup_steps: int = Field(0, ge=0, le=_MAX_STEPS)
+    decay: Literal["cosine", "linear", "constant"] = "cosine"
+    final_ratio: float = Field(0.1, ge=0, le=1)
+    weight_decay: NonNegativeFloat = 0.0
+    clip_norm: PositiveFloat | None = 1.0
+    beta1: float = Field(0.9, ge=0, lt=1)
+    beta2: float = Field(0.95, ge=0, lt=1)
+    epsilon: PositiveFloat = 1e-8
+
+    @model_validator(mode="after")
+    def _refuse_what_has_no_effect(self) -> Self:
+        idle = {"name=sgd": ["beta1", "beta2", "epsilon"], "decay=constant": ["final_ratio"]}
+        for choice in (f"name={self.name}", f"decay={self.decay}"):
+            for key in idle.get(choice, []):
+                if (value := getattr(self, key)) != type(self).model_fields[key].default:
+                    raise ValueError(f"optimizer.{key}={value} has no effect with optimizer.{choice}; remove it.")
+        return self
+
+
+class CheckpointConfig(Section):
+    every: PositiveInt = 1000
+    keep: PositiveInt = 2
+
+
+class Config(Section):
+    output_dir: str = Field(min_length=1)
+    seed: int = Field(0, ge=0, lt=2**31)
+    model: ModelConfig
+    data: DataConfig = DataConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    train: TrainConfig
+    optimizer: OptimizerConfig = OptimizerConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_bare_sections(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """YAML reads a heading whose keys are all commented out as null."""
+        sections = cls.model_fields.keys() - {"output_dir", "seed"}
+        return values | {name: {} for name in sections if values.get(name) is None}
+
+    @model_validator(mode="after")
+    def _check_layout(self) -> Self:
+        rows, replicas = self.data.batch_size, self.parallel.data
+        if rows % replicas:
+            raise ValueError(
+                f"parallel.data={replicas} does not divide data.batch_size={rows}; "
+                f"use data.batch_size={rows + -rows % replicas}, or fewer replicas."
+            )
+        if "://" in self.output_dir:
+            raise ValueError(f"output_dir={self.output_dir!r} is a URL, but must be a folder; mount the storage.")
+        return self
+
+
+def load_config(file: str, overrides: Sequence[str] = ()) -> Config:
+    values = read_mapping(own_or_shipped(file, "configs", "--config"))
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not (key and equals):
+            raise InputError(f"{override!r} is not an override; write key=value, as in train.steps=100.")
+        value = parse_yaml(text, f"the value of {key!r}")
+        for name in reversed(key.split(".")):
+            value = {name: value}
+        values = _overlay(values, value)
+    return validate(Config, values)
+
+
+def _overlay(base: Any, change: Any) -> Any:
+    if isinstance(base, dict) and isinstance(change, dict):
+        return base | {key: _overlay(base.get(key), value) for key, value in change.items()}
+    return change

@@ -1,0 +1,48 @@
+"""Shows how a run is going: a bar on a terminal, and plain lines anywhere else."""
+
+import contextlib
+import math
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from jaxcp.train.metrics import StepMetrics
+
+_SECONDS_BETWEEN_LINES = 5
+
+
+@contextlib.contextmanager
+def progress(steps_done: int, last_step: int) -> Iterator[Callable[[StepMetrics], None]]:
+    """Yields the function to call after each step."""
+    # Timing starts when the first step ends, which leaves out the compile.
+    recent_ends: deque[float] = deque(maxlen=50)
+    printed_at = -math.inf
+    columns = (
+        TextColumn("step"),
+        MofNCompleteColumn(),
+        BarColumn(),
+        TextColumn("{task.description}", markup=False),
+    )
+    bar = Progress(*columns, refresh_per_second=2)
+    task = bar.add_task("compiling", total=last_step, completed=steps_done)
+    on_terminal = sys.stdout.isatty() and bar.console.is_interactive
+
+    def show(metrics: StepMetrics) -> None:
+        nonlocal printed_at
+        recent_ends.append(now := time.monotonic())
+        status = f"loss {metrics.loss:.4f}  {metrics.tokens_per_second:,.0f} tokens/s"
+        if len(recent_ends) > 1:
+            seconds_per_step = (now - recent_ends[0]) / (len(recent_ends) - 1)
+            status += f"  {timedelta(seconds=round(seconds_per_step * (last_step - metrics.step)))} left"
+        if on_terminal:
+            bar.update(task, completed=metrics.step, description=status)
+        elif now - printed_at >= _SECONDS_BETWEEN_LINES or metrics.step == last_step:
+            printed_at = now
+            print(f"step {metrics.step}/{last_step}  {status}", flush=True)
+
+    with bar if on_terminal else contextlib.nullcontext():
+        yield show
