@@ -4,15 +4,16 @@ The work is cut into lanes, each a few key heads of one row, so that a tile of s
 query heads of a group are stacked as extra rows of a tile, so keys are never repeated.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcp._arrays import ceil_div, pad_to_multiple
+from jaxcp._arrays import Tree, ceil_div, pad_to_multiple
 from jaxcp._shapes import Float
 from jaxcp.kernels.contract import Attended, Gradients, Keys, Queries, Scoring, Upstream
 from jaxcp.mask import Labels
@@ -31,24 +32,35 @@ class XlaKernel:
     @partial(jax.jit, static_argnames=("self", "scoring"))
     def forward(self, queries: Queries, keys: Keys, scoring: Scoring) -> Attended:
         rows, columns, tiles = self._cut(queries, keys, scoring)
-        lanes = rows.split(queries.q) * scoring.scale, columns.split(keys.k), columns.split(keys.v)
-        labels = rows.split_labels(queries.labels), columns.split_labels(keys.labels)
-        out, lse = _map_lanes(partial(_forward_lane, scoring), lanes, (*labels, schedule(tiles)))
-        return Attended(rows.join(out), rows.join(lse)[..., 0])
+        per_row = rows.tiled_labels(queries.labels), columns.tiled_labels(keys.labels), schedule(tiles)
+
+        def add_lane(lane: _Lane, result: Attended) -> Attended:
+            q, k, v = rows.read(queries.q, lane), columns.read(keys.k, lane), columns.read(keys.v, lane)
+            out, lse = _forward_lane(scoring, q * scoring.scale, k, v, *lane.row_of(per_row))
+            return Attended(rows.write(result.out, out, lane), rows.write(result.lse, lse, lane))
+
+        blank = Attended(_blank(queries.q, keys.v.shape[-1]), _blank(queries.q, 1))
+        out, lse = columns.fold_lanes(keys.k, add_lane, blank)
+        return Attended(out, lse[..., 0])
 
     @partial(jax.jit, static_argnames=("self", "scoring"))
     def backward(self, queries: Queries, keys: Keys, upstream: Upstream, scoring: Scoring) -> Gradients:
         rows, columns, tiles = self._cut(queries, keys, scoring)
-        lse, delta = (rows.split(x[..., None]).mT for x in (upstream.lse, upstream.delta))
-        lanes = (
-            rows.split(queries.q) * scoring.scale,
-            columns.split(keys.k),
-            columns.split(keys.v),
-            Upstream(rows.split(upstream.dout), lse, delta),
-        )
-        labels = rows.split_labels(queries.labels), columns.split_labels(keys.labels)
-        dq, dk, dv = _map_lanes(partial(_backward_lane, scoring), lanes, (*labels, schedule(tiles.transposed())))
-        return Gradients(rows.join(dq) * scoring.scale, columns.join(dk), columns.join(dv))
+        per_row = rows.tiled_labels(queries.labels), columns.tiled_labels(keys.labels), schedule(tiles.transposed())
+
+        def add_lane(lane: _Lane, result: Gradients) -> Gradients:
+            q, k, v = rows.read(queries.q, lane), columns.read(keys.k, lane), columns.read(keys.v, lane)
+            lse, delta = (rows.read(x[..., None], lane).mT for x in (upstream.lse, upstream.delta))
+            from_above = Upstream(rows.read(upstream.dout, lane), lse, delta)
+            dq, dk, dv = _backward_lane(scoring, q * scoring.scale, k, v, from_above, *lane.row_of(per_row))
+            return Gradients(
+                rows.write(result.dq, dq * scoring.scale, lane),
+                columns.write(result.dk, dk, lane),
+                columns.write(result.dv, dv, lane),
+            )
+
+        blank = Gradients(*(_blank(x, x.shape[-1]) for x in (queries.q, keys.k, keys.v)))
+        return columns.fold_lanes(keys.k, add_lane, blank)
 
     def _cut(self, queries: Queries, keys: Keys, scoring: Scoring) -> tuple["_Tiling", "_Tiling", TileMap]:
         (_, query_length, heads, _), (_, key_length, key_heads, _) = queries.q.shape, keys.k.shape
@@ -58,11 +70,8 @@ class XlaKernel:
         fitting = max(1, self.scores_per_step // (group * query_tile * key_tile))
         lane_heads = max(count for count in range(1, min(fitting, key_heads) + 1) if key_heads % count == 0)
         labels = queries.labels.padded(query_tile), keys.labels.padded(key_tile)
-        return (
-            _Tiling(query_length, query_tile, lane_heads, group),
-            _Tiling(key_length, key_tile, lane_heads, 1),
-            tile_map(scoring.mask, *labels, query_tile, key_tile),
-        )
+        tiles = tile_map(scoring.mask, *labels, query_tile, key_tile)
+        return _Tiling(query_tile, lane_heads, group), _Tiling(key_tile, lane_heads, 1), tiles
 
 
 def _even_tile(length: int, limit: int) -> int:
@@ -70,40 +79,50 @@ def _even_tile(length: int, limit: int) -> int:
     return ceil_div(length, 2 * ceil_div(length, 2 * limit))
 
 
+def _blank(like: Array, dim: int) -> Array:
+    return jnp.zeros_like(like, jnp.float32, shape=(*like.shape[:3], dim))
+
+
+class _Lane(NamedTuple):
+    row: Array
+    number: Array  # within the row
+
+    def row_of(self, tree: Tree) -> Tree:
+        return jax.tree.map(lambda x: _take(x, self.row), tree)
+
+
 @dataclass(frozen=True)
 class _Tiling:
     """How the queries, or the keys, are cut into lanes and tiles."""
 
-    length: int
     tile: int
     lane_heads: int
     group: int
 
-    def split(self, x: Float[Array, "batch seq heads dim"]) -> Float[Array, "batch lanes tiles lane_heads rows dim"]:
-        x = pad_to_multiple(x.astype(jnp.float32), self.tile)
-        batch, length, _, dim = x.shape
-        x = x.reshape(batch, length // self.tile, self.tile, -1, self.lane_heads, self.group, dim)
-        x = x.transpose(0, 3, 1, 4, 5, 2, 6)
-        return x.reshape(*x.shape[:4], self.group * self.tile, dim)
+    def fold_lanes(self, x: Array, visit: Callable[[_Lane, Tree], Tree], carry: Tree) -> Tree:
+        """A loop, since a `vmap` would visit every tile that is live in any row."""
+        lanes = x.shape[2] // (self.lane_heads * self.group)
+        return lax.fori_loop(0, len(x) * lanes, lambda i, carry: visit(_Lane(*divmod(i, lanes)), carry), carry)
 
-    def join(self, x: Float[Array, "batch lanes tiles lane_heads rows dim"]) -> Float[Array, "batch seq heads dim"]:
-        batch, _, tiles, _, _, dim = x.shape
-        x = x.reshape(*x.shape[:4], self.group, self.tile, dim).transpose(0, 2, 5, 1, 3, 4, 6)
-        return x.reshape(batch, tiles * self.tile, -1, dim)[:, : self.length]
+    def read(self, x: Float[Array, "batch seq heads dim"], lane: _Lane) -> Float[Array, "tiles lane_heads rows dim"]:
+        _, length, _, dim = x.shape
+        x = lax.dynamic_slice(x, self._corner(lane), (1, length, self.lane_heads * self.group, dim))
+        x = pad_to_multiple(x.astype(jnp.float32), self.tile).reshape(-1, self.tile, self.lane_heads, self.group, dim)
+        return x.transpose(0, 2, 3, 1, 4).reshape(-1, self.lane_heads, self.group * self.tile, dim)
 
-    def split_labels(self, labels: Labels) -> Labels:
+    def write(
+        self, x: Float[Array, "batch seq heads dim"], tiles: Float[Array, "tiles lane_heads rows dim"], lane: _Lane
+    ) -> Float[Array, "batch seq heads dim"]:
+        _, length, _, dim = x.shape
+        tiles = tiles.reshape(-1, self.lane_heads * self.group, self.tile, dim).swapaxes(1, 2)
+        return lax.dynamic_update_slice(x, tiles.reshape(1, -1, *tiles.shape[2:])[:, :length], self._corner(lane))
+
+    def tiled_labels(self, labels: Labels) -> Labels:
         tiled = (label.reshape(len(label), -1, self.tile) for label in labels.padded(self.tile))
         return Labels(*(jnp.tile(label, self.group) for label in tiled))
 
-
-def _map_lanes(function: Any, per_lane: tuple, per_row: tuple) -> Any:
-    """Loops over `[batch, lanes]`. A `vmap` would visit every tile that is live in any row."""
-
-    def map_row(row: tuple[tuple, tuple]) -> Any:
-        lanes, shared = row
-        return lax.map(lambda lane: function(*lane, *shared), lanes)
-
-    return lax.map(map_row, (per_lane, per_row))
+    def _corner(self, lane: _Lane) -> tuple[Any, ...]:
+        return lane.row, 0, lane.number * self.lane_heads * self.group, 0
 
 
 def _take(tiles: Array, tile: Array) -> Array:

@@ -1,8 +1,7 @@
 """Ring attention: queries stay, and each block of keys visits every device in turn.
 
-Each step sends its block on before it calls the kernel, and nothing in the step waits for what it receives,
-so the exchange runs beside the kernel. The barrier that ends a step keeps the compiler from moving exchanges
-out of it where a short loop is unrolled.
+Each step sends its block on before it calls the kernel, and the kernel does not need what the step receives,
+so the two run side by side. The barriers keep the compiler from moving an exchange away from its kernel.
 """
 
 from functools import partial
@@ -11,17 +10,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcp._arrays import Tree
-from jaxcp.kernels.contract import Attended, Gradients, Kernel, Keys, Queries, Scoring
+from jaxcp.kernels.contract import Attended, Kernel, Keys, Queries, Scoring
 from jaxcp.layout import Axis
+from jaxcp.strategies.parcel import Parcel
 from jaxcp.strategies.softmax import finish, merge, upstream_of
 
 Residuals = tuple[Queries, Keys, Attended]
 
 
-def _pass_on(tree: Tree, axis: Axis) -> Tree:
+def _pass_on(name: str, parcel: Parcel, axis: Axis) -> Parcel:
     devices = lax.axis_size(axis)
-    return lax.ppermute(tree, axis, [(device, (device + 1) % devices) for device in range(devices)])
+    with jax.named_scope(f"pass_{name}"):
+        return lax.ppermute(parcel, axis, [(device, (device + 1) % devices) for device in range(devices)])
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
@@ -30,19 +30,20 @@ def ring(axis: Axis, kernel: Kernel, scoring: Scoring, queries: Queries, keys: K
 
 
 def _forward(axis: Axis, kernel: Kernel, scoring: Scoring, queries: Queries, keys: Keys) -> tuple[Attended, Residuals]:
-    def step(_: Array, state: tuple[Keys, Attended]) -> tuple[Keys, Attended]:
-        block, total = state
-        next_block = _pass_on(block, axis)
-        total = merge(total, kernel.forward(queries, block, scoring))
-        return lax.optimization_barrier((next_block, total))
+    def step(_: Array, state: tuple[Parcel, Attended]) -> tuple[Parcel, Attended]:
+        held, total = state
+        arriving = _pass_on("keys", held, axis)
+        total = merge(total, kernel.forward(queries, held.open(), scoring))
+        return lax.optimization_barrier((arriving, total))
 
     if (devices := lax.axis_size(axis)) == 1:
         total = kernel.forward(queries, keys, scoring)
     else:
+        queries, keys = lax.optimization_barrier((queries, keys))
         out = jnp.zeros_like(queries.q, jnp.float32, shape=(*queries.q.shape[:3], keys.v.shape[-1]))
         nothing = Attended(out, jnp.full_like(out[..., 0], -jnp.inf))
-        last_block, total = lax.fori_loop(0, devices - 1, step, (keys, nothing))
-        total = merge(total, kernel.forward(queries, last_block, scoring))
+        held, total = lax.fori_loop(0, devices - 1, step, (Parcel.of(keys), nothing))
+        total = merge(total, kernel.forward(queries, held.open(), scoring))
     result = finish(total, queries.q.dtype)
     return result, (queries, keys, result)
 
@@ -50,30 +51,36 @@ def _forward(axis: Axis, kernel: Kernel, scoring: Scoring, queries: Queries, key
 def _backward(
     axis: Axis, kernel: Kernel, scoring: Scoring, residuals: Residuals, cotangent: Attended
 ) -> tuple[Queries, Keys]:
-    """The keys go round again. Their gradients follow one step behind, in float32, and end at home."""
+    """The keys go round again. The sums of their gradients follow one step behind, in float32, and end at home."""
     queries, keys, result = residuals
-    upstream = upstream_of(result, cotangent)
+    upstream, dtype = upstream_of(result, cotangent), queries.q.dtype
 
-    def add_block(block: Keys, sums: Gradients) -> Gradients:
-        arriving = Gradients(sums.dq, *_pass_on((sums.dk, sums.dv), axis))
-        return jax.tree.map(jnp.add, arriving, kernel.backward(queries, block, upstream, scoring))
-
-    def step(_: Array, state: tuple[Keys, Gradients]) -> tuple[Keys, Gradients]:
-        block, sums = state
-        next_block = _pass_on(block, axis)
-        return lax.optimization_barrier((next_block, add_block(block, sums)))
+    def step(_: Array, state: tuple[Parcel, Array]) -> tuple[Parcel, Array]:
+        held, dq = state
+        arriving = _pass_on("keys", held, axis)
+        share = kernel.backward(queries, held.open()[0], upstream, scoring)
+        arriving, share = lax.optimization_barrier((arriving, share))
+        block, dk, dv = arriving.open()
+        return Parcel.of((block, dk + share.dk, dv + share.dv)), dq + share.dq
 
     if (devices := lax.axis_size(axis)) == 1:
         dq, dk, dv = kernel.backward(queries, keys, upstream, scoring)
     else:
-        # Without this barrier the first exchange, which needs only the keys, drifts away from its kernel.
-        keys, upstream = lax.optimization_barrier((keys, upstream))
-        state = lax.optimization_barrier((_pass_on(keys, axis), kernel.backward(queries, keys, upstream, scoring)))
-        dq, dk, dv = add_block(*lax.fori_loop(0, devices - 2, step, state))
+        # The first step has no sums to send yet, and the last has no keys to send any more.
+        queries, keys, upstream = lax.optimization_barrier((queries, keys, upstream))
+        arriving = _pass_on("keys", Parcel.of(keys), axis)
+        arriving, (dq, dk, dv) = lax.optimization_barrier((arriving, kernel.backward(queries, keys, upstream, scoring)))
+
+        held, dq = lax.fori_loop(0, devices - 2, step, (Parcel.of((arriving.open(), dk, dv)), dq))
+
+        block, *sums = held.open()
+        arriving = _pass_on("sums", Parcel.of(sums), axis)
+        arriving, share = lax.optimization_barrier((arriving, kernel.backward(queries, block, upstream, scoring)))
+        dq, dk, dv = (total + part for total, part in zip((dq, *arriving.open()), share, strict=True))
+
         # The sums are complete, so rounding them before the last hop loses nothing.
-        dk, dv = _pass_on((dk.astype(keys.k.dtype), dv.astype(keys.v.dtype)), axis)
-    dq, dk, dv = (gradient.astype(queries.q.dtype) for gradient in (dq, dk, dv))
-    return Queries(dq, None), Keys(dk, dv, None)  # type: ignore[arg-type]
+        dk, dv = _pass_on("home", Parcel.of((dk.astype(dtype), dv.astype(dtype))), axis).open()
+    return Queries(dq.astype(dtype), None), Keys(dk.astype(dtype), dv.astype(dtype), None)  # type: ignore[arg-type]
 
 
 ring.defvjp(_forward, _backward)

@@ -27,5 +27,5 @@ def upstream_of(result: Attended, cotangent: Attended) -> Upstream:
     """A query that saw nothing passes no gradient, whatever arrives for it."""
     saw_nothing = jnp.isneginf(result.lse)
     dout = jnp.where(saw_nothing[..., None], 0, cotangent.out)
-    delta = jnp.sum(result.out.astype(jnp.float32) * dout.astype(jnp.float32), axis=-1) - cotangent.lse
+    delta = jnp.vecdot(result.out, dout, precision="highest", preferred_element_type=jnp.float32) - cotangent.lse
     return Upstream(dout, jnp.where(saw_nothing, 0, result.lse), jnp.where(saw_nothing, 0, delta))
