@@ -8,19 +8,19 @@ model:
 data:
   # files: [book.txt]    # by default, the source of Python's standard library
   seq_len: 1024
-  batch_size: 4
+  batch_size: 2
 
 parallel:
   data: 1
   context: 4
 
 train:
-  steps: 200
+  steps: 320
   dtype: float32
 
 optimizer:
   name: adamw
-  learning_rate: 3e-3
+  learning_rate: 6e-3
   warmup_steps: 20
   weight_decay: 0.1
 
