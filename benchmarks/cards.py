@@ -63,7 +63,7 @@ def absent_mesh(card: str, count: int = 1) -> Mesh:
 
 def compile_for(mesh: Mesh, function: Callable, *shapes: Any, **options: Any) -> jax.stages.Compiled:
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # Pallas learns the card from this
-        return jax.jit(function).lower(*shapes).compile(options)
+        return jax.jit(function).lower(*shapes).compile({"xla_backend_optimization_level": 3} | options)
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,7 @@ class Usage:
     spilled_bytes: int
     serialized_wgmma: bool
     tensor_cores: bool
+    atomics: bool
 
 
 def _ptxas() -> str:
@@ -107,5 +108,6 @@ def kernel_usage(mesh: Mesh, function: Callable, *shapes: Any) -> dict[str, Usag
                     spilled_bytes=int(re.findall(r"(\d+) bytes spill stores", log)[0]),
                     serialized_wgmma="serialized" in log,
                     tensor_cores="mma." in ptx,
+                    atomics=bool(re.search(r"\s(atom|red)\.", ptx)),
                 )
     return usage

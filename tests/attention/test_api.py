@@ -1,0 +1,176 @@
+"""Meshes and JAX's transformations."""
+
+import subprocess
+import sys
+from functools import partial
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import NamedSharding, P
+from jax.sharding import AxisType
+
+from jaxcp import ring_attention
+from jaxcp.kernels.select import choose_kernel
+from tests.cases import NAMES, Case, assert_close, cpu_mesh
+
+CASE = Case(length=24)
+attend = partial(ring_attention, is_causal=True, return_lse=True)
+EVERYTHING = P("data", "sequence", "tensor")
+
+
+def cube(axis_type):
+    return jax.make_mesh((2, 2, 2), tuple(EVERYTHING), (axis_type,) * 3, devices=jax.devices("cpu")[:8])
+
+
+def check_forward(result, case=CASE):
+    assert_close(result, case.expected()[:2], 1e-5, NAMES[:2])
+
+
+def test_with_no_mesh_it_runs_on_one_device():
+    check_forward(attend(*CASE.arrays()[0]))
+    CASE.check(attend)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("transform", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_q_brings_its_own_mesh_and_keeps_its_sharding(axis_type, transform):
+    sharding = NamedSharding(cube(axis_type), EVERYTHING)
+    out, lse = transform(attend)(*jax.device_put(CASE.arrays()[0], sharding))
+    check_forward((out, lse))
+    assert out.sharding.is_equivalent_to(sharding, 4)
+
+
+@pytest.mark.parametrize("length", [24, 26, 23])
+def test_explicit_axes_take_any_length(length):
+    case = Case(length=length, packed=True)
+    mesh = jax.make_mesh((2,), ("sequence",), devices=jax.devices("cpu")[:2])
+
+    def replicated(*qkv):
+        return jax.sharding.reshard(ring_attention(*qkv, **case.options()), P())
+
+    with jax.set_mesh(mesh):
+        case.check(replicated)
+
+
+def test_devices_that_split_a_group_of_heads_share_its_key_head():
+    case = Case(length=24, key_heads=1)
+    case.check(partial(attend, mesh=cube(AxisType.Auto)))
+
+
+def test_the_sequence_may_lie_over_several_axes():
+    CASE.check(partial(attend, mesh=cube(AxisType.Auto), axis=("tensor", "sequence")))
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [EVERYTHING, P(None, "sequence"), pytest.param(P("data"), marks=pytest.mark.slow)],
+    ids=["all axes", "the sequence only", "the batch only"],
+)
+def test_inside_the_callers_shard_map(spec):
+    case = Case(length=22, key_length=30)
+    names = {name for name in spec if name}
+    case.check(jax.shard_map(attend, mesh=cube(AxisType.Auto), axis_names=names, in_specs=spec, out_specs=spec))
+
+
+def test_under_vmap_and_remat():
+    case = Case(length=24, packed=True)
+
+    def one_row(q, k, v, ids):
+        return tuple(x[0] for x in attend(q[None], k[None], v[None], segment_ids=ids[None], mesh=cpu_mesh(2)))
+
+    case.check(jax.checkpoint(lambda *qkv: jax.vmap(one_row)(*qkv, case.segments()[0])))
+
+
+@pytest.mark.parametrize("implementation", ["xla", "pallas"])
+def test_with_64_bit_types_switched_on(implementation):
+    case = Case(batch=1, length=20, packed=True)
+    options = case.options() | {"segment_ids": np.int64(case.segments()[0]), "scale": np.float64(0.25)}
+    with jax.enable_x64():
+        case.check(partial(ring_attention, mesh=cpu_mesh(2), implementation=implementation, **options))
+
+
+@pytest.mark.parametrize(("given", "meant"), [(3, (3, 3)), ([2, None], (2, None)), ((10**12, 1), (None, 1))])
+def test_ways_to_write_a_window(given, meant):
+    case = Case(length=12, is_causal=False, window=meant)
+    check_forward(ring_attention(*case.arrays()[0], local_window_size=given, return_lse=True), case)
+
+
+def test_importing_loads_only_jax_and_numpy_and_touches_no_device():
+    script = """
+import sys, jax, numpy
+before = set(sys.modules)
+import jaxcp
+loaded = {name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names
+assert loaded <= {"jaxcp", "jax", "jaxlib", "numpy"}, loaded
+jax.config.update("jax_num_cpu_devices", 3)  # raises once a device has been touched
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("platform", "kind", "stated", "capability"),
+    [
+        ("gpu", "NVIDIA GeForce RTX 3090", "8.6", (8, 6)),
+        ("gpu", "NVIDIA H200", None, (9, 0)),
+        ("gpu", "NVIDIA A10G", None, (8, 6)),
+        ("gpu", "Tesla T4", "7.5", None),
+        ("gpu", "AMD Instinct MI300X", "gfx942", None),
+        ("tpu", "TPU v5", None, None),
+    ],
+)
+def test_pallas_is_the_default_from_ampere_on_and_refused_elsewhere(platform, kind, stated, capability):
+    device = SimpleNamespace(platform=platform, device_kind=kind, compute_capability=stated)
+    if capability:
+        assert choose_kernel("auto", device, 128).capability == capability
+        assert choose_kernel("auto", device, 512).name == "xla"
+    else:
+        assert choose_kernel("auto", device, 128).name == "xla"
+        with pytest.raises(NotImplementedError, match=f"not {kind}; use implementation='xla'"):
+            choose_kernel("pallas", device, 128)
+
+
+X = np.zeros((2, 8, 4, 16), np.float32)
+WIDE = np.zeros((1, 2, 1, 512), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"q": X[0]}, ValueError, r"q has shape \(8, 4, 16\), but must be \[batch, seq, heads, dim\]"),
+        ({"k": X[:, :0]}, ValueError, "k has shape .* no empty axis"),
+        ({"v": [1.0]}, TypeError, "v is a list"),
+        ({"q": np.float64(X)}, TypeError, "q has type float64, but must be float32, bfloat16 or float16"),
+        ({"k": np.float16(X)}, TypeError, "types float32, float16 and float32"),
+        ({"v": X[:, :4]}, ValueError, "may differ only in the last axis"),
+        ({"q": X[..., :8]}, ValueError, "batch and dim must be equal"),
+        ({"k": X[:, :, :3], "v": X[:, :, :3]}, ValueError, r"3 key heads do not divide the 4 .* \[1, 2, 4\]"),
+        ({"segment_ids": np.zeros(8, int)}, ValueError, r"shape \(8,\), but must be \[batch, seq\] = \(2, 8\)"),
+        ({"segment_ids": np.zeros((2, 8), bool)}, TypeError, "type bool, but must be integers"),
+        ({"segment_ids": np.full((2, 8), 2**40)}, ValueError, "1099511627776, but must fit int32"),
+        ({"segment_ids": [[0] * 8] * 2}, TypeError, "holds a list"),
+        ({"local_window_size": (-1, 0)}, ValueError, r"\(-1, 0\) has a negative reach"),
+        ({"local_window_size": (1, 2, 3)}, TypeError, "not a pair"),
+        ({"local_window_size": 2.5}, TypeError, "2.5 is not a pair"),
+        ({"logits_soft_cap": 0}, ValueError, "must be above 0; pass None"),
+        ({"scale": float("nan")}, ValueError, "scale=nan must be finite"),
+        ({"scale": "0.1"}, TypeError, "must be one number"),
+        ({"is_causal": "no"}, TypeError, "is_causal='no' must be True or False"),
+        ({"implementation": "cudnn"}, ValueError, "'cudnn' is not a kernel; use 'auto', 'xla' or 'pallas'"),
+        (dict.fromkeys("qkv", WIDE) | {"implementation": "pallas"}, NotImplementedError, "up to 256, not 512"),
+        ({"axis": "seq"}, ValueError, r"axis='seq' is not an axis of the mesh \{'sequence': 2\}"),
+        ({"axis": 1}, TypeError, "axis=1 must name a mesh axis"),
+        ({"mesh": 4}, TypeError, "mesh=4 is not a mesh"),
+    ],
+)
+def test_bad_input_is_named(arguments, error, message):
+    with pytest.raises(error, match=message):
+        ring_attention(**{"q": X, "k": X, "v": X, "mesh": cpu_mesh(2)} | arguments)
+
+
+def test_a_traced_scale_is_refused():
+    with pytest.raises(TypeError, match="scale is a traced value"):
+        jax.jit(lambda scale: ring_attention(X, X, X, scale=scale))(jnp.float32(1))

@@ -1,0 +1,34 @@
+import importlib.util
+import os
+
+# Set before JAX is imported, and inherited by the processes that tests start.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 16)
+
+# Most of these tests' time is compiling, and these flags cut that to a third. XLA_FLAGS="" turns them off.
+if "XLA_FLAGS" not in os.environ and os.environ["JAX_PLATFORMS"] == "cpu":
+    old_emitters = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0" + old_emitters
+
+# The tests for a GPU also run where only JAX, NumPy and pytest are installed.
+if importlib.util.find_spec("jaxtyping") and importlib.util.find_spec("beartype"):
+    import jaxtyping
+
+    # `api` is left out: it answers wrong shapes with its own messages.
+    CHECKED = ["jaxcp.mask", "jaxcp.tiles", "jaxcp.layout", "jaxcp.kernels.xla", "jaxcp.models.layers"]
+    jaxtyping.install_import_hook([*CHECKED, "jaxcp.models.llama", "jaxcp.models.loss"], "beartype.beartype")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs an NVIDIA GPU and JAX_PLATFORMS=cuda,cpu")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def forget_compiled_programs():
+    yield
+    jax.clear_caches()

@@ -1,0 +1,85 @@
+"""The Pallas kernel compiled for cards that are not there. Nothing here runs GPU code."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from benchmarks.cards import absent_mesh, compile_for
+from benchmarks.gpu_compile import training_call, usage_on
+from benchmarks.schedule import exchanges
+from jaxcp import ring_attention
+
+CARDS = ["a100", "l4", "h100"]
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize(
+    ("dim", "dtype", "every_option"),
+    [
+        (128, "bfloat16", True),
+        pytest.param(128, "float16", False, marks=slow),
+        pytest.param(128, "float32", True, marks=slow),
+        pytest.param(64, "bfloat16", False, marks=slow),
+        pytest.param(64, "float16", True, marks=slow),
+        pytest.param(64, "float32", False, marks=slow),
+    ],
+)
+def test_no_spills_at_dims_64_and_128(card, dim, dtype, every_option):
+    for usage in usage_on(card, dim, dim, dtype, every_option=every_option):
+        assert usage.spilled_bytes == 0
+        assert usage.tensor_cores
+        assert not usage.serialized_wgmma
+        assert not usage.atomics  # so the result cannot depend on the order in which programs run
+
+
+def assert_compiles(card, dim, value_dim, dtype):
+    mesh = absent_mesh(card)
+    program = compile_for(mesh, *training_call(mesh, dim, value_dim, dtype, every_option=True)).as_text()
+    assert all(f"jaxcp_{name}" in program for name in ("forward", "query_gradient", "key_gradients"))
+
+
+@slow
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize(
+    ("dim", "value_dim", "dtype"),
+    [
+        *((dim, dim, "bfloat16") for dim in (32, 80, 96, 256)),
+        (192, 128, "bfloat16"),
+        (192, 192, "float32"),
+        (256, 256, "float32"),
+    ],
+)
+def test_other_dims_compile(card, dim, value_dim, dtype):
+    assert_compiles(card, dim, value_dim, dtype)
+
+
+@slow
+@pytest.mark.parametrize("dim", [128, 256])
+def test_blackwell_compiles(dim):
+    assert_compiles("b200", dim, dim, "bfloat16")
+
+
+@slow
+def test_full_float32_precision_compiles():
+    with jax.default_matmul_precision("highest"):
+        assert_compiles("l4", 128, 128, "float32")
+
+
+def test_with_no_mesh_the_platform_decides_when_lowering():
+    x = jax.ShapeDtypeStruct((1, 256, 2, 64), jnp.bfloat16)
+    traced = jax.jit(lambda q, k, v: ring_attention(q, k, v)).trace(x, x, x)
+    assert "triton" not in traced.lower(lowering_platforms=("cpu",)).as_text()
+    with jax.sharding.use_abstract_mesh(absent_mesh("h100").abstract_mesh):
+        assert "triton" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("devices", [4, *(pytest.param(devices, marks=slow) for devices in (2, 3, 8))])
+def test_every_exchange_of_keys_spans_a_kernel(devices):
+    """K and V are 32 MiB each here, past the size up to which the compiler merges exchanges by itself."""
+    mesh = absent_mesh("h100", devices)
+    found = exchanges(compile_for(mesh, *training_call(mesh, 128, 128, "bfloat16", every_option=False)).as_text())
+    assert {exchange.is_backward for exchange in found if exchange.name == "keys"} == {False, True}
+    assert all(exchange.spans_kernel for exchange in found if exchange.name in ("keys", "sums"))
+    # The gradients' last hop has no kernel left to run beside, which shows that the check can fail.
+    assert [exchange.spans_kernel for exchange in found if exchange.name == "home"] == [False]

@@ -1,0 +1,35 @@
+import jax
+import numpy as np
+import pytest
+
+from benchmarks.cards import absent_devices, compile_for
+from benchmarks.schedule import exchanges
+from jaxcp.data.batches import Batch
+from jaxcp.mask import Labels
+from jaxcp.models.architecture import Architecture, read_architecture
+from tests.training.helpers import SIZES, make_trainer
+
+WIDE = Architecture(**SIZES | {"hidden_size": 1024, "num_attention_heads": 8, "intermediate_size": 4096})
+
+
+@pytest.mark.parametrize(
+    ("architecture", "length", "dtype"),
+    [
+        (read_architecture("models/llama_tiny.yaml"), 1024, "float32"),
+        pytest.param(WIDE, 131_072, "bfloat16", marks=pytest.mark.slow),
+    ],
+    ids=["the main job", "128K tokens"],
+)
+def test_the_train_step_compiles_for_four_h100s(architecture, length, dtype):
+    overrides = f"data.seq_len={length}", f"train.dtype={dtype}"
+    trainer, mesh = make_trainer(*overrides, architecture=architecture, devices=absent_devices("h100", 4))
+    ids = jax.ShapeDtypeStruct((2, length), np.int32, sharding=trainer.batch_sharding)
+    program = compile_for(
+        mesh, trainer.step, trainer.abstract_state(), Batch(ids, ids, ids, Labels(ids, ids))
+    ).as_text()
+
+    assert all(f"jaxcp_{name}" in program for name in ("forward", "query_gradient", "key_gradients"))
+    assert " all-gather" not in program
+    of_keys = [exchange for exchange in exchanges(program) if exchange.name == "keys"]
+    assert {exchange.is_backward for exchange in of_keys} == {False, True}
+    assert all(exchange.spans_kernel for exchange in of_keys)

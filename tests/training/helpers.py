@@ -1,0 +1,50 @@
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxcp.models.architecture import Architecture
+from jaxcp.train.config import load_config
+from jaxcp.train.step import Trainer
+
+SIZES = {
+    "vocab_size": 256,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.2,
+}
+
+
+def make_trainer(*overrides, architecture=None, devices=None):
+    config = load_config("configs/llama_cp4.yaml", overrides)
+    shape = config.parallel.data, config.parallel.context
+    mesh = Mesh(np.reshape((devices or jax.devices("cpu"))[: np.prod(shape)], shape), ("data", "sequence"))
+    return Trainer(config, architecture or Architecture(**SIZES), mesh), mesh
+
+
+def train_command(*overrides):
+    return [sys.executable, "-m", "jaxcp.train", "--config", "configs/llama_cp4.yaml", *overrides]
+
+
+def users_environment():
+    return {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
+
+
+def run_trainer(folder, *overrides, env=None):
+    """In `folder`, where `configs/` and `models/` do not exist and so resolve to the shipped ones."""
+    return subprocess.run(train_command(*overrides), cwd=folder, env=env, capture_output=True, text=True, timeout=900)
+
+
+def read_metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def column(metrics, name):
+    return [line[name] for line in metrics]

@@ -1,0 +1,101 @@
+from types import SimpleNamespace
+
+import jax
+import pytest
+import yaml
+
+from jaxcp._errors import InputError
+from jaxcp.models.architecture import read_architecture
+from jaxcp.train.config import ParallelConfig, load_config
+from jaxcp.train.devices import make_mesh
+from tests.training.helpers import SIZES
+
+SHIPPED = "configs/llama_cp4.yaml"
+LEAST = "output_dir: run\nmodel:\n  source: m.yaml\ntrain:\n  steps: 5\n"
+
+
+def test_values_take_the_type_of_their_key():
+    overrides = "optimizer.learning_rate=3e-4", "data.seq_len=32_768", "seed=010", "output_dir=1.10", "data.files=no"
+    config = load_config(SHIPPED, [*overrides, "optimizer.clip_norm=null", "parallel={data: 2}"])
+    assert (config.optimizer.learning_rate, config.data.seq_len, config.seed) == (3e-4, 32768, 10)
+    assert (config.output_dir, config.data.files, config.optimizer.clip_norm) == ("1.10", ("no",), None)
+    assert (config.parallel.data, config.parallel.context) == (2, 4)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_of_the_users_comes_before_the_shipped_one(tmp_path, monkeypatch, encoding):
+    monkeypatch.chdir(tmp_path)
+    assert load_config(SHIPPED).parallel.context == 4
+    (tmp_path / "configs").mkdir()
+    (tmp_path / SHIPPED).write_bytes(f"{LEAST}parallel:\n  # context: 2".replace("\n", "\r\n").encode(encoding))
+    assert load_config(SHIPPED).parallel.context == 1
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.step=3", r"'train.step' is not a setting; did you mean train.steps\?"),
+        ("paralel.context=2", r"'paralel' is not a setting; did you mean parallel\?"),
+        ("seq_len=8", r"did you mean data.seq_len\?"),
+        ("parallel.experts=2", "use one of parallel.data, parallel.context, parallel.strategy"),
+        ("parallel.context=0", "parallel.context='0' should be greater than 0"),
+        ("train.steps=true", "train.steps='true' should be a valid integer"),
+        ("train.steps=2.5", "should be a valid integer"),
+        ("optimizer.learning_rate=nan", "should be a finite number"),
+        ("train.dtype=float16", "train.dtype='float16' should be 'float32' or 'bfloat16'"),
+        ("train=3", "train='3' must be a section"),
+        ("train.steps", "'train.steps' is not an override; write key=value"),
+        ("data.files=[a", "the value of 'data.files', line 1"),
+        ("parallel.data=3", "parallel.data=3 does not divide data.batch_size=2; use data.batch_size=3"),
+        ("train.stop_after=9999", "train.stop_after=9999 is past train.steps"),
+        ("optimizer={name: sgd, beta2: 0.5}", "optimizer.beta2=0.5 has no effect with optimizer.name=sgd"),
+        ("output_dir=gs://bucket/run", "is a URL"),
+    ],
+)
+def test_a_bad_override_is_named(override, message):
+    with pytest.raises(InputError, match=message):
+        load_config(SHIPPED, [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (None, "does not exist; give a YAML file of yours, or one of .*configs/llama_cp4.yaml"),
+        ("# nothing\n", "is empty, but must hold settings"),
+        ("- 1\n", r"holds \['1'\], but must hold settings"),
+        ("seed: 1\n", "output_dir is missing.*\nmodel.source is missing.*\ntrain.steps is missing"),
+        (LEAST + "  steps: 6\n", "line 6: key 'steps' is repeated"),
+        (LEAST + "data:\n\tseq_len: 4\n", r"line 7: .*character '\\t'"),
+        (LEAST + "seed: " + "[" * 5000, "over 32 levels of nesting"),
+        (LEAST + "seed: !!python/object/apply:os.getpid []", "could not determine a constructor"),
+    ],
+    ids=["missing", "empty", "list", "incomplete", "repeated", "tab", "nested", "code"],
+)
+def test_a_bad_file_is_named(tmp_path, text, message):
+    if text is not None:
+        (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_config(str(tmp_path / "run.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"num_key_value_heads": 3}, r"num_key_value_heads=3 does not divide num_attention_heads=4; .*\[1, 2, 4\]"),
+        ({"hidden_size": 30}, "does not divide hidden_size=30; set head_dim"),
+        ({"head_dim": 7}, "head_dim=7 is odd"),
+        ({"layer_types": ["full_attention"]}, "layer_types has 1 entries, but num_hidden_layers=2"),
+        ({"layer_types": ["sliding_attention"] * 2}, "sliding_window=None must be set"),
+        ({"hidden_act": "gelu"}, "model.yaml: 'hidden_act' is not a setting"),
+    ],
+)
+def test_a_bad_architecture_is_named(tmp_path, change, message):
+    (tmp_path / "model.yaml").write_text(yaml.safe_dump(SIZES | change))
+    with pytest.raises(InputError, match=message):
+        read_architecture(str(tmp_path / "model.yaml"))
+
+
+def test_too_few_gpus_is_an_error_and_not_a_quiet_move_to_the_cpu(monkeypatch):
+    monkeypatch.setattr(jax, "devices", lambda: [SimpleNamespace(platform="gpu", device_kind="NVIDIA L4")] * 2)
+    with pytest.raises(InputError, match=r"needs 4 devices, but this machine has 2 x NVIDIA L4; .*parallel.context=2"):
+        make_mesh(ParallelConfig(context=4))

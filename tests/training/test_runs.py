@@ -1,0 +1,184 @@
+"""The trainer as users run it: real processes and real files."""
+
+import contextlib
+import os
+import pty
+import shutil
+import subprocess
+import time
+
+import numpy as np
+import pytest
+
+from jaxcp._errors import RunError
+from jaxcp.train.checkpoint import Checkpoints
+from jaxcp.train.metrics import MetricsFile
+from jaxcp.train.step import State
+from tests.training.helpers import column, read_metrics, run_trainer, train_command, users_environment
+
+SHORT = (
+    "output_dir=my run",
+    "data={files: [book.txt], seq_len: 50}",
+    "parallel.context=2",
+    "train.steps=6",
+    "checkpoint.every=2",
+)
+
+
+def with_book(folder):
+    (folder / "book.txt").write_text("".join(f"{n} and {n} make {2 * n}.\n" for n in range(200)))
+    return folder
+
+
+def saved_steps(folder):
+    return sorted(int(path.name) for path in (folder / "my run/checkpoints").glob("*") if path.name.isdigit())
+
+
+def history(folder):
+    return [(line["step"], line["loss"], line["grad_norm"]) for line in read_metrics(folder / "my run")]
+
+
+def succeed(folder, *overrides, **options):
+    result = run_trainer(folder, *overrides, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def fail(folder, *overrides, code=2):
+    result = run_trainer(folder, *overrides)
+    assert (result.returncode, "Traceback" in result.stderr) == (code, False), result.stderr
+    return result.stderr
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = with_book(tmp_path_factory.mktemp("unbroken"))
+    return folder, succeed(folder, *SHORT)
+
+
+@pytest.fixture
+def finished(unbroken, tmp_path):
+    return shutil.copytree(unbroken[0], tmp_path / "copy")
+
+
+def test_a_short_run(unbroken):
+    folder, output = unbroken
+    assert output.splitlines()[:3] == [
+        "mesh:     data=1 x sequence=2; no accelerator, so made 2 CPU devices",
+        "strategy: ring, in zigzag order",
+        "kernel:   xla",
+    ]
+    assert "step 6/6  loss" in output
+    assert "\x1b" not in output
+    metrics = read_metrics(folder / "my run")
+    assert column(metrics, "step") == [1, 2, 3, 4, 5, 6]
+    assert column(metrics, "learning_rate") == pytest.approx([6e-3 * step / 20 for step in range(1, 7)], rel=1e-4)
+    assert max(column(metrics, "tokens")) == 2 * 49
+    assert min(column(metrics, "tokens_per_second")) > 0
+    assert metrics[-1]["loss"] < metrics[0]["loss"]
+    assert saved_steps(folder) == [4, 6]
+
+
+def test_a_resumed_run_repeats_the_unbroken_one(unbroken, finished):
+    shutil.rmtree(finished / "my run/checkpoints/6")
+    assert "resuming from step 4\n" in succeed(finished, *SHORT)
+    assert history(finished) == history(unbroken[0])
+
+
+def test_a_folder_that_holds_another_run_is_left_alone(unbroken, finished):
+    assert "holds another run: seed=1 (was 0)" in fail(finished, *SHORT, "seed=1")
+    assert history(finished) == history(unbroken[0])
+
+
+@pytest.mark.slow
+def test_a_finished_run_is_left_alone(unbroken, finished):
+    assert "is at step 6 already" in succeed(finished, *SHORT)
+    assert read_metrics(finished / "my run") == read_metrics(unbroken[0] / "my run")
+
+
+@pytest.mark.slow
+def test_a_run_stops_and_goes_on_with_another_layout(unbroken, tmp_path):
+    assert "stopped at step 3" in succeed(with_book(tmp_path), *SHORT, "train.stop_after=3")
+    assert saved_steps(tmp_path) == [2, 3]
+    assert "parallel.context=3 (was 2)" in succeed(tmp_path, *SHORT, "parallel={data: 2, context: 3}")
+    np.testing.assert_allclose(history(tmp_path), history(unbroken[0]), rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_killed_run_resumes_exactly(tmp_path_factory):
+    whole, killed = (with_book(tmp_path_factory.mktemp(name)) for name in ("whole", "killed"))
+    longer = *SHORT, "train.steps=150", "checkpoint.every=20"
+    succeed(whole, *longer)
+    with subprocess.Popen(train_command(*longer), cwd=killed, stdout=subprocess.DEVNULL) as process:
+        while not saved_steps(killed) and process.poll() is None:
+            time.sleep(0.01)
+        process.kill()
+    assert "resuming from step" in succeed(killed, *longer)
+    assert history(killed) == history(whole)
+
+
+@pytest.mark.slow
+def test_a_damaged_checkpoint_is_named(finished):
+    for path in (finished / "my run/checkpoints/6").rglob("d/*"):
+        path.write_bytes(b"")
+    assert "checkpoints/6 cannot be read" in fail(finished, *SHORT, "train.steps=8")
+    assert len(history(finished)) == 6
+
+
+@pytest.mark.slow
+def test_a_run_that_diverges_stops_and_keeps_its_checkpoints(unbroken, finished):
+    message = fail(finished, *SHORT, "train.steps=8", "optimizer.learning_rate=1e39", code=1)
+    assert "step 7 is not finite" in message
+    assert (saved_steps(finished), history(finished)) == ([4, 6], history(unbroken[0]))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.stpes=3", "error: 'train.stpes' is not a setting; did you mean train.steps?"),
+        ("data.files=[gone.txt]", "error: data.files: 'gone.txt' matches no file"),
+        pytest.param("output_dir=book.txt", "output_dir='book.txt' must be a writable folder", marks=pytest.mark.slow),
+        pytest.param("parallel.context=9999", "needs 9999 devices, but a CPU gives 256", marks=pytest.mark.slow),
+    ],
+)
+def test_bad_input_gets_a_message_and_no_traceback(tmp_path, override, message):
+    assert message in fail(with_book(tmp_path), *SHORT, override)
+    assert [path.name for path in tmp_path.iterdir()] == ["book.txt"]
+
+
+@pytest.mark.slow
+def test_a_terminal_gets_a_bar(tmp_path):
+    screen, terminal = pty.openpty()
+    shown, env = b"", os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    with subprocess.Popen(train_command(*SHORT), cwd=with_book(tmp_path), stdout=terminal, env=env) as process:
+        os.close(terminal)
+        with contextlib.suppress(OSError):  # Linux raises at the end of a terminal's output
+            while chunk := os.read(screen, 4096):
+                shown += chunk
+    os.close(screen)
+    assert process.returncode == 0
+    assert all(part in shown.decode() for part in ("━", "6/6", "loss", "tokens/s", "left"))
+
+
+def test_a_save_that_fails_is_reported(tmp_path):
+    checkpoints = Checkpoints(tmp_path / "checkpoints", keep=1)
+    (tmp_path / "checkpoints").rmdir()
+    (tmp_path / "checkpoints").touch()
+    with pytest.raises(RunError, match=r"saving a checkpoint in .* failed"), contextlib.closing(checkpoints):
+        checkpoints.save(1, State({"w": np.ones(2)}, {"m": np.ones(2)}), {})
+
+
+def test_a_line_of_metrics_that_a_kill_cut_short_is_dropped(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n{"step": 2}\n{"step": 3, "lo')
+    MetricsFile(tmp_path / "metrics.jsonl", steps_done=2)
+    assert column(read_metrics(tmp_path), "step") == [1, 2]
+
+
+@pytest.mark.slow
+def test_the_main_job_beats_a_bigram_table_and_matches_one_device(tmp_path):
+    succeed(tmp_path, env=users_environment())
+    succeed(tmp_path, "output_dir=alone", "parallel.context=1", "train.stop_after=20", env=users_environment())
+    ring, alone = read_metrics(tmp_path / "runs/llama_cp4"), read_metrics(tmp_path / "alone")
+    assert np.mean(column(ring[-20:], "loss")) < 2.3
+    for name in ("loss", "grad_norm"):
+        np.testing.assert_allclose(column(ring[:20], name), column(alone, name), rtol=0, atol=1e-4)

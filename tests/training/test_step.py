@@ -1,0 +1,172 @@
+"""One training step: the layout never changes it."""
+
+import re
+from functools import cache
+
+import jax
+import jax.extend
+import numpy as np
+import optax
+import pytest
+
+from jaxcp.data.batches import PackedRows, shuffled_batches
+from jaxcp.layout import zigzag_order
+from jaxcp.models import stack
+from jaxcp.models.architecture import Architecture
+from jaxcp.models.llama import Llama
+from jaxcp.train.config import OptimizerConfig
+from jaxcp.train.optimizer import learning_rate_schedule, make_optimizer
+from tests.training.helpers import SIZES, make_trainer
+
+LENGTH = 61
+# Adam would hide a gradient that is off by a factor, and so would clipping.
+PLAIN_SGD = "optimizer={name: sgd, learning_rate: 1, warmup_steps: 0, clip_norm: null, weight_decay: 0}"
+rng = np.random.default_rng(0)
+BATCHES = shuffled_batches(PackedRows([rng.bytes(size) for size in rng.integers(1, 70, 20)], LENGTH), 8, seed=0)
+
+
+@cache
+def trainer_on(data, context, dtype="float32"):
+    sizes = f"data={{seq_len: {LENGTH}, batch_size: 8}}", f"parallel={{data: {data}, context: {context}}}"
+    return make_trainer(PLAIN_SGD, *sizes, f"train.dtype={dtype}")
+
+
+def one_step(layout, batch, edit_weights=lambda weights: weights):
+    trainer, mesh = trainer_on(*layout)
+    with jax.set_mesh(mesh):
+        state = trainer.initial_state()
+        state = state._replace(weights=edit_weights(state.weights))
+        before = jax.tree.map(np.array, state)
+        return before, *jax.device_get(trainer.step(state, trainer.distribute(batch)))
+
+
+@jax.jit
+def plain_step(batch):
+    """Whole logits in natural order on one device, with none of the trainer's code."""
+
+    def mean_loss(model):
+        logits = model(batch.tokens, batch.labels.segment)
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets.clip(0))
+        return losses.mean(where=batch.targets >= 0), losses * (batch.targets >= 0)
+
+    return jax.value_and_grad(mean_loss, has_aux=True)(Llama(Architecture(**SIZES), "float32", jax.random.key(0)))
+
+
+def assert_is_plain_step(layout, batch, tolerance=1e-5):
+    before, after, outcome = one_step(layout, batch)
+    (loss, _), gradients = plain_step(batch)
+    assert outcome.tokens == (batch.targets >= 0).sum()
+    assert outcome.loss == pytest.approx(float(loss), rel=tolerance)
+    assert outcome.grad_norm == pytest.approx(float(optax.tree.norm(gradients)), rel=tolerance)
+    for old, new, gradient in zip(*map(jax.tree.leaves, (before.weights, after.weights, gradients)), strict=True):
+        assert new.dtype == np.float32
+        np.testing.assert_allclose(old - new, gradient, rtol=0, atol=tolerance * max(0.1, np.abs(gradient).max()))
+
+
+@pytest.mark.parametrize(
+    "layout", [(2, 4), *(pytest.param(layout, marks=pytest.mark.slow) for layout in [(1, 1), (8, 1), (1, 8), (1, 3)])]
+)
+def test_every_layout_makes_the_same_update(layout):
+    assert_is_plain_step(layout, BATCHES[0])
+
+
+def test_bfloat16_activations_train_float32_weights():
+    assert_is_plain_step((1, 2, "bfloat16"), BATCHES[0], tolerance=5e-2)
+
+
+def test_every_token_has_the_loss_that_it_has_on_one_device():
+    trainer, mesh = trainer_on(2, 4)
+    with jax.set_mesh(mesh):
+        losses = jax.jit(trainer.token_losses)(trainer.initial_state().weights, trainer.distribute(BATCHES[1]))
+    restored = np.asarray(losses)[:, np.argsort(zigzag_order(LENGTH, 4))]
+    np.testing.assert_allclose(restored, np.pad(plain_step(BATCHES[1])[0][1], [(0, 0), (0, 3)]), atol=1e-4)
+
+
+def test_devices_with_few_or_no_targets_count_by_their_tokens():
+    targets = np.full_like(BATCHES[0].targets, -1)
+    targets[0, 56:60], targets[7, 30] = 5, 9
+    assert_is_plain_step((2, 4), BATCHES[0]._replace(targets=targets))
+
+
+def test_a_batch_with_no_targets_changes_nothing():
+    before, after, outcome = one_step((2, 4), BATCHES[0]._replace(targets=np.full_like(BATCHES[0].targets, -1)))
+    assert (outcome.loss, outcome.tokens, outcome.is_finite) == (0, 0, True)
+    jax.tree.map(np.testing.assert_array_equal, before.weights, after.weights)
+
+
+def test_a_step_that_is_not_finite_leaves_the_state_alone():
+    def overflowing(weights):
+        return weights | {"lm_head": {"embedding": weights["lm_head"]["embedding"] * 1e38}}
+
+    before, after, outcome = one_step((2, 4), BATCHES[0], overflowing)
+    assert not outcome.is_finite
+    jax.tree.map(np.testing.assert_array_equal, before, after)
+
+
+def test_new_document_boundaries_cause_no_compile():
+    trainer, mesh = trainer_on(2, 4)
+    with jax.set_mesh(mesh):
+        state, _ = trainer.step(trainer.initial_state(), trainer.distribute(BATCHES[0]))
+        with jax.no_tracing():
+            for step in range(1, 20):
+                state, outcome = trainer.step(state, trainer.distribute(BATCHES[step]))
+                assert jax.device_get(outcome).tokens == (BATCHES[step].targets >= 0).sum()
+
+
+def count_exchanges(jaxpr):
+    own = sum(equation.primitive.name == "ppermute" for equation in jaxpr.eqns)
+    return own + sum(
+        equation.params.get("length", 1) * count_exchanges(inner)
+        for equation in jaxpr.eqns
+        for inner in jax.extend.core.jaxprs_in_params(equation.params)
+    )
+
+
+def test_remat_does_not_run_the_ring_again(monkeypatch):
+    def exchanges_per_layer():
+        trainer, mesh = make_trainer(f"data={{seq_len: {LENGTH}, batch_size: 8}}")
+        with jax.set_mesh(mesh):
+            traced = trainer.step.trace(trainer.abstract_state(), trainer.distribute(BATCHES[0]))
+        return count_exchanges(traced.jaxpr.jaxpr) / SIZES["num_hidden_layers"]
+
+    forward, backward = 3, 5  # on 4 devices: 3 hops of keys each way, and 2 more for their gradients
+    assert exchanges_per_layer() == forward + backward
+    monkeypatch.setattr(stack, "SAVED_NAMES", ())
+    assert exchanges_per_layer() == 2 * forward + backward
+
+
+def test_activations_stay_split_along_the_sequence():
+    trainer, mesh = make_trainer("data={seq_len: 1000, batch_size: 1}")
+    batch = shuffled_batches(PackedRows([bytes(2000)], 1000), 1, seed=0)[0]
+    with jax.set_mesh(mesh):
+        program = trainer.step.lower(trainer.abstract_state(), trainer.distribute(batch)).compile().as_text()
+    sizes = {size for shape in re.findall(r"\b[a-z]\w*\[([\d,]+)\]", program) for size in shape.split(",")}
+    assert "250" in sizes
+    assert "1000" not in sizes
+    assert not re.search(r" (all-gather|all-to-all)\(", program)
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps", "rates"),
+    [
+        ({"warmup_steps": 2, "decay": "linear", "final_ratio": 0}, 6, [0.5, 1, 0.75, 0.5, 0.25, 0]),
+        ({"decay": "cosine", "final_ratio": 0.2}, 4, [1, 0.8, 0.4, 0.2]),
+        ({"warmup_steps": 4, "decay": "constant"}, 6, [0.25, 0.5, 0.75, 1, 1, 1]),
+        ({"warmup_steps": 10}, 2, [0.1, 0.2]),
+        ({}, 1, [1]),
+    ],
+)
+def test_the_learning_rate(settings, steps, rates):
+    schedule = learning_rate_schedule(OptimizerConfig(learning_rate=1, **settings), steps)
+    assert [float(schedule(step + 1)) for step in range(steps)] == pytest.approx(rates, abs=1e-6)
+
+
+def test_the_optimizer_is_clipped_adamw_that_spares_norms():
+    config = OptimizerConfig(learning_rate=0.1, decay="constant", weight_decay=0.5, clip_norm=2, beta1=0.8, epsilon=0.1)
+    adamw = optax.adamw(0.1, 0.8, 0.95, 0.1, weight_decay=0.5, mask={"kernel": True, "scale": False})
+    weights = {"kernel": np.float32([1, 2]), "scale": np.float32([3])}
+    gradients = {"kernel": np.float32([0, 6]), "scale": np.float32([8])}
+    ours = make_optimizer(config, 10)
+    actual, _ = ours.update(gradients, ours.init(weights), weights)
+    expected, _ = adamw.update(jax.tree.map(lambda g: g / 5, gradients), adamw.init(weights), weights)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-6), actual, expected)
