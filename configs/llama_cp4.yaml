@@ -13,6 +13,7 @@ data:
 parallel:
   data: 1
   context: 4
+  strategy: ring
 
 train:
   steps: 320

@@ -25,6 +25,7 @@ slow = pytest.mark.slow
         pytest.param(64, "float32", False, marks=slow),
     ],
 )
+@pytest.mark.every_jax
 def test_no_spills_at_dims_64_and_128(card, dim, dtype, every_option):
     for usage in usage_on(card, dim, dim, dtype, every_option=every_option):
         assert usage.spilled_bytes == 0
@@ -50,6 +51,7 @@ def assert_compiles(card, dim, value_dim, dtype):
         (256, 256, "float32"),
     ],
 )
+@pytest.mark.every_jax
 def test_other_dims_compile(card, dim, value_dim, dtype):
     assert_compiles(card, dim, value_dim, dtype)
 
@@ -75,6 +77,7 @@ def test_with_no_mesh_the_platform_decides_when_lowering():
 
 
 @pytest.mark.parametrize("devices", [4, *(pytest.param(devices, marks=slow) for devices in (2, 3, 8))])
+@pytest.mark.every_jax
 def test_every_exchange_of_keys_spans_a_kernel(devices):
     """K and V are 32 MiB each here, past the size up to which the compiler merges exchanges by itself."""
     mesh = absent_mesh("h100", devices)
