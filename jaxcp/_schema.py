@@ -3,7 +3,8 @@
 import difflib
 import reprlib
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from types import NoneType
+from typing import Any, ClassVar, TypeVar, get_args
 
 import pydantic
 import yaml
@@ -54,7 +55,8 @@ def parse_yaml(text: str, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(filter(None, (error.context, error.problem)))
-        raise InputError(f"{origin}{line}: {problem}; correct the YAML there.") from None
+        remedy = "put a value that starts with * in quotes" if "alias" in problem else "correct the YAML there"
+        raise InputError(f"{origin}{line}: {problem}; {remedy}.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{origin}: {str(error).splitlines()[0]}; correct the YAML.") from None
 
@@ -77,6 +79,8 @@ def validate(schema: type[Settings], values: dict[str, Any], origin: str = "") -
 def _describe(schema: type[Section], problem: Any) -> str:
     key, value = ".".join(map(str, problem["loc"])), reprlib.repr(problem["input"])
     match problem["type"]:
+        case "extra_forbidden" if key in _keys(schema):
+            return f"{key!r} has a dot, which only overrides may use; in a file, indent the key under its section."
         case "extra_forbidden":
             return f"{key!r} is not a setting; {_suggest(schema, problem['loc'])}"
         case "missing":
@@ -86,15 +90,17 @@ def _describe(schema: type[Section], problem: Any) -> str:
         case "value_error":
             return str(problem["ctx"]["error"])
     rule = problem["msg"].removeprefix("Input ").removeprefix("String ").removeprefix("Tuple ").split(", unable")[0]
-    return f"{key}={value} {rule}; correct it, or leave it out for the default."
+    is_optional = NoneType in get_args(_keys(schema).get(key))
+    return f"{key}={value} {rule}; give such a value{', or null for none' * is_optional}."
 
 
-def _keys(schema: type[Section], prefix: str = "") -> list[str]:
-    keys = []
+def _keys(schema: type[Section], prefix: str = "") -> dict[str, Any]:
+    """Every dotted key, with its type."""
+    keys = {}
     for name, field in schema.model_fields.items():
-        keys.append(prefix + name)
+        keys[prefix + name] = field.annotation
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            keys += _keys(field.annotation, f"{prefix}{name}.")
+            keys |= _keys(field.annotation, f"{prefix}{name}.")
     return keys
 
 

@@ -1,6 +1,7 @@
 """The `jaxcp` command."""
 
 import contextlib
+import logging
 import sys
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -40,7 +41,16 @@ def train(
         # Imported late, so that a bad config does not wait for Flax and Orbax.
         from jaxcp.train import loop
 
+        _quiet_orbax()
         loop.train(settings)
+
+
+def _quiet_orbax() -> None:
+    """Its threads follow a failed save or load with pages of tracebacks. The trainer reports that in a line."""
+    for logger in ("absl", "asyncio"):
+        logging.getLogger(logger).setLevel(logging.CRITICAL)
+    usual_hook = sys.unraisablehook
+    sys.unraisablehook = lambda lost: None if str(lost.exc_value) == "Event loop is closed" else usual_hook(lost)
 
 
 @contextlib.contextmanager
