@@ -5,7 +5,7 @@ So no order of tokens and no schedule of exchanges can change a result.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import Array
 
@@ -40,10 +40,10 @@ class Mask:
         lag = query.place - key.place
         return self.within_reach((query.segment == key.segment) & (query.segment >= 0), lag, lag)
 
-    def within_reach(self, pairs: Array, left_lag: Array, right_lag: Array) -> Bool[Array, "..."]:
+    def within_reach(self, pairs: Any, left_lag: Any, right_lag: Any) -> Any:
         """Narrows `pairs` by the window. A lag is a query's place less a key's, one for each end."""
         if self.left is not None:
-            pairs &= left_lag <= self.left
+            pairs = pairs & (left_lag <= self.left)
         if self.right is not None:
-            pairs &= right_lag >= -self.right
+            pairs = pairs & (right_lag >= -self.right)
         return pairs

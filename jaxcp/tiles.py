@@ -33,8 +33,8 @@ class _Extent(NamedTuple):
     one_document: Array  # and no padding
 
 
-def _extent(labels: Labels, tile: int, new_axis: int) -> _Extent:
-    tiled = [jnp.expand_dims(label.reshape(len(label), -1, tile), new_axis) for label in labels]
+def _extent(labels: Labels, shape: tuple[int, int, int]) -> _Extent:
+    tiled = [label.reshape(len(label), *shape) for label in labels]
     real = tiled[0] >= 0
     least = Labels(*(label.min(-1, where=real, initial=jnp.iinfo(jnp.int32).max) for label in tiled))
     most = Labels(*(label.max(-1, where=real, initial=-1) for label in tiled))
@@ -42,8 +42,11 @@ def _extent(labels: Labels, tile: int, new_axis: int) -> _Extent:
 
 
 def tile_map(mask: Mask, queries: Labels, keys: Labels, query_tile: int, key_tile: int) -> TileMap:
-    """Classifies tiles by the ranges of their labels. Where ranges cannot tell, a tile is partial."""
-    query, key = _extent(queries, query_tile, 2), _extent(keys, key_tile, 1)
+    """Classifies tiles by the ranges of their labels. Where ranges cannot tell, a tile is partial.
+
+    With NumPy labels it runs on the host.
+    """
+    query, key = _extent(queries, (-1, 1, query_tile)), _extent(keys, (1, -1, key_tile))
     least_lag = query.least.place - key.most.place
     most_lag = query.most.place - key.least.place
 

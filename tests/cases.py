@@ -1,6 +1,7 @@
 """Generated attention problems, and their comparison with dense attention."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxcp.kernels.contract import Keys, Queries, Scoring
+from jaxcp.kernels.pairs import dropout_seeds
 from jaxcp.kernels.reference import dense_attention
 from jaxcp.mask import Labels, Mask
 
@@ -46,6 +48,10 @@ class Case:
     packed: bool = False
     scale: float | None = None
     soft_cap: float | None = None
+    bias: str | None = None  # the axes along which it varies, of b(atch), h(eads), q(ueries) and k(eys)
+    alibi: bool = False
+    sinks: bool = False
+    dropout: float = 0.0
 
     @classmethod
     def generated(cls, seed, max_length):
@@ -73,6 +79,10 @@ class Case:
             packed=pick(True, True, False),
             scale=pick(None, None, 0.3, -0.2),
             soft_cap=pick(None, None, 2.0),
+            bias=pick(None, None, None, "bhqk", "hqk", "qk", "bk", "hk", "bq"),
+            alibi=pick(False, False, True),
+            sinks=pick(False, False, True),
+            dropout=pick(0.0, 0.0, 0.3),
         )
 
     @property
@@ -80,13 +90,33 @@ class Case:
         return self.key_length or self.length
 
     def arrays(self):
-        """q, k and v, and the cotangents of the output and of the log-sum-exp."""
+        """q, k, v and any other differentiable inputs, and the cotangents of the output and of the log-sum-exp."""
         rng = np.random.default_rng(self.seed)
         of_queries, of_keys = (self.batch, self.length, self.heads), (self.batch, self.keys, self.key_heads)
         value_dim = self.value_dim or self.dim
         shapes = (*of_queries, self.dim), (*of_keys, self.dim), (*of_keys, value_dim), (*of_queries, value_dim)
         q, k, v, dout = (rng.normal(size=shape).astype(jnp.dtype(self.dtype)) for shape in shapes)
-        return (q, k, v), (dout, rng.normal(size=of_queries).astype(np.float32))
+        return (q, k, v, *self.extras().values()), (dout, rng.normal(size=of_queries).astype(np.float32))
+
+    def extras(self):
+        rng, extras = np.random.default_rng([self.seed, 1]), {}
+        if self.bias:
+            sizes = zip("bhqk", (self.batch, self.heads, self.length, self.keys), strict=True)
+            bias = rng.normal(size=[size if axis in self.bias else 1 for axis, size in sizes])
+            extras["bias"] = np.where(rng.random(bias.shape) < 0.1, -np.inf, bias)
+        if self.alibi:
+            extras["alibi_slopes"] = rng.random(self.heads) / 8
+        if self.sinks:
+            extras["sinks"] = rng.normal(size=self.heads)
+        return {name: np.float32(x) for name, x in extras.items()}
+
+    def bound(self, function, **options):
+        """`function` with this case's options, as a function of the differentiable inputs."""
+
+        def attend(q, k, v, *extras):
+            return function(q, k, v, **self.options() | options, **dict(zip(self.extras(), extras, strict=True)))
+
+        return attend
 
     def segments(self):
         if not self.packed:
@@ -105,7 +135,8 @@ class Case:
 
     def scoring(self):
         left, right = self.window or (None, None)
-        return Scoring(Mask(left, 0 if self.is_causal else right), self.scale or self.dim**-0.5, self.soft_cap)
+        mask = Mask(left, 0 if self.is_causal else right)
+        return Scoring(mask, self.scale or self.dim**-0.5, self.soft_cap, self.dropout)
 
     def options(self):
         """The same problem, as arguments of the public functions."""
@@ -115,22 +146,42 @@ class Case:
             "segment_ids": self.segments(),
             "scale": self.scale,
             "logits_soft_cap": self.soft_cap,
+            "dropout_rate": self.dropout,
+            "dropout_key": jax.random.key(self.seed),
             "return_lse": True,
         }
 
-    def dense(self, q, k, v):
-        query_labels, key_labels = self.labels()
-        return tuple(dense_attention(Queries(q, query_labels), Keys(k, v, key_labels), self.scoring()))
+    def dense(self, q, k, v, *extras, labels=None):
+        query_labels, key_labels = labels or self.labels()
+        given = dict(zip(self.extras(), extras, strict=True))
+        bias = given["bias"].swapaxes(1, 2) if self.bias else None
+        slopes = given["alibi_slopes"][:, None] if self.alibi else None
+        queries = Queries(q, query_labels, bias, slopes, self.seeds(query_labels))
+        out, lse = dense_attention(queries, Keys(k, v, key_labels), self.scoring())
+        out /= 1 - self.dropout
+        if not self.sinks:
+            return out, lse
+        total = jnp.exp(jnp.where(lse > -jnp.inf, lse, 0))
+        with_sink = total + jnp.exp(given["sinks"])
+        return out * (total / with_sink)[..., None], jnp.where(lse > -jnp.inf, jnp.log(with_sink), -jnp.inf)
 
-    def expected(self):
+    def seeds(self, labels):
+        if not self.dropout:
+            return None
+        return dropout_seeds(jax.random.key(self.seed), jnp.arange(self.batch), jnp.arange(self.heads), labels.place)
+
+    def expected(self, labels=None):
         inputs, cotangents = jax.tree.map(np.float32, self.arrays())
-        return outputs_and_gradients(self.dense, inputs, cotangents)
+        return outputs_and_gradients(partial(self.dense, labels=labels), inputs, cotangents)
 
-    def check(self, attend):
-        """Holds `attend(q, k, v) -> (out, lse)` to dense attention, token by token."""
+    def check(self, attend, labels=None):
+        """Holds `attend(*inputs) -> (out, lse)` to dense attention, token by token."""
         actual = outputs_and_gradients(attend, *self.arrays())
-        assert [x.dtype.name for x in actual] == [self.dtype, "float32", *[self.dtype] * 3]
-        assert_close(actual, self.expected(), TOLERANCE[self.dtype])
+        assert [x.dtype.name for x in actual[:5]] == [self.dtype, "float32", *[self.dtype] * 3]
+        expected = self.expected(labels)
+        assert_close(actual[:5], expected[:5], TOLERANCE[self.dtype])
+        # These are sums over up to all pairs, whose terms largely cancel.
+        assert_close(actual[5:], expected[5:], 4 * TOLERANCE[self.dtype], list(self.extras()))
 
 
 def outputs_and_gradients(attend, inputs, cotangents):

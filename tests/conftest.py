@@ -19,7 +19,7 @@ if importlib.util.find_spec("jaxtyping") and importlib.util.find_spec("beartype"
     import jaxtyping
 
     # `api` is left out: it answers wrong shapes with its own messages.
-    CHECKED = ["jaxcp.mask", "jaxcp.tiles", "jaxcp.layout", "jaxcp.kernels.xla", "jaxcp.models.layers"]
+    CHECKED = ["jaxcp.mask", "jaxcp.tiles", "jaxcp.layout.zigzag", "jaxcp.kernels.xla", "jaxcp.models.layers"]
     jaxtyping.install_import_hook([*CHECKED, "jaxcp.models.llama", "jaxcp.models.loss"], "beartype.beartype")
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcp.api.options import Options
 from jaxcp.kernels.contract import Scoring
 from jaxcp.mask import Mask
 
@@ -18,7 +19,7 @@ _INT32 = np.iinfo(np.int32)
 
 def check_qkv(q: Any, k: Any, v: Any) -> None:
     for name, x in zip("qkv", (q, k, v), strict=True):
-        if not isinstance(x, Array | np.ndarray):
+        if not isinstance(x, Array | np.ndarray | jax.ShapeDtypeStruct):
             raise TypeError(f"{name} is a {type(x).__name__}, but must be an array; use jnp.asarray({name}).")
         if x.ndim != 4 or 0 in x.shape:
             raise ValueError(
@@ -51,16 +52,8 @@ def check_qkv(q: Any, k: Any, v: Any) -> None:
         )
 
 
-def checked_segments(segment_ids: Any, q: Array, k: Array) -> tuple[Array, Array] | None:
-    """The queries' and the keys' ids."""
-    if segment_ids is None:
-        return None
-    is_pair = isinstance(segment_ids, tuple | list) and len(segment_ids) == 2
-    query_ids, key_ids = segment_ids if is_pair else (segment_ids, segment_ids)
-    return _checked_ids(query_ids, "q", q), _checked_ids(key_ids, "k", k)
-
-
-def _checked_ids(ids: Any, name: str, x: Array) -> Array:
+def checked_ids(ids: Any, shape: tuple[int, ...] | None) -> Any:
+    """`shape` is that of the tokens which the ids belong to, if it is known."""
     if not isinstance(ids, Array | np.ndarray):
         raise TypeError(
             f"segment_ids holds a {type(ids).__name__}, but must be an array or a (query, key) pair of arrays; "
@@ -70,33 +63,77 @@ def _checked_ids(ids: Any, name: str, x: Array) -> Array:
         raise TypeError(
             f"segment_ids has type {ids.dtype}, but must be integers; number the documents, with -1 for padding."
         )
-    if ids.shape != x.shape[:2]:
+    if ids.ndim != 2 or ids.size == 0 or ids.shape != (shape or ids.shape):
         raise ValueError(
-            f"segment_ids has shape {ids.shape}, but must be [batch, seq] = {x.shape[:2]}, as {name} is; "
+            f"segment_ids has shape {ids.shape}, but must be [batch, seq]{f' = {shape}' if shape else ''}; "
             "give one id per token, or a (query, key) pair if their lengths differ."
         )
     if not np.can_cast(ids.dtype, np.int32) and not isinstance(ids, jax.core.Tracer):
-        for extreme in (int(ids.min()), int(ids.max())):
+        with jax.ensure_compile_time_eval():
+            extremes = int(ids.min()), int(ids.max())
+        for extreme in extremes:
             if not _INT32.min <= extreme <= _INT32.max:
                 raise ValueError(f"segment_ids holds {extreme}, but must fit int32; number the documents from 0.")
-    return jnp.asarray(ids, jnp.int32)
+    return ids.astype(np.int32)
 
 
-def checked_scoring(head_dim: int, is_causal: Any, scale: Any, window: Any, soft_cap: Any) -> Scoring:
+def checked_mask(is_causal: Any, window: Any) -> Mask:
     if not isinstance(is_causal, bool | np.bool_):
         raise TypeError(f"is_causal={is_causal!r} must be True or False; under jit, make it a static argument.")
     left, right = _checked_window(window)
-    scale = head_dim**-0.5 if scale is None else _checked_number("scale", scale)
+    return Mask(left, 0 if is_causal else right)
+
+
+def checked_scoring(options: Options, head_dim: int) -> Scoring:
+    scale = head_dim**-0.5 if options.scale is None else _checked_number("scale", options.scale)
+    soft_cap = options.logits_soft_cap
     if soft_cap is not None and (soft_cap := _checked_number("logits_soft_cap", soft_cap)) <= 0:
         raise ValueError(f"logits_soft_cap={soft_cap} must be above 0; pass None for no cap.")
-    return Scoring(Mask(left, 0 if is_causal else right), scale, soft_cap)
+    if not 0 <= (rate := _checked_number("dropout_rate", options.dropout_rate)) < 1:
+        raise ValueError(f"dropout_rate={rate} must be at least 0 and below 1; pass 0.0 for no dropout.")
+    return Scoring(checked_mask(options.is_causal, options.local_window_size), scale, soft_cap, rate)
+
+
+def checked_key(key: Any, rate: float) -> Array | None:
+    if not rate:
+        return None
+    if isinstance(key, Array | np.ndarray) and key.dtype == np.uint32 and key.ndim == 1:
+        return jax.random.wrap_key_data(jnp.asarray(key))
+    if not (isinstance(key, Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0):
+        raise TypeError(f"dropout_rate={rate} needs one random key, not dropout_key={key!r}; pass jax.random.key(0).")
+    return key
+
+
+def checked_bias(bias: Any, shape: tuple[int, int, int, int]) -> Any:
+    """Returns it with four axes."""
+    if bias is None:
+        return None
+    if not isinstance(bias, Array | np.ndarray) or not jnp.issubdtype(bias.dtype, jnp.floating):
+        raise TypeError(
+            f"bias is {getattr(bias, 'dtype', type(bias).__name__)}, but must be an array of floats; "
+            "for a boolean mask, pass jnp.where(mask, 0.0, -jnp.inf)."
+        )
+    if bias.ndim > 4 or any(size not in (1, full) for size, full in zip(bias.shape[::-1], shape[::-1], strict=False)):
+        raise ValueError(
+            f"bias has shape {bias.shape}, but must broadcast to [batch, heads, queries, keys] = {shape}; "
+            "give each axis that size or 1."
+        )
+    return bias.reshape(*[1] * (4 - bias.ndim), *bias.shape)
+
+
+def checked_per_head(name: str, values: Any, heads: int) -> Array | None:
+    if values is None:
+        return None
+    if np.shape(values) != (heads,):
+        raise ValueError(f"{name} has shape {np.shape(values)}, but must be [heads] = ({heads},); give one per head.")
+    return jnp.asarray(values, jnp.float32)
 
 
 def _checked_number(name: str, value: Any) -> float:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
             f"{name} is a traced value, but must be known when compiling; compute it in Python, as in "
-            "dim ** -0.5. For a learned scale, multiply q by it."
+            "dim ** -0.5." + " For a learned scale, multiply q by it." * (name == "scale")
         )
     if isinstance(value, bool | str) or np.ndim(value) or not hasattr(value, "__float__"):
         raise TypeError(f"{name}={value!r} must be one number; pass a float, or None for the default.")

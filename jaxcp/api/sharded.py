@@ -1,63 +1,114 @@
-"""Attention on whole arrays whose arguments have been checked."""
+"""Runs a plan on whole arrays whose arguments have been checked."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxcp._arrays import pad_to_multiple, vary_together
-from jaxcp.api.placement import Placement
-from jaxcp.kernels.contract import Attended, Kernel, Keys, Queries, Scoring
-from jaxcp.layout import from_zigzag, to_zigzag
+from jaxcp._arrays import Tree, pad_to_multiple, vary_together
+from jaxcp.api.ordered import take_tokens
+from jaxcp.api.placement import Placement, global_rows_and_heads
+from jaxcp.api.plan import Plan
+from jaxcp.kernels.bias import WithBiasByPlace
+from jaxcp.kernels.contract import Attended, Keys, Queries
+from jaxcp.kernels.pairs import dropout_seeds
+from jaxcp.layout.zigzag import from_zigzag, to_zigzag
 from jaxcp.mask import PADDING, Labels
-from jaxcp.strategies.ring import ring
+from jaxcp.strategies.choice import attend
+
+# A bias this low is meant as a mask. Beside it float32 holds nothing of a logit, nor of a log-sum-exp, so a query
+# with no other keys would get weights that depend on the layout.
+HIDING_BIAS = -(2.0**24)
 
 
-@dataclass(frozen=True)
-class Plan:
-    """All that is static about one call."""
+class Tokens(NamedTuple):
+    """Where the queries, or the keys, belong. Each is `[batch, seq]` in the tokens' own order, or `None`."""
 
-    placement: Placement
-    kernel: Kernel
-    scoring: Scoring
-
-    def map(self, attend: Callable[["Plan", Queries, Keys], Attended], queries: Queries, keys: Keys) -> Attended:
-        keys = _share_key_heads(self.placement, keys)
-        return self.placement.map(partial(attend, self), queries, keys, check_vma=not self.kernel.interpret)
+    ids: Any = None  # None: one document
+    places: Any = None  # None: natural order
+    shifts: Any = None  # None: the last query aligns with the last key
 
 
-@partial(jax.jit, static_argnames="plan")
-def attend_in_any_order(plan: Plan, queries: Queries, keys: Keys) -> Attended:
-    """Leaves the tokens where they are. The devices divide the length."""
-    return plan.map(_attend_shard, queries, keys)
+class Operands(NamedTuple):
+    q: Any
+    k: Any
+    v: Any
+    query_tokens: Tokens
+    key_tokens: Tokens
+    bias: Any = None  # four axes, in natural order
+    slopes: Any = None
+    sinks: Any = None
+    dropout_key: Any = None
+    is_valid: Any = None  # a check that only the running program can make
 
 
-@partial(jax.jit, static_argnames="plan")
-def attend_in_natural_order(plan: Plan, q: Array, k: Array, v: Array, segments: tuple[Array, Array] | None) -> Attended:
-    """Takes any lengths, and balances a causal mask by going to zigzag order and back."""
-    placement, length = plan.placement, q.shape[1]
+@partial(jax.jit, static_argnames=("plan", "one_dropout_pattern"))
+def run(plan: Plan, operands: Operands, one_dropout_pattern: bool = False) -> Attended:
+    placement, length = plan.placement, operands.q.shape[1]
+    queries, keys, row_bias = _assemble(plan, operands, one_dropout_pattern)
     shards = placement.size(placement.seq)
-    query_ids, key_ids = segments or (jnp.zeros(x.shape[:2], jnp.int32) for x in (q, k))
-    queries = Queries(pad_to_multiple(q, shards), _labels(placement, query_ids, k.shape[1] - length))
-    keys = Keys(pad_to_multiple(k, shards), pad_to_multiple(v, shards), _labels(placement, key_ids, 0))
-
-    result = plan.map(_attend_balanced, queries, keys)
+    result = placement.map(
+        partial(_attend_shard, plan),
+        _padded(queries, shards),
+        _padded(_share_key_heads(placement, keys), shards),
+        check_vma=not plan.job.kernel.interpret,
+    )
     if length % shards:  # such a length cannot stay split over an Explicit axis
-        return Attended(*(replace(placement, seq=()).reshard(x)[:, :length] for x in result))
+        placement = replace(placement, seq=())
+        result = Attended(*(placement.reshard(x)[:, :length] for x in result))
+    if rate := plan.job.scoring.dropout_rate:
+        result = result._replace(out=(result.out.astype(jnp.float32) / (1 - rate)).astype(result.out.dtype))
+    if row_bias is not None:
+        result = _with_row_bias(result, placement.reshard(row_bias))
+    if operands.sinks is not None:
+        result = _with_sinks(result, placement.reshard(operands.sinks[None, None]))
+    if operands.is_valid is not None:
+        poison = jnp.where(operands.is_valid, 1.0, jnp.nan)
+        result = Attended(*(x * poison.astype(x.dtype) for x in result))
     return result
 
 
-def _labels(placement: Placement, segment: Array, shift: int) -> Labels:
-    """Labels tokens in natural order. `shift` aligns the last query with the last key."""
-    place = lax.broadcasted_iota(jnp.int32, segment.shape, 1) + shift
-    if placement.axis and not placement.seq:  # these arrays are one device's shards
-        devices, device = lax.axis_size(placement.axis), lax.axis_index(placement.axis)
-        place += device * segment.shape[1] + (devices - 1) * shift
-    return Labels(segment, place).padded(placement.size(placement.seq))
+def _assemble(plan: Plan, operands: Operands, one_dropout_pattern: bool) -> tuple[Queries, Keys, Array | None]:
+    """Turns each option into data of the queries or of the keys. A bias that no key changes is returned apart."""
+    q, (query_length, key_length) = operands.q, plan.lengths
+    queries = Queries(q, _labels(plan.placement, q, operands.query_tokens, query_length, key_length - query_length))
+    keys = Keys(operands.k, operands.v, _labels(plan.placement, operands.k, operands.key_tokens, key_length, 0))
+    if operands.slopes is not None:
+        queries = queries._replace(slopes=jnp.broadcast_to(operands.slopes[:, None], (*q.shape[:3], 1)))
+    if operands.dropout_key is not None:
+        rows, heads = (x * (not one_dropout_pattern) for x in global_rows_and_heads(plan.placement.axis, q))
+        queries = queries._replace(seeds=dropout_seeds(operands.dropout_key, rows, heads, queries.labels.place))
+    if operands.bias is None:
+        return queries, keys, None
+
+    bias = operands.bias.swapaxes(1, 2)
+    bias = jnp.where(bias.astype(jnp.float32) <= HIDING_BIAS, -jnp.inf, bias)
+    if bias.shape[1] > 1 and operands.query_tokens.places is not None:
+        bias = take_tokens(bias, operands.query_tokens.places, 0)
+    if bias.shape[3] == 1:
+        return queries, keys, bias[..., 0].astype(jnp.float32)
+    if bias.shape[1] == q.shape[1] and (q.shape[1] > 1 or plan.placement.is_local):
+        return queries._replace(bias=bias), keys, None
+    by_key = bias.swapaxes(1, 3).astype(jnp.float32)
+    if operands.key_tokens.places is not None or plan.placement.is_local:
+        by_key = take_tokens(by_key, keys.labels.place, 0)
+    return queries, keys._replace(bias=jnp.broadcast_to(by_key, (*keys.k.shape[:2], q.shape[2], 1))), None
+
+
+def _labels(placement: Placement, x: Array, tokens: Tokens, length: int, shift: int) -> Labels:
+    places = placement.natural_places(x.shape[1]) if tokens.places is None else tokens.places
+    segment = jnp.where(places < length, 0 if tokens.ids is None else tokens.ids, PADDING)
+    place = places + (shift if tokens.shifts is None else tokens.shifts)
+    labels = Labels(*(jnp.broadcast_to(label, x.shape[:2]).astype(jnp.int32) for label in (segment, place)))
+    return jax.lax.optimization_barrier(labels)  # or XLA computes the tile map while compiling, and slowly
+
+
+def _padded(tokens: Tree, multiple: int) -> Tree:
+    return jax.tree.map(lambda x: pad_to_multiple(x, multiple, value=PADDING if x.ndim == 2 else 0), tokens)
 
 
 def _share_key_heads(placement: Placement, keys: Keys) -> Keys:
@@ -66,28 +117,41 @@ def _share_key_heads(placement: Placement, keys: Keys) -> Keys:
     copies = math.lcm(key_heads, placement.size(placement.heads)) // key_heads
     if copies == 1:
         return keys
-    k, v = (jnp.repeat(replace(placement, heads=()).reshard(x), copies, axis=2) for x in (keys.k, keys.v))
-    return Keys(k, v, keys.labels)
-
-
-def _attend_balanced(plan: Plan, queries: Queries, keys: Keys) -> Attended:
-    axis, length = plan.placement.axis, queries.q.shape[1]
-    if plan.scoring.mask.right != 0 or lax.axis_size(axis) == 1:
-        return _attend_shard(plan, queries, keys)
-
-    def reorder(shard: Array) -> Array:
-        filler = PADDING if jnp.issubdtype(shard.dtype, jnp.integer) else 0
-        return to_zigzag(pad_to_multiple(shard, 2, value=filler), axis)
-
-    result = _attend_shard(plan, *jax.tree.map(reorder, vary_together((queries, keys))))
-    return Attended(*(from_zigzag(x, axis)[:, :length] for x in result))
+    whole = replace(placement, heads=(), seq=() if keys.k.shape[1] % placement.size(placement.seq) else placement.seq)
+    k, v = (jnp.repeat(whole.reshard(x), copies, axis=2) for x in (keys.k, keys.v))
+    return keys._replace(k=k, v=v)
 
 
 def _attend_shard(plan: Plan, queries: Queries, keys: Keys) -> Attended:
-    def without_padding(x: Array, labels: Labels) -> Array:
-        # Padding may hold anything, and a weight of zero does not cancel a NaN.
-        return jnp.where(labels.segment[..., None, None] < 0, 0, x)
+    job, length = plan.job, queries.q.shape[1]
+    if queries.bias is not None:
+        job = replace(job, kernel=WithBiasByPlace(job.kernel))
+    queries = queries._replace(q=_zero_on_padding(queries.q, queries.labels))
+    keys = keys._replace(k=_zero_on_padding(keys.k, keys.labels), v=_zero_on_padding(keys.v, keys.labels))
+    queries, keys = vary_together((queries, keys))
+    if not plan.problem.moves_to_zigzag(plan.choice):
+        return attend(plan.choice, plan.problem, job, queries, keys)
 
-    queries = queries._replace(q=without_padding(queries.q, queries.labels))
-    keys = keys._replace(k=without_padding(keys.k, keys.labels), v=without_padding(keys.v, keys.labels))
-    return ring(plan.placement.axis, plan.kernel, plan.scoring, *vary_together((queries, keys)))
+    queries, keys = jax.tree.map(partial(to_zigzag, axis=job.axis), _padded((queries, keys), 2))
+    result = attend(plan.choice, plan.problem, job, queries, keys)
+    return Attended(*(from_zigzag(x, job.axis)[:, :length] for x in result))
+
+
+def _zero_on_padding(x: Array, labels: Labels) -> Array:
+    """Padding may hold anything, and a weight of zero does not cancel a NaN."""
+    return jnp.where(labels.segment[..., None, None] < 0, 0, x)
+
+
+def _with_row_bias(result: Attended, bias: Array) -> Attended:
+    """The same bias on all of a query's keys moves its log-sum-exp and, unless it hides them, nothing else."""
+    is_hidden = jnp.isneginf(bias) | jnp.isneginf(result.lse)
+    return Attended(jnp.where(is_hidden[..., None], 0, result.out), jnp.where(is_hidden, -jnp.inf, result.lse + bias))
+
+
+def _with_sinks(result: Attended, sinks: Array) -> Attended:
+    """A sink is one more logit in each softmax, for a key whose value is zero."""
+    saw_nothing = jnp.isneginf(result.lse)
+    own = jnp.where(saw_nothing, 0, result.lse)
+    lse = jnp.logaddexp(own, sinks)
+    out = jnp.where(saw_nothing[..., None], 0, result.out * jnp.exp(own - lse)[..., None])
+    return Attended(out.astype(result.out.dtype), jnp.where(saw_nothing, -jnp.inf, lse))

@@ -8,25 +8,16 @@ import numpy as np
 
 from jaxcp._arrays import ceil_div
 from jaxcp._errors import InputError
-from jaxcp.mask import PADDING, Labels
+from jaxcp.mask import PADDING
 
 
 class Batch(NamedTuple):
-    """int32 arrays of `[batch, seq]`, or `[seq]` for one row."""
+    """int32 arrays of `[batch, seq]`, or `[seq]` for one row. A train step takes each as an `Ordered`."""
 
     tokens: Any
     targets: Any  # the next token of the same document and row; negative where there is none
     positions: Any  # within the document, or from the start of the row if the document began earlier
-    labels: Labels
-
-    def reordered(self, order: np.ndarray) -> "Batch":
-        """Takes the tokens at the places in `order`. A place past the end becomes padding."""
-
-        def take(x: np.ndarray, filler: int) -> np.ndarray:
-            return np.pad(x, [(0, 0), (0, len(order) - x.shape[1])], constant_values=filler)[:, order]
-
-        labels: Any = (take(np.asarray(label), PADDING) for label in self.labels)
-        return Batch(take(self.tokens, 0), take(self.targets, PADDING), take(self.positions, 0), Labels(*labels))
+    segment_ids: Any
 
 
 class PackedRows:
@@ -57,8 +48,7 @@ class PackedRows:
         targets = np.where(has_next, np.roll(tokens, -1), PADDING)
         positions = np.minimum(offset - self.bounds[document], place)
         segment = np.where(is_real, document - document[0], PADDING)
-        columns: list[Any] = [x.astype(np.int32) for x in (tokens, targets, positions, segment, place)]
-        return Batch(columns[0], columns[1], columns[2], Labels(*columns[3:]))
+        return Batch(*(x.astype(np.int32) for x in (tokens, targets, positions, segment)))
 
 
 def shuffled_batches(rows: PackedRows, batch_size: int, seed: int) -> grain.MapDataset:

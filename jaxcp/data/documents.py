@@ -1,6 +1,7 @@
 """Reads documents: the user's text files, or else the source of Python's standard library."""
 
 import glob
+import hashlib
 import os
 import sysconfig
 from collections.abc import Sequence
@@ -19,6 +20,12 @@ _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", 
 class Corpus(NamedTuple):
     documents: list[bytes]
     description: str
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for document in self.documents:
+            digest.update(len(document).to_bytes(8) + document)
+        return f"{sum(map(len, self.documents))} bytes with digest {digest.hexdigest()[:16]}"
 
 
 def read_corpus(files: Sequence[str] | None) -> Corpus:

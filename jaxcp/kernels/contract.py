@@ -1,25 +1,37 @@
-"""What a kernel is given and what it returns."""
+"""What a kernel is given and what it returns.
+
+Everything that differs between tokens is an array of `[batch, seq]` or `[batch, seq, heads, width]` in `Queries`
+or `Keys`. So a strategy moves an option by moving the tokens, and needs to know nothing of it.
+"""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from jax import Array
 
-from jaxcp.mask import Labels, Mask
+from jaxcp.mask import Mask
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """A visible pair's logit is `x = scale * q.k`, or `soft_cap * tanh(x / soft_cap)` under a cap."""
+    """A visible pair's logit is `soft_cap(scale * q.k) + bias - slope * distance`.
+
+    Dropout zeroes weights after the softmax, and the caller scales the output up. So a query with one key gives
+    that key's value unrounded, and the terms of its logit's gradient cancel exactly.
+    """
 
     mask: Mask
     scale: float
     soft_cap: float | None = None
+    dropout_rate: float = 0.0
 
 
 class Queries(NamedTuple):
     q: Array  # [batch, queries, heads, dim]
-    labels: Labels
+    labels: Any  # `Labels`
+    bias: Any = None  # [batch, queries, heads, keys], float32; see `bias.WithBiasByPlace` for strategies' form
+    slopes: Any = None  # [batch, queries, heads, 1], float32
+    seeds: Any = None  # [batch, queries, heads, 1], uint32, where there is dropout
 
 
 class Keys(NamedTuple):
@@ -27,7 +39,8 @@ class Keys(NamedTuple):
 
     k: Array  # [batch, keys, key_heads, dim]
     v: Array  # [batch, keys, key_heads, value_dim]
-    labels: Labels
+    labels: Any
+    bias: Any = None  # [batch, keys, heads, 1], float32: a bias that is the same for all queries
 
 
 class Attended(NamedTuple):
@@ -46,9 +59,10 @@ class Upstream(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    dq: Array
-    dk: Array
-    dv: Array
+    """Shaped as the inputs, with `None` for labels and seeds."""
+
+    queries: Queries
+    keys: Keys
 
 
 class Kernel(Protocol):
@@ -67,6 +81,11 @@ class Kernel(Protocol):
     def backward(self, queries: Queries, keys: Keys, upstream: Upstream, scoring: Scoring) -> Gradients:
         """These keys' gradients, and their share of the queries'.
 
-        With `p = exp(logit - lse)`, a logit's gradient is `p * (dout . v - delta)`.
+        With `p = exp(logit - lse)`, a logit's gradient is `p * (is_kept * dout . v - delta)`.
         """
         ...
+
+
+def differentiable(queries: Queries, keys: Keys) -> Gradients:
+    """The inputs that have a gradient."""
+    return Gradients(queries._replace(labels=None, seeds=None), keys._replace(labels=None))

@@ -9,14 +9,13 @@ import jax
 from jax import lax
 
 from jaxcp.kernels.contract import Attended, Gradients, Kernel, Keys, Queries, Scoring, Upstream
-from jaxcp.kernels.pallas import MAX_HEAD_DIM, MIN_CAPABILITY, PallasKernel
+from jaxcp.kernels.pallas import MAX_HEAD_DIM, MIN_CAPABILITY, SMALLEST_CARD, PallasKernel
 from jaxcp.kernels.xla import XlaKernel
 
 Implementation = Literal["auto", "xla", "pallas"]
 
 # An abstract mesh gives only a card's name. A card that is neither here nor listed gets the smallest tiles.
 _CAPABILITIES = {"A100|A30": (8, 0), "G?H[12]00": (9, 0), "G?B[23]00": (10, 0), "V100|T4": (7, 0)}
-_MODEST_CAPABILITY = (8, 6)
 
 
 def choose_kernel(implementation: str, device: Any | None, head_dim: int) -> Kernel:
@@ -33,7 +32,7 @@ def choose_kernel(implementation: str, device: Any | None, head_dim: int) -> Ker
             return XlaKernel()
         raise NotImplementedError(f"implementation='pallas' {obstacle}; use implementation='xla'.")
 
-    on_nvidia = PallasKernel(capability or _MODEST_CAPABILITY)
+    on_nvidia = PallasKernel(capability or SMALLEST_CARD)
     on_cpu = XlaKernel() if implementation == "auto" else PallasKernel(MIN_CAPABILITY, interpret=True)
     if device is None:
         return _PerPlatform(on_nvidia, on_cpu)
@@ -50,7 +49,7 @@ def _nvidia_capability(device: Any) -> tuple[int, int] | None:
     for names, capability in _CAPABILITIES.items():
         if re.search(rf"\b({names})\b", device.device_kind):
             return capability
-    return _MODEST_CAPABILITY if "NVIDIA" in device.device_kind else None
+    return SMALLEST_CARD if "NVIDIA" in device.device_kind else None
 
 
 def _obstacle_to_pallas(device: Any, capability: tuple[int, int] | None, head_dim: int) -> str | None:

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxcp._shapes import Float, Int
-from jaxcp.api.attention import ring_attention
+from jaxcp.api.attention import attention
 from jaxcp.models.architecture import Architecture, LayerKind
 from jaxcp.models.layers import Context, Hidden, Parts, SelfAttention, SwiGlu
 from jaxcp.models.loss import logits_of
@@ -62,5 +62,5 @@ class Llama(nnx.Module):
             if segment_ids is not None:
                 starts = segment_ids != jnp.roll(segment_ids, 1, axis=1)
                 positions -= lax.cummax(jnp.where(starts, positions, 0), axis=1)
-        attend = partial(ring_attention, is_causal=True, segment_ids=segment_ids)
+        attend = partial(attention, is_causal=True, segment_ids=segment_ids)
         return logits_of(self.hidden(tokens, Context(positions, attend)), self.head)

@@ -1,86 +1,92 @@
-"""Ring attention: queries stay, and each block of keys visits every device in turn.
+"""Ring attention: queries stay, and each block of keys visits every device of a ring in turn.
 
 Each step sends its block on before it calls the kernel, and the kernel does not need what the step receives,
 so the two run side by side. The barriers keep the compiler from moving an exchange away from its kernel.
 """
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcp.kernels.contract import Attended, Kernel, Keys, Queries, Scoring
-from jaxcp.layout import Axis
+from jaxcp._arrays import Tree
+from jaxcp.kernels.contract import Attended, Keys, Queries, differentiable
+from jaxcp.layout.routes import permute
+from jaxcp.strategies.job import Job, Residuals, rounded_like
 from jaxcp.strategies.parcel import Parcel
 from jaxcp.strategies.softmax import finish, merge, upstream_of
 
-Residuals = tuple[Queries, Keys, Attended]
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def ring(job: Job, stride: int, queries: Queries, keys: Keys) -> Attended:
+    """Devices `stride` apart form a ring. With the whole axis as the stride, each device is alone."""
+    return _forward(job, stride, queries, keys)[0]
 
 
-def _pass_on(name: str, parcel: Parcel, axis: Axis) -> Parcel:
-    devices = lax.axis_size(axis)
+def _pass_on(job: Job, stride: int, name: str, parcel: Parcel) -> Parcel:
+    devices = lax.axis_size(job.axis)
     with jax.named_scope(f"pass_{name}"):
-        return lax.ppermute(parcel, axis, [(device, (device + 1) % devices) for device in range(devices)])
+        return permute(parcel, job.axis, [(device, (device + stride) % devices) for device in range(devices)])
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def ring(axis: Axis, kernel: Kernel, scoring: Scoring, queries: Queries, keys: Keys) -> Attended:
-    return _forward(axis, kernel, scoring, queries, keys)[0]
+def _add(a: Tree, b: Tree) -> Tree:
+    return jax.tree.map(jnp.add, a, b)
 
 
-def _forward(axis: Axis, kernel: Kernel, scoring: Scoring, queries: Queries, keys: Keys) -> tuple[Attended, Residuals]:
+def _forward(job: Job, stride: int, queries: Queries, keys: Keys) -> tuple[Attended, Residuals]:
     def step(_: Array, state: tuple[Parcel, Attended]) -> tuple[Parcel, Attended]:
         held, total = state
-        arriving = _pass_on("keys", held, axis)
-        total = merge(total, kernel.forward(queries, held.open(), scoring))
-        return lax.optimization_barrier((arriving, total))
+        arriving = _pass_on(job, stride, "keys", held)
+        return lax.optimization_barrier((arriving, merge(total, job.forward(queries, held.open()))))
 
-    if (devices := lax.axis_size(axis)) == 1:
-        total = kernel.forward(queries, keys, scoring)
+    if (members := lax.axis_size(job.axis) // stride) == 1:
+        total = job.forward(queries, keys)
     else:
         queries, keys = lax.optimization_barrier((queries, keys))
         out = jnp.zeros_like(queries.q, jnp.float32, shape=(*queries.q.shape[:3], keys.v.shape[-1]))
         nothing = Attended(out, jnp.full_like(out[..., 0], -jnp.inf))
-        held, total = lax.fori_loop(0, devices - 1, step, (Parcel.of(keys), nothing))
-        total = merge(total, kernel.forward(queries, held.open(), scoring))
+        held, total = lax.fori_loop(0, members - 1, step, (Parcel.of(keys), nothing))
+        total = merge(total, job.forward(queries, held.open()))
     result = finish(total, queries.q.dtype)
     return result, (queries, keys, result)
 
 
-def _backward(
-    axis: Axis, kernel: Kernel, scoring: Scoring, residuals: Residuals, cotangent: Attended
-) -> tuple[Queries, Keys]:
+def _backward(job: Job, stride: int, residuals: Residuals, cotangent: Attended) -> tuple[Any, ...]:
     """The keys go round again. The sums of their gradients follow one step behind, in float32, and end at home."""
     queries, keys, result = residuals
-    upstream, dtype = upstream_of(result, cotangent), queries.q.dtype
+    upstream, inputs = upstream_of(result, cotangent), differentiable(queries, keys)
+    pass_on = partial(_pass_on, job, stride)
+    if (members := lax.axis_size(job.axis) // stride) == 1:
+        return tuple(rounded_like(job.backward(queries, keys, upstream), inputs))
 
-    def step(_: Array, state: tuple[Parcel, Array]) -> tuple[Parcel, Array]:
-        held, dq = state
-        arriving = _pass_on("keys", held, axis)
-        share = kernel.backward(queries, held.open()[0], upstream, scoring)
-        arriving, share = lax.optimization_barrier((arriving, share))
-        block, dk, dv = arriving.open()
-        return Parcel.of((block, dk + share.dk, dv + share.dv)), dq + share.dq
+    def step(_: Array, state: tuple[Parcel, Queries]) -> tuple[Parcel, Queries]:
+        held, of_queries = state
+        arriving = pass_on("keys", held)
+        arriving, share = lax.optimization_barrier((arriving, job.backward(queries, held.open()[0], upstream)))
+        block, of_keys = arriving.open()
+        return Parcel.of((block, _add(of_keys, share.keys))), _add(of_queries, share.queries)
 
-    if (devices := lax.axis_size(axis)) == 1:
-        dq, dk, dv = kernel.backward(queries, keys, upstream, scoring)
-    else:
-        # The first step has no sums to send yet, and the last has no keys to send any more.
-        queries, keys, upstream = lax.optimization_barrier((queries, keys, upstream))
-        arriving = _pass_on("keys", Parcel.of(keys), axis)
-        arriving, (dq, dk, dv) = lax.optimization_barrier((arriving, kernel.backward(queries, keys, upstream, scoring)))
+    # The first step has no sums to send yet, and the last has no keys to send any more.
+    queries, keys, upstream = lax.optimization_barrier((queries, keys, upstream))
+    arriving = pass_on("keys", Parcel.of(keys))
+    arriving, share = lax.optimization_barrier((arriving, job.backward(queries, keys, upstream)))
 
-        held, dq = lax.fori_loop(0, devices - 2, step, (Parcel.of((arriving.open(), dk, dv)), dq))
+    held, of_queries = lax.fori_loop(0, members - 2, step, (Parcel.of((arriving.open(), share.keys)), share.queries))
 
-        block, *sums = held.open()
-        arriving = _pass_on("sums", Parcel.of(sums), axis)
-        arriving, share = lax.optimization_barrier((arriving, kernel.backward(queries, block, upstream, scoring)))
-        dq, dk, dv = (total + part for total, part in zip((dq, *arriving.open()), share, strict=True))
+    block, of_keys = held.open()
+    arriving = pass_on("sums", Parcel.of(of_keys))
+    arriving, share = lax.optimization_barrier((arriving, job.backward(queries, block, upstream)))
 
-        # The sums are complete, so rounding them before the last hop loses nothing.
-        dk, dv = _pass_on("home", Parcel.of((dk.astype(dtype), dv.astype(dtype))), axis).open()
-    return Queries(dq.astype(dtype), None), Keys(dk.astype(dtype), dv.astype(dtype), None)  # type: ignore[arg-type]
+    # The sums are complete, so rounding them before the last hop loses nothing.
+    of_keys = rounded_like(_add(arriving.open(), share.keys), inputs.keys)
+    return rounded_like(_add(of_queries, share.queries), inputs.queries), pass_on("home", Parcel.of(of_keys)).open()
 
 
 ring.defvjp(_forward, _backward)
+
+
+def alone(job: Job, queries: Queries, keys: Keys) -> Attended:
+    """Attention over the keys that this device holds."""
+    return ring(job, lax.axis_size(job.axis), queries, keys)

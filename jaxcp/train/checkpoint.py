@@ -1,6 +1,8 @@
 """Saves and restores a run's state. Only this module knows Orbax."""
 
 import contextlib
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -49,6 +51,12 @@ class Checkpoints:
             metadata = {"format": FORMAT, "settings": settings}
             self._orbax.save_async(step, state._asdict(), force=True, custom_metadata=metadata)
 
+    def raise_if_a_save_failed(self) -> None:
+        """Does not wait for one that is under way."""
+        with self._writing():
+            if not self._orbax.is_saving_in_progress():
+                self._orbax.wait()
+
     def close(self) -> None:
         with self._writing():
             self._orbax.close()
@@ -76,4 +84,7 @@ class Checkpoints:
 
 
 def _gist(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    """TensorStore's messages run to pages, with the system's error code somewhere inside."""
+    text = " ".join(str(error).split())
+    code = re.search(r"os_error_code='(\d+)'", text)
+    return os.strerror(int(code[1])) if code else f"{type(error).__name__}: {text[:200]}"

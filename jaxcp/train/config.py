@@ -10,6 +10,8 @@ from jaxcp._files import own_or_shipped
 from jaxcp._schema import Section, parse_yaml, read_mapping, validate
 from jaxcp.data.config import DataConfig
 from jaxcp.kernels.select import Implementation
+from jaxcp.layout.orders import OrderKind
+from jaxcp.strategies.choice import StrategyName
 
 _MAX_STEPS = 2**31 - 1  # the optimizer counts in int32
 
@@ -21,7 +23,9 @@ class ModelConfig(Section):
 class ParallelConfig(Section):
     data: PositiveInt = 1
     context: PositiveInt = 1
-    strategy: Literal["auto", "ring"] = "auto"
+    strategy: StrategyName = "auto"
+    ulysses_size: PositiveInt | None = None
+    order: Literal["auto", OrderKind] = "auto"
 
 
 class TrainConfig(Section):
@@ -100,7 +104,11 @@ def load_config(file: str, overrides: Sequence[str] = ()) -> Config:
         key, equals, text = override.partition("=")
         if not (key and equals):
             raise InputError(f"{override!r} is not an override; write key=value, as in train.steps=100.")
+        if not text.strip():
+            raise InputError(f"{override!r} has no value; give one, or write {key}=null to unset it.")
         value = parse_yaml(text, f"the value of {key!r}")
+        if text.count("#") > str(value).count("#"):
+            raise InputError(f"in {override!r}, YAML takes # to start a comment; put the value in quotes of its own.")
         for name in reversed(key.split(".")):
             value = {name: value}
         values = _overlay(values, value)

@@ -1,6 +1,7 @@
 """A run from start to end."""
 
 import contextlib
+import re
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -9,7 +10,6 @@ from typing import Any
 import jax
 
 from jaxcp._errors import InputError, RunError
-from jaxcp._files import user_path
 from jaxcp.data.batches import PackedRows, shuffled_batches
 from jaxcp.data.config import BYTE_VOCAB
 from jaxcp.data.documents import read_corpus
@@ -17,6 +17,7 @@ from jaxcp.models.architecture import read_architecture
 from jaxcp.train import devices
 from jaxcp.train.checkpoint import Checkpoints
 from jaxcp.train.config import Config
+from jaxcp.train.folder import claim
 from jaxcp.train.metrics import MetricsFile, StepMetrics
 from jaxcp.train.progress import progress
 from jaxcp.train.resume import accepted_changes, settings_of
@@ -34,20 +35,21 @@ def train(config: Config) -> None:
     batches = shuffled_batches(rows, config.data.batch_size, config.seed)
     mesh = devices.make_mesh(config.parallel)
     trainer = Trainer(config, architecture, mesh)
-    settings = settings_of(config, architecture)
+    settings = settings_of(config, architecture, corpus)
 
-    folder = user_path(config.output_dir)
-    with _usable(config.output_dir):
-        folder.mkdir(parents=True, exist_ok=True)
-        checkpoints = Checkpoints(folder / "checkpoints", config.checkpoint.keep)
-    with contextlib.closing(checkpoints), jax.set_mesh(mesh):
+    with (
+        claim(config.output_dir) as folder,
+        contextlib.closing(Checkpoints(folder / "checkpoints", config.checkpoint.keep)) as checkpoints,
+        jax.set_mesh(mesh),
+        _explaining_lack_of_memory(),
+    ):
         done, last = checkpoints.latest_step, config.train.stop_after or config.train.steps
         changes = accepted_changes(checkpoints.saved_settings(), settings, config.output_dir) if done else []
         abstract_state = trainer.abstract_state()
         weights = sum(x.size for x in jax.tree.leaves(abstract_state.weights))
         say(f"mesh:     {devices.describe(mesh)}")
-        say("strategy: ring, in zigzag order")
-        say(f"kernel:   {trainer.kernel.name}{', interpreted' * trainer.kernel.interpret}")
+        say(f"strategy: {trainer.layout.describe_strategy()}")
+        say(f"kernel:   {trainer.layout.describe_kernel()}")
         say(f"model:    {weights:,} weights in {architecture.num_hidden_layers} layers, {config.train.dtype}")
         say(f"data:     {corpus.description}, as {len(rows):,} rows of {config.data.seq_len:,} bytes")
         if done >= last:
@@ -57,12 +59,12 @@ def train(config: Config) -> None:
             say(f"resuming from step {done}{', now with ' * bool(changes)}{', '.join(changes)}")
 
         state = checkpoints.restore(abstract_state) if done else trainer.initial_state()
-        with _usable(config.output_dir):
-            metrics_file = MetricsFile(folder / "metrics.jsonl", done)
+        metrics_file = MetricsFile(folder / "metrics.jsonl", done)
         with progress(done, last) as show:
             for new_state, metrics in _steps(trainer, state, batches, range(done + 1, last + 1)):
                 metrics_file.append(metrics)
                 show(metrics)
+                checkpoints.raise_if_a_save_failed()
                 if metrics.step % config.checkpoint.every == 0 or metrics.step == last:
                     checkpoints.save(metrics.step, new_state, settings)
     say(f"{'finished' if last == config.train.steps else 'stopped'} at step {last}; saved in {folder}")
@@ -86,10 +88,13 @@ def _steps(trainer: Trainer, state: State, batches: Any, steps: range) -> Iterat
 
 
 @contextlib.contextmanager
-def _usable(output_dir: str) -> Iterator[None]:
+def _explaining_lack_of_memory() -> Iterator[None]:
     try:
         yield
-    except OSError as error:
-        raise InputError(
-            f"output_dir={output_dir!r} must be a writable folder, but: {error}; choose another."
-        ) from None
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if not (found := re.search(r"out of memory[^\n]*", str(error), re.IGNORECASE)):
+            raise
+        raise RunError(
+            f"{found[0][:200].rstrip('.')}. Every device holds all weights and their optimizer state, and its share of "
+            "the batch; raise parallel.context, lower data.batch_size or data.seq_len, or use a smaller model."
+        ) from error

@@ -20,6 +20,9 @@ class MetricsFile:
     def __init__(self, path: Path, steps_done: int) -> None:
         """Drops the lines past `steps_done`, since those steps are about to run again."""
         self._path = path
+        if not steps_done and path.stat().st_size:
+            earlier = path.with_name(f"metrics.{path.stat().st_mtime_ns}.jsonl")
+            print(f"starting over, with no checkpoint; the earlier metrics are now {path.rename(earlier)}")
         with path.open("ab+") as file:
             file.seek(0)
             kept = 0

@@ -3,6 +3,7 @@
 from typing import Any
 
 from jaxcp._errors import InputError
+from jaxcp.data.documents import Corpus
 from jaxcp.models.architecture import Architecture
 from jaxcp.train.config import Config
 
@@ -10,10 +11,11 @@ from jaxcp.train.config import Config
 _FIXED = ("seed", "model.", "data.", "optimizer.name")
 
 
-def settings_of(config: Config, architecture: Architecture) -> dict[str, Any]:
-    """Flat JSON. The architecture stands in for `model.source`, since its file may move or change."""
+def settings_of(config: Config, architecture: Architecture, corpus: Corpus) -> dict[str, Any]:
+    """Flat JSON. Files may move or change, so their content stands in for `model.source` and `data.files`."""
     sections = config.model_dump(mode="json", exclude={"output_dir", "seed"})
     sections["model"] = architecture.model_dump(mode="json")
+    sections["data"]["files"] = corpus.fingerprint()
     flat = {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
     return {"seed": config.seed} | flat
 

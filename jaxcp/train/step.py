@@ -1,6 +1,5 @@
 """One training step, as a pure function of the state and a batch."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,22 +9,16 @@ from flax import nnx
 from jax import Array, NamedSharding, P
 from jax.sharding import Mesh
 
-from jaxcp._errors import InputError
 from jaxcp._shapes import Float
-from jaxcp.api.checks import checked_scoring
-from jaxcp.api.placement import Placement
-from jaxcp.api.sharded import Plan, attend_in_any_order
+from jaxcp.api.attention import attention
 from jaxcp.data.batches import Batch
-from jaxcp.kernels.contract import Keys, Queries
-from jaxcp.kernels.select import choose_kernel
-from jaxcp.layout import zigzag_order
-from jaxcp.mask import Labels
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.layers import Context
 from jaxcp.models.llama import Llama
 from jaxcp.models.loss import token_losses
 from jaxcp.models.sharding import MESH_AXES
 from jaxcp.train.config import Config
+from jaxcp.train.layout import choose_layout
 from jaxcp.train.optimizer import learning_rate_schedule, make_optimizer, steps_done
 
 
@@ -46,14 +39,8 @@ class Trainer:
     """Call its methods under `jax.set_mesh(mesh)`."""
 
     def __init__(self, config: Config, architecture: Architecture, mesh: Mesh) -> None:
-        try:
-            self.kernel = choose_kernel(config.train.implementation, mesh.devices.flat[0], architecture.dim)
-        except NotImplementedError as error:
-            raise InputError(str(error).replace("implementation=", "train.implementation=")) from None
-        rows, sequence = MESH_AXES["batch"], MESH_AXES["seq"]
-        self._placement = Placement(mesh, axis=(sequence,), batch=(rows,), seq=(sequence,))
-        self._order = zigzag_order(config.data.seq_len, config.parallel.context)
-        self.batch_sharding = NamedSharding(mesh, P(rows, sequence))
+        self.layout = choose_layout(config, architecture, mesh)
+        self.batch_sharding = NamedSharding(mesh, P(MESH_AXES["batch"], MESH_AXES["seq"]))
         self._replicated = NamedSharding(mesh, P())
 
         self._new_model = lambda: Llama(architecture, config.train.dtype, jax.random.key(config.seed))
@@ -69,18 +56,17 @@ class Trainer:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._replicated), shapes)
 
     def distribute(self, batch: Batch) -> Batch:
-        """Reorders once, on the host, for all layers. The targets are shifted already."""
-        return jax.device_put(batch.reordered(self._order), self.batch_sharding)
+        return jax.device_put(self.layout.reorder(batch), self.batch_sharding)
 
     def token_losses(self, weights: Any, batch: Batch) -> Float[Array, "batch seq"]:
-        model = nnx.merge(self._graph, weights)
-        hidden = model.hidden(batch.tokens, Context(batch.positions, partial(self._attend, batch.labels)))
-        return token_losses(hidden, model.head, batch.targets)
+        def attend(q: Array, k: Array, v: Array, **of_layer: Any) -> Array:
+            ids = batch.segment_ids
+            options = self.layout.options | of_layer | {"segment_ids": ids}
+            return attention(*map(ids.with_array, (q, k, v)), **options).array
 
-    def _attend(self, labels: Labels, q: Array, k: Array, v: Array, local_window_size: Any) -> Array:
-        scoring = checked_scoring(q.shape[-1], is_causal=True, scale=None, window=local_window_size, soft_cap=None)
-        plan = Plan(self._placement, self.kernel, scoring)
-        return attend_in_any_order(plan, Queries(q, labels), Keys(k, v, labels)).out
+        model = nnx.merge(self._graph, weights)
+        hidden = model.hidden(batch.tokens.array, Context(batch.positions.array, attend))
+        return token_losses(hidden, model.head, batch.targets.array)
 
     def _initial_state(self) -> State:
         weights = nnx.to_pure_dict(nnx.state(self._new_model()))
@@ -88,7 +74,7 @@ class Trainer:
 
     def _step(self, state: State, batch: Batch) -> tuple[State, Outcome]:
         # One sum over one count: a mean of the devices' means would depend on the layout.
-        tokens = jnp.sum(batch.targets >= 0)
+        tokens = jnp.sum(batch.targets.array >= 0)
         loss, gradients = jax.value_and_grad(
             lambda weights: self.token_losses(weights, batch).sum() / jnp.maximum(tokens, 1)
         )(state.weights)

@@ -12,7 +12,7 @@ import pytest
 from jax import NamedSharding, P
 from jax.sharding import AxisType
 
-from jaxcp import ring_attention
+from jaxcp import attention, ring_attention
 from jaxcp.kernels.select import choose_kernel
 from tests.cases import NAMES, Case, assert_close, cpu_mesh
 
@@ -60,8 +60,23 @@ def test_devices_that_split_a_group_of_heads_share_its_key_head():
     case.check(partial(attend, mesh=cube(AxisType.Auto)))
 
 
-def test_the_sequence_may_lie_over_several_axes():
-    CASE.check(partial(attend, mesh=cube(AxisType.Auto), axis=("tensor", "sequence")))
+@pytest.mark.parametrize("options", [{"strategy": "halo"}, {"strategy": "hierarchical", "ulysses_size": 2}])
+def test_the_sequence_may_lie_over_several_axes_in_any_order(options):
+    case = Case(length=24, window=(7, 0))
+    case.check(case.bound(attention, mesh=cube(AxisType.Auto), axis=("tensor", "sequence"), **options))
+
+
+def test_one_token_a_device_keeps_its_own_row_of_the_bias():
+    case, tokens = Case(length=4, bias="bhqk"), P(None, "sequence")
+    specs = *[tokens] * 3, P(None, None, "sequence")
+    case.check(jax.shard_map(case.bound(ring_attention), mesh=cpu_mesh(4), in_specs=specs, out_specs=tokens))
+
+
+@pytest.mark.parametrize("low", [-1e9, np.finfo(np.float32).min])
+def test_a_very_low_bias_is_a_mask(low):
+    is_padding, qkv = np.arange(24) < 9, CASE.arrays()[0]
+    masked = attend(*qkv, mesh=cpu_mesh(4), segment_ids=np.tile(np.where(is_padding, -1, 0), (2, 1)))
+    assert_close(attend(*qkv, mesh=cpu_mesh(4), bias=np.float32(is_padding * low)), masked, 1e-6, NAMES[:2])
 
 
 @pytest.mark.parametrize(
@@ -73,6 +88,66 @@ def test_inside_the_callers_shard_map(spec):
     case = Case(length=22, key_length=30)
     names = {name for name in spec if name}
     case.check(jax.shard_map(attend, mesh=cube(AxisType.Auto), axis_names=names, in_specs=spec, out_specs=spec))
+
+
+@pytest.mark.parametrize("strategy", ["ring", "all_gather", "ulysses", "hierarchical", "halo"])
+@pytest.mark.parametrize("way", ["explicit axes", "shard_map", "vmap and remat"])
+@pytest.mark.slow
+def test_every_strategy_and_option_under_each_transformation(strategy, way):
+    options = {"bias": "bhqk", "alibi": True, "sinks": True, "dropout": 0.2 * (way != "vmap and remat")}
+    case = Case(length=24, key_heads=1 + (way == "shard_map"), window=(9, 0), **options)
+    function = case.bound(attention, strategy=strategy)
+    if way == "explicit axes":
+        with jax.set_mesh(cube(AxisType.Explicit)):
+            case.check(lambda q, *rest: jax.sharding.reshard(function(jax.sharding.reshard(q, EVERYTHING), *rest), P()))
+    elif way == "shard_map":
+        specs = *[EVERYTHING] * 3, P("data", "tensor", "sequence"), P("tensor"), P("tensor")
+        case.check(jax.shard_map(function, mesh=cube(AxisType.Auto), in_specs=specs, out_specs=EVERYTHING))
+    else:
+        by_row = jax.checkpoint(jax.vmap(function, (0, 0, 0, 0, None, None)))
+        with jax.set_mesh(cpu_mesh(4)):
+            case.check(lambda *x: tuple(y[:, 0] for y in by_row(*(each[:, None] for each in x[:4]), *x[4:])))
+
+
+def vmapped_over_data(axis_type, spmd_axis_name):
+    mesh = jax.make_mesh((2, 2), ("data", "sequence"), (axis_type,) * 2, devices=jax.devices("cpu")[:4])
+
+    def by_row(*qkv):
+        rows = jax.device_put([x[:, None] for x in qkv], NamedSharding(mesh, P("data", None, "sequence")))
+        return tuple(x[:, 0] for x in jax.vmap(attend, spmd_axis_name=spmd_axis_name)(*rows))
+
+    with jax.set_mesh(mesh):
+        CASE.check(by_row)
+
+
+def test_vmap_over_an_axis_that_is_split():
+    vmapped_over_data(AxisType.Auto, "data")
+    with pytest.raises(NotImplementedError, match=r"Explicit mesh axis 'data' splits.*fold that axis into the batch"):
+        vmapped_over_data(AxisType.Explicit, None)
+
+
+def test_a_mesh_of_one_device_needs_no_sequence_axis():
+    mesh = jax.make_mesh((1,), ("data",), devices=jax.devices("cpu")[:1])
+    check_forward(attend(*jax.device_put(CASE.arrays()[0], NamedSharding(mesh, P("data")))))
+
+
+def test_the_keys_mesh_serves_if_q_has_none():
+    mesh, (q, *kv) = jax.make_mesh((2,), ("sequence",), devices=jax.devices("cpu")[:2]), CASE.arrays()[0]
+    check_forward(attend(q, *jax.device_put(kv, NamedSharding(mesh, P(None, "sequence")))))
+
+
+def test_wide_ids_may_be_constants_of_a_jitted_function():
+    ids = jnp.zeros((2, 24), jnp.uint32)
+    check_forward(jax.jit(lambda *qkv: attend(*qkv, segment_ids=ids))(*CASE.arrays()[0]))
+
+
+def test_the_interpreter_is_refused_where_it_cannot_run():
+    tokens = P(None, "sequence")
+    mapped = jax.shard_map(
+        partial(attend, implementation="pallas"), mesh=cpu_mesh(2), in_specs=tokens, out_specs=tokens
+    )
+    with pytest.raises(NotImplementedError, match="pass check_vma=False"):
+        jax.jit(mapped)(*CASE.arrays()[0])
 
 
 def test_under_vmap_and_remat():
@@ -161,6 +236,16 @@ WIDE = np.zeros((1, 2, 1, 512), np.float32)
         ({"is_causal": "no"}, TypeError, "is_causal='no' must be True or False"),
         ({"implementation": "cudnn"}, ValueError, "'cudnn' is not a kernel; use 'auto', 'xla' or 'pallas'"),
         (dict.fromkeys("qkv", WIDE) | {"implementation": "pallas"}, NotImplementedError, "up to 256, not 512"),
+        ({"strategy": "tree"}, ValueError, "'tree' is unknown; use one of auto, ring, all_gather"),
+        ({"strategy": "hierarchical", "ulysses_size": 3}, ValueError, "=3 does not divide the 2 devices .* 1 or 2"),
+        ({"ulysses_size": 2}, ValueError, "ulysses_size=2 has no effect with strategy='auto'"),
+        ({"strategy": "halo", "is_causal": True}, ValueError, "'halo' needs a window"),
+        ({"bias": X[0]}, ValueError, r"bias has shape \(8, 4, 16\), but must broadcast to .* \(2, 4, 8, 8\)"),
+        ({"bias": np.ones((8, 8), bool)}, TypeError, "bias is bool, .* for a boolean mask"),
+        ({"sinks": np.ones(3)}, ValueError, r"sinks has shape \(3,\), but must be \[heads\] = \(4,\)"),
+        ({"alibi_slopes": 0.5}, ValueError, r"alibi_slopes has shape \(\)"),
+        ({"dropout_rate": 1}, ValueError, "dropout_rate=1.0 must be at least 0 and below 1"),
+        ({"dropout_rate": 0.1}, TypeError, "needs one random key, not dropout_key=None"),
         ({"axis": "seq"}, ValueError, r"axis='seq' is not an axis of the mesh \{'sequence': 2\}"),
         ({"axis": 1}, TypeError, "axis=1 must name a mesh axis"),
         ({"mesh": 4}, TypeError, "mesh=4 is not a mesh"),
@@ -168,7 +253,12 @@ WIDE = np.zeros((1, 2, 1, 512), np.float32)
 )
 def test_bad_input_is_named(arguments, error, message):
     with pytest.raises(error, match=message):
-        ring_attention(**{"q": X, "k": X, "v": X, "mesh": cpu_mesh(2)} | arguments)
+        attention(**{"q": X, "k": X, "v": X, "mesh": cpu_mesh(2)} | arguments)
+
+
+def test_ring_attention_takes_no_other_strategy():
+    with pytest.raises(TypeError, match="ring_attention has no argument 'strategy'; it takes mesh, axis"):
+        ring_attention(X, X, X, strategy="halo")
 
 
 def test_a_traced_scale_is_refused():

@@ -8,13 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxcp import attention
+from jaxcp.api import plan
 from jaxcp.kernels.contract import Attended, Keys, Queries
 from jaxcp.kernels.pallas import PallasKernel
 from jaxcp.kernels.pallas.settings import Setting, Settings
 from jaxcp.kernels.select import choose_kernel
 from jaxcp.kernels.xla import XlaKernel
 from jaxcp.strategies.softmax import upstream_of
-from tests.cases import TOLERANCE, Case, assert_close
+from tests.cases import Case, assert_close
 
 # Small tiles of different sizes, so that short rows have tiles of every kind.
 SMALL_TILES = Settings(Setting(32, 16, 4, 2), Setting(16, 32, 4, 2), Setting(32, 16, 4, 2))
@@ -35,30 +37,41 @@ def run(kernel, case, inputs, cotangents, labels):
     @jax.jit
     def both(queries, keys, cotangents):
         result = kernel.forward(queries, keys, case.scoring())
-        return *result, *kernel.backward(queries, keys, upstream_of(result, Attended(*cotangents)), case.scoring())
+        gradients = kernel.backward(queries, keys, upstream_of(result, Attended(*cotangents)), case.scoring())
+        return *result, gradients.queries.q, gradients.keys.k, gradients.keys.v
 
     q, k, v = inputs
     return both(Queries(q, labels[0]), Keys(k, v, labels[1]), cotangents)
 
 
-def check(kernel, case):
-    actual = run(kernel, case, *case.arrays(), case.labels())
-    assert {x.dtype.name for x in actual} == {"float32"}
-    assert_close(actual, case.expected(), TOLERANCE[case.dtype])
+def check(kernel, case, monkeypatch):
+    """On one device `attention` only turns the options into the kernel's inputs."""
+    monkeypatch.setattr(plan, "choose_kernel", lambda *_: kernel)
+    case.check(case.bound(attention))
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 24))])
-def test_generated_cases(kernel, seed):
-    check(kernel, Case.generated(seed, max_length=200))
+@pytest.mark.parametrize("seed", [*range(5), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(5, 24))])
+def test_generated_cases(kernel, seed, monkeypatch):
+    check(kernel, Case.generated(seed, max_length=200), monkeypatch)
+
+
+@pytest.mark.parametrize("bias", ["bhqk", "bhk"])
+def test_every_option_at_once(kernel, bias, monkeypatch):
+    options = {"packed": True, "window": (40, 25), "soft_cap": 3.0, "alibi": True, "sinks": True, "dropout": 0.2}
+    check(kernel, Case(length=90, key_length=100, is_causal=False, bias=bias, **options), monkeypatch)
 
 
 @pytest.mark.parametrize(
     ("dim", "value_dim"),
     [(80, 80), (192, 128), *(pytest.param(dim, dim, marks=pytest.mark.slow) for dim in (32, 64, 96, 112, 128, 256))],
 )
-def test_head_dims_with_the_tiles_that_ship(kernel, dim, value_dim):
+def test_head_dims_with_the_tiles_that_ship(kernel, dim, value_dim, monkeypatch):
     shipped = XlaKernel() if kernel.name == "xla" else replace(kernel, settings=None)
-    check(shipped, Case(batch=1, length=300, heads=2, key_heads=1, dim=dim, value_dim=value_dim, dtype="float16"))
+    check(
+        shipped,
+        Case(batch=1, length=300, heads=2, key_heads=1, dim=dim, value_dim=value_dim, dtype="float16"),
+        monkeypatch,
+    )
 
 
 def test_the_order_of_tokens_does_not_matter(kernel):
@@ -103,7 +116,8 @@ def test_key_heads_are_not_repeated(kernel):
     assert one_head <= max(sizes(traced.jaxpr)) < 2 * one_head
 
 
-def test_the_backward_pass_repeats_bit_for_bit(kernel):
-    case = Case(batch=1, length=512)
+@pytest.mark.gpu
+def test_the_backward_pass_repeats_bit_for_bit_on_a_gpu():
+    case, kernel = Case(length=4096, dim=64, dtype="bfloat16"), choose_kernel("pallas", jax.devices()[0], 64)
     first, second = (run(kernel, case, *case.arrays(), case.labels()) for _ in range(2))
     assert_close(first, second, 0)

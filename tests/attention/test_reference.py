@@ -15,23 +15,26 @@ from tests.cases import NAMES, Case, assert_close, outputs_and_gradients
         Case(window=(5, 3)),
         Case(is_causal=False, window=(5, 3)),
         Case(packed=True, seed=1),
+        Case(bias="hqk", alibi=True, is_causal=False),
     ],
 )
 def test_the_reference_is_jax_nn_attention(case):
     query_ids, key_ids = (np.asarray(labels.segment) for labels in case.labels())
     is_real = (query_ids >= 0)[..., None]
 
-    def jax_nn(q, k, v):
+    def jax_nn(q, k, v, bias=None, slopes=None):
+        if case.alibi:
+            bias = bias - slopes[:, None, None] * np.abs(np.arange(case.length)[:, None] - np.arange(case.length))
         mask = query_ids[:, None, :, None] == key_ids[:, None, None, :]
         options = {"is_causal": case.is_causal, "scale": case.scale, "local_window_size": case.window}
-        out, lse = jax.nn.dot_product_attention(q, k, v, mask=mask, return_residual=True, **options)
+        out, lse = jax.nn.dot_product_attention(q, k, v, bias, mask, return_residual=True, **options)
         return out * is_real[..., None], jax.numpy.where(is_real, lse, -np.inf)
 
     inputs, (dout, dlse) = case.arrays()
     cotangents = dout, 0 * dlse  # jax.nn stops the gradient of its log-sum-exp
     with jax.default_matmul_precision("highest"):
         actual, expected = (outputs_and_gradients(attend, inputs, cotangents) for attend in (case.dense, jax_nn))
-    assert_close(actual, expected, 1e-5)
+    assert_close(actual, expected, 1e-5, [*NAMES, *case.extras()])
 
 
 def test_the_reference_is_the_formula_where_jax_nn_has_no_such_option():

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxcp.layout import zigzag_order
+from jaxcp.layout.orders import zigzag_order
 from jaxcp.mask import Labels, Mask
 from jaxcp.tiles import TileMap, fold_tiles, schedule, tile_map
 from tests.cases import random_segments

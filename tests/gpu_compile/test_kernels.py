@@ -7,7 +7,7 @@ import pytest
 from benchmarks.cards import absent_mesh, compile_for
 from benchmarks.gpu_compile import training_call, usage_on
 from benchmarks.schedule import exchanges
-from jaxcp import ring_attention
+from jaxcp import attention, ring_attention
 
 CARDS = ["a100", "l4", "h100"]
 slow = pytest.mark.slow
@@ -63,9 +63,38 @@ def test_blackwell_compiles(dim):
 
 
 @slow
-def test_full_float32_precision_compiles():
+@pytest.mark.parametrize("dim", [128, 256])
+def test_full_float32_precision_compiles(dim):
     with jax.default_matmul_precision("highest"):
-        assert_compiles("l4", 128, 128, "float32")
+        assert_compiles("l4", dim, dim, "float32")
+
+
+@slow
+@pytest.mark.every_jax
+@pytest.mark.parametrize(
+    ("strategy", "card", "dim", "dtype", "bias_rows"),
+    [
+        ("ring", "h100", 128, "bfloat16", 4096),
+        ("all_gather", "l4", 256, "float32", 4096),
+        ("ulysses", "h100", 256, "bfloat16", 1),
+        ("hierarchical", "a100", 192, "bfloat16", 1),
+        ("halo", "l4", 128, "float32", 1),
+        ("halo", "l4", 256, "bfloat16", 1),
+    ],
+)
+def test_each_strategy_compiles_with_every_option(strategy, card, dim, dtype, bias_rows):
+    mesh = absent_mesh(card, 4)
+
+    def loss(q, k, v, bias, per_head):
+        options = {"bias": bias, "alibi_slopes": per_head, "sinks": per_head, "local_window_size": (1500, 0)}
+        options |= {"dropout_rate": 0.1, "dropout_key": jax.random.key(0), "logits_soft_cap": 30.0}
+        size = 2 if strategy == "hierarchical" else None
+        return jnp.square(attention(q, k, v, mesh=mesh, strategy=strategy, ulysses_size=size, **options)).sum()
+
+    shapes = (1, 4096, 6, dim), (1, 4096, 2, dim), (1, 4096, 2, dim), (6, bias_rows, 4096), (6,)
+    arguments = (jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P())) for shape in shapes)
+    program = compile_for(mesh, jax.grad(loss, range(5)), *arguments).as_text()
+    assert all(f"jaxcp_{name}" in program for name in ("forward", "query_gradient", "key_gradients"))
 
 
 def test_with_no_mesh_the_platform_decides_when_lowering():

@@ -5,7 +5,6 @@ import pytest
 from benchmarks.cards import absent_devices, compile_for
 from benchmarks.schedule import exchanges
 from jaxcp.data.batches import Batch
-from jaxcp.mask import Labels
 from jaxcp.models.architecture import Architecture, read_architecture
 from tests.training.helpers import SIZES, make_trainer
 
@@ -23,10 +22,9 @@ WIDE = Architecture(**SIZES | {"hidden_size": 1024, "num_attention_heads": 8, "i
 def test_the_train_step_compiles_for_four_h100s(architecture, length, dtype):
     overrides = f"data.seq_len={length}", f"train.dtype={dtype}"
     trainer, mesh = make_trainer(*overrides, architecture=architecture, devices=absent_devices("h100", 4))
-    ids = jax.ShapeDtypeStruct((2, length), np.int32, sharding=trainer.batch_sharding)
-    program = compile_for(
-        mesh, trainer.step, trainer.abstract_state(), Batch(ids, ids, ids, Labels(ids, ids))
-    ).as_text()
+    batch = trainer.layout.reorder(Batch(*np.zeros((4, 2, length), np.int32)))
+    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=trainer.batch_sharding), batch)
+    program = compile_for(mesh, trainer.step, trainer.abstract_state(), batch).as_text()
 
     assert all(f"jaxcp_{name}" in program for name in ("forward", "query_gradient", "key_gradients"))
     assert " all-gather" not in program

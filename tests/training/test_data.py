@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from jaxcp._errors import InputError
 from jaxcp.data.batches import PackedRows, shuffled_batches
 from jaxcp.data.documents import read_corpus
-from jaxcp.layout import zigzag_order
+from tests.training.helpers import make_trainer
 
 TEXT = "Ça va?\n日本語\n"
 
@@ -16,10 +16,10 @@ TEXT = "Ça va?\n日本語\n"
     [([b"\1\2\3\4\5\6\7\10"], [2, 3, 4, 5, 6, 7, 8, -1]), ([b"\1\2\3", b"\4\5\6\7\10"], [2, 3, -1, 5, 6, 7, 8, -1])],
 )
 def test_targets_are_shifted_before_the_tokens_are_dealt_out(documents, targets):
-    batch = shuffled_batches(PackedRows(documents, 8), 1, seed=0)[0].reordered(zigzag_order(8, 2))
-    assert batch.tokens.tolist() == [[1, 2, 7, 8, 3, 4, 5, 6]]
-    assert batch.targets[0].tolist() == [targets[token - 1] for token in batch.tokens[0]]
-    assert (batch.labels.place + 1 == batch.tokens).all()
+    layout = make_trainer("data.seq_len=8", "parallel.context=2")[0].layout
+    batch = layout.reorder(shuffled_batches(PackedRows(documents, 8), 1, seed=0)[0])
+    assert batch.tokens.array.tolist() == [[1, 2, 7, 8, 3, 4, 5, 6]]
+    assert batch.targets.array[0].tolist() == [targets[token - 1] for token in batch.tokens.array[0]]
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -35,7 +35,7 @@ def test_rows_hold_the_documents_and_nothing_else(documents, length):
         following = [byte if a == b else -1 for a, (b, byte) in zip(numbers, [*part[1:], (None, 0)], strict=True)]
         assert row.tokens[: len(part)].tolist() == [byte for _, byte in part]
         assert row.targets.tolist() == following + padding
-        assert row.labels.segment.tolist() == [number - numbers[0] for number in numbers] + padding
+        assert row.segment_ids.tolist() == [number - numbers[0] for number in numbers] + padding
         assert row.positions[: len(part)].tolist() == [i - numbers.index(number) for i, number in enumerate(numbers)]
 
 

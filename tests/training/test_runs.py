@@ -3,18 +3,19 @@
 import contextlib
 import os
 import pty
+import re
+import resource
 import shutil
 import subprocess
 import time
 
 import numpy as np
 import pytest
+import yaml
 
-from jaxcp._errors import RunError
-from jaxcp.train.checkpoint import Checkpoints
+from jaxcp.train.folder import claim
 from jaxcp.train.metrics import MetricsFile
-from jaxcp.train.step import State
-from tests.training.helpers import column, read_metrics, run_trainer, train_command, users_environment
+from tests.training.helpers import SIZES, column, read_metrics, run_trainer, train_command, users_environment
 
 SHORT = (
     "output_dir=my run",
@@ -160,12 +161,43 @@ def test_a_terminal_gets_a_bar(tmp_path):
     assert all(part in shown.decode() for part in ("━", "6/6", "loss", "tokens/s", "left"))
 
 
-def test_a_save_that_fails_is_reported(tmp_path):
-    checkpoints = Checkpoints(tmp_path / "checkpoints", keep=1)
-    (tmp_path / "checkpoints").rmdir()
-    (tmp_path / "checkpoints").touch()
-    with pytest.raises(RunError, match=r"saving a checkpoint in .* failed"), contextlib.closing(checkpoints):
-        checkpoints.save(1, State({"w": np.ones(2)}, {"m": np.ones(2)}), {})
+@pytest.mark.slow
+def test_a_save_that_fails_ends_the_run_soon_and_says_why(finished):
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    command = train_command(*SHORT, "train.steps=600", "checkpoint.every=100")
+    result = subprocess.run(command, cwd=finished, capture_output=True, text=True, preexec_fn=limit_file_size)
+    assert (result.returncode, "Traceback" in result.stderr) == (1, False), result.stderr
+    assert re.search(r"error: saving a checkpoint .* failed .*File too large", result.stderr)
+    assert 100 <= len(history(finished)) < 200
+    assert saved_steps(finished) == [4, 6]
+
+
+@pytest.mark.slow
+def test_a_resume_goes_by_the_text_and_not_by_its_path(finished):
+    (finished / "book.txt").rename(finished / "moved.txt")
+    assert "is at step 6 already" in succeed(finished, *SHORT, "data.files=moved.txt")
+    (finished / "book.txt").write_text("Something else entirely.")
+    assert "holds another run: data.files='24 bytes with digest" in fail(finished, *SHORT)
+
+
+@pytest.mark.slow
+def test_a_second_trainer_in_one_folder_is_refused(tmp_path):
+    with claim(str(with_book(tmp_path) / "my run")):
+        assert "is in use by another trainer" in fail(tmp_path, *SHORT)
+
+
+@pytest.mark.slow
+def test_a_model_that_cannot_fit_gets_advice(tmp_path):
+    (tmp_path / "huge.yaml").write_text(yaml.safe_dump(SIZES | {"vocab_size": 2 * 10**9, "hidden_size": 2**15}))
+    assert "or use a smaller model" in fail(with_book(tmp_path), *SHORT, "model.source=huge.yaml", code=1)
+
+
+def test_starting_over_keeps_the_earlier_metrics_aside(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n')
+    MetricsFile(tmp_path / "metrics.jsonl", steps_done=0)
+    assert sorted(path.read_text() for path in tmp_path.iterdir()) == ["", '{"step": 1}\n']
 
 
 def test_a_line_of_metrics_that_a_kill_cut_short_is_dropped(tmp_path):

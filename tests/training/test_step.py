@@ -1,7 +1,7 @@
 """One training step: the layout never changes it."""
 
 import re
-from functools import cache
+from functools import cache, partial
 
 import jax
 import jax.extend
@@ -9,8 +9,9 @@ import numpy as np
 import optax
 import pytest
 
+from jaxcp._errors import InputError
 from jaxcp.data.batches import PackedRows, shuffled_batches
-from jaxcp.layout import zigzag_order
+from jaxcp.layout.orders import zigzag_order
 from jaxcp.models import stack
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.llama import Llama
@@ -26,9 +27,9 @@ BATCHES = shuffled_batches(PackedRows([rng.bytes(size) for size in rng.integers(
 
 
 @cache
-def trainer_on(data, context, dtype="float32"):
+def trainer_on(data, context, *overrides):
     sizes = f"data={{seq_len: {LENGTH}, batch_size: 8}}", f"parallel={{data: {data}, context: {context}}}"
-    return make_trainer(PLAIN_SGD, *sizes, f"train.dtype={dtype}")
+    return make_trainer(PLAIN_SGD, *sizes, *overrides)
 
 
 def one_step(layout, batch, edit_weights=lambda weights: weights):
@@ -45,7 +46,7 @@ def plain_step(batch):
     """Whole logits in natural order on one device, with none of the trainer's code."""
 
     def mean_loss(model):
-        logits = model(batch.tokens, batch.labels.segment)
+        logits = model(batch.tokens, batch.segment_ids)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets.clip(0))
         return losses.mean(where=batch.targets >= 0), losses * (batch.targets >= 0)
 
@@ -70,8 +71,61 @@ def test_every_layout_makes_the_same_update(layout):
     assert_is_plain_step(layout, BATCHES[0])
 
 
+@pytest.mark.parametrize(
+    "parallel",
+    [
+        "{strategy: hierarchical, ulysses_size: 2, order: dealt}",
+        pytest.param("{strategy: ulysses}", marks=pytest.mark.slow),
+        pytest.param("{strategy: all_gather, order: striped}", marks=pytest.mark.slow),
+        pytest.param("{strategy: auto, order: contiguous}", marks=pytest.mark.slow),
+    ],
+)
+def test_every_strategy_and_order_makes_the_same_update(parallel):
+    assert_is_plain_step((2, 4, f"parallel={parallel}"), BATCHES[0])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "description"),
+    [
+        (["parallel.strategy=auto"], "ulysses, in contiguous order"),
+        (["parallel.strategy=hierarchical", "parallel.ulysses_size=2"], "hierarchical in groups of 2, in zigzag order"),
+        (["data.seq_len=32768"], "ring, in dealt order"),
+    ],
+)
+def test_the_order_follows_the_strategy_and_the_length(overrides, description):
+    assert make_trainer(*overrides)[0].layout.describe_strategy() == description
+
+
+def test_auto_gives_windowed_layers_the_halo_and_one_order_serves_all():
+    mixed = Architecture(**SIZES, layer_types=["sliding_attention", "full_attention"], sliding_window=3)
+
+    def update(*overrides):
+        trainer, mesh = make_trainer(PLAIN_SGD, f"data.seq_len={LENGTH}", *overrides, architecture=mixed)
+        with jax.set_mesh(mesh):
+            state, _ = trainer.step(trainer.initial_state(), trainer.distribute(BATCHES[0]))
+        return trainer.layout.describe_strategy(), jax.device_get(state.weights)
+
+    description, weights = update("parallel={context: 3, strategy: auto}")
+    assert description == "halo for sliding_attention and ring for full_attention, in zigzag order"
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), weights, update("parallel.context=1")[1])
+
+
+@pytest.mark.parametrize(
+    ("parallel", "message"),
+    [
+        ("{strategy: hierarchical, ulysses_size: 3}", "parallel.ulysses_size=3 does not divide .* use 1, 2 or 4"),
+        ("{ulysses_size: 2}", "parallel.ulysses_size=2 has no effect with parallel.strategy='ring'"),
+        ("{strategy: halo}", "parallel.strategy='halo' needs a window, but some layers have none"),
+        ("{strategy: halo, order: dealt}", "not in dealt order; set parallel.order=zigzag"),
+    ],
+)
+def test_a_strategy_that_cannot_be_is_refused_in_the_configs_terms(parallel, message):
+    with pytest.raises(InputError, match=message):
+        make_trainer(f"parallel={parallel}")
+
+
 def test_bfloat16_activations_train_float32_weights():
-    assert_is_plain_step((1, 2, "bfloat16"), BATCHES[0], tolerance=5e-2)
+    assert_is_plain_step((1, 2, "train.dtype=bfloat16"), BATCHES[0], tolerance=5e-2)
 
 
 def test_every_token_has_the_loss_that_it_has_on_one_device():
@@ -103,8 +157,9 @@ def test_a_step_that_is_not_finite_leaves_the_state_alone():
     jax.tree.map(np.testing.assert_array_equal, before, after)
 
 
-def test_new_document_boundaries_cause_no_compile():
-    trainer, mesh = trainer_on(2, 4)
+@pytest.mark.parametrize("overrides", [(), ("parallel={strategy: hierarchical, ulysses_size: 2, order: dealt}",)])
+def test_new_document_boundaries_cause_no_compile(overrides):
+    trainer, mesh = trainer_on(2, 4, *overrides)
     with jax.set_mesh(mesh):
         state, _ = trainer.step(trainer.initial_state(), trainer.distribute(BATCHES[0]))
         with jax.no_tracing():

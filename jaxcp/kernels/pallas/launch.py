@@ -1,21 +1,22 @@
 """Pads the inputs, and gives each program its blocks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from jaxcp._arrays import pad_to_multiple
-from jaxcp.kernels.contract import Attended, Gradients, Keys, Queries, Scoring, Upstream
+from jaxcp._arrays import Tree, pad_to_multiple
+from jaxcp.kernels.contract import Attended, Gradients, Keys, Queries, Scoring, Upstream, differentiable
 from jaxcp.kernels.pallas import programs
 from jaxcp.kernels.pallas.settings import Setting, Settings, padded_dim, settings_for
-from jaxcp.tiles import schedule, tile_map
+from jaxcp.mask import Labels
+from jaxcp.tiles import Schedule, schedule, tile_map
 
 
 @dataclass(frozen=True)
@@ -28,139 +29,143 @@ class PallasKernel:
     @partial(jax.jit, static_argnames=("self", "scoring"))
     def forward(self, queries: Queries, keys: Keys, scoring: Scoring) -> Attended:
         length, value_dim = queries.q.shape[1], keys.v.shape[-1]
-        setting = self._settings(keys).forward
-        queries, keys = _pad_queries(queries, setting.tile), _pad_keys(keys, setting.step)
-        rows = schedule(tile_map(scoring.mask, queries.labels, keys.labels, setting.tile, setting.step))
-
-        grid = _Grid.over_queries(queries, keys, setting)
+        setting = self._settings(queries, keys).forward
+        queries, keys = _laid_out(queries, keys, setting.tile, setting.step)
         batch, padded_length, heads, _ = queries.q.shape
         result = Attended(
-            _float32_like(queries.q, (batch, padded_length, heads, keys.v.shape[-1])),
-            _float32_like(queries.q, (batch, heads, padded_length)),
+            _float32(queries.q, (batch, padded_length, heads, keys.v.shape[-1])),
+            _float32(queries.q, (batch, heads, padded_length)),
         )
-        inputs = [(queries, grid.own), (keys, grid.other), (rows, grid.row)]
-        ((out, lse),) = self._launch(programs.forward, scoring, grid, inputs, [result])
+        out, lse = self._launch(programs.forward, scoring, setting, (queries, keys), result)
         return Attended(out[:, :length, :, :value_dim], lse.mT[:, :length] / programs.LOG2_E)
 
     @partial(jax.jit, static_argnames=("self", "scoring"))
     def backward(self, queries: Queries, keys: Keys, upstream: Upstream, scoring: Scoring) -> Gradients:
-        originals = queries.q, keys.k, keys.v
-        _, for_dq, for_dkv = self._settings(keys)
-        query_multiple = max(for_dq.tile, for_dkv.step)
-        queries, keys = _pad_queries(queries, query_multiple), _pad_keys(keys, max(for_dq.step, for_dkv.tile))
-        upstream = Upstream(
-            _pad_heads(upstream.dout, query_multiple),
-            pad_to_multiple(upstream.lse * programs.LOG2_E, query_multiple).mT,
-            pad_to_multiple(upstream.delta, query_multiple).mT,
+        _, for_queries, for_keys = self._settings(queries, keys)
+        multiple = max(for_queries.tile, for_keys.step)
+        inputs = (
+            *_laid_out(queries, keys, multiple, max(for_queries.step, for_keys.tile)),
+            Upstream(
+                _padded_heads(upstream.dout, multiple),
+                pad_to_multiple(upstream.lse * programs.LOG2_E, multiple).mT,
+                pad_to_multiple(upstream.delta, multiple).mT,
+            ),
         )
-        tiles = partial(tile_map, scoring.mask, queries.labels, keys.labels)
-        dq, dk, dv = (_float32_like(x, x.shape) for x in (queries.q, keys.k, keys.v))
+        shapes = jax.tree.map(lambda x: _float32(x, x.shape), differentiable(*inputs[:2]))
+        padded = Gradients(
+            self._launch(programs.query_gradient, scoring, for_queries, inputs, shapes.queries),
+            self._launch(programs.key_gradients, scoring, for_keys, inputs, shapes.keys),
+        )
+        of_queries, of_keys = jax.tree.map(_laid_out_as, padded, differentiable(queries, keys))
+        if of_queries.bias is not None:  # its empty tiles were never written
+            query = Labels(*(label[:, :, None, None] for label in queries.labels))
+            key = Labels(*(label[:, None, None, :] for label in keys.labels))
+            of_queries = of_queries._replace(bias=jnp.where(scoring.mask.visible(query, key), of_queries.bias, 0))
+        return Gradients(of_queries, of_keys)
 
-        grid = _Grid.over_queries(queries, keys, for_dq)
-        rows = schedule(tiles(for_dq.tile, for_dq.step))
-        inputs = [(queries, grid.own), (keys, grid.other), (upstream, grid.own), (rows, grid.row)]
-        gradients = self._launch(programs.query_gradient, scoring, grid, inputs, [dq])
-
-        grid = _Grid.over_keys(queries, keys, for_dkv)
-        columns = schedule(tiles(for_dkv.step, for_dkv.tile).transposed())
-        inputs = [(queries, grid.other), (keys, grid.own), (upstream, grid.other), (columns, grid.row)]
-        gradients += self._launch(programs.key_gradients, scoring, grid, inputs, [dk, dv])
-
-        return Gradients(*(g[:, : x.shape[1], :, : x.shape[3]] for g, x in zip(gradients, originals, strict=True)))
-
-    def _settings(self, keys: Keys) -> Settings:
-        dim = max(keys.k.shape[-1], keys.v.shape[-1])
-        return self.settings or settings_for(self.capability, dim, keys.k.dtype.itemsize)
+    def _settings(self, queries: Queries, keys: Keys) -> Settings:
+        dim, itemsize = max(keys.k.shape[-1], keys.v.shape[-1]), keys.k.dtype.itemsize
+        # Tiles of bias take shared memory, and so do float32 products at a precision above TF32.
+        precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+        frugal = queries.bias is not None or (itemsize == 4 and precision not in (None, "default"))
+        return self.settings or settings_for(self.capability, dim, itemsize, frugal)
 
     def _launch(
-        self,
-        program: Callable[..., None],
-        scoring: Scoring,
-        grid: "_Grid",
-        inputs: Sequence[tuple[Any, Callable[[Array], pl.BlockSpec]]],
-        outputs: list[Any],
-    ) -> tuple[Any, ...]:
-        call = pl.pallas_call(
-            partial(program, given=programs.Constants(scoring, grid.setting.step, self.interpret)),
-            out_shape=tuple(outputs),
-            grid=(grid.tiles, grid.heads, grid.batch),
-            in_specs=[jax.tree.map(block_of, arrays) for arrays, block_of in inputs],
-            out_specs=jax.tree.map(grid.own, tuple(outputs)),
-            compiler_params=pltriton.CompilerParams(num_warps=grid.setting.warps, num_stages=grid.setting.stages),
+        self, program: Callable[..., None], scoring: Scoring, setting: Setting, inputs: tuple, result: Tree
+    ) -> Tree:
+        """Runs one program for each tile, head and row of the side that `result` belongs to."""
+        queries, keys = inputs[:2]
+        owns_keys = isinstance(result, Keys)
+        batch, length, heads, _ = (keys.k if owns_keys else queries.q).shape
+        grid = _Grid(owns_keys, setting.tile, length // setting.tile, queries.q.shape[2] // keys.k.shape[2])
+        if owns_keys:
+            tiles = tile_map(scoring.mask, queries.labels, keys.labels, setting.step, setting.tile).transposed()
+        else:
+            tiles = tile_map(scoring.mask, queries.labels, keys.labels, setting.tile, setting.step)
+        inputs = (*inputs, schedule(tiles))
+
+        def run(*refs: Any) -> None:
+            program(programs.Constants(scoring, setting.step, self.interpret, grid.own_tile(pl.program_id(0))), *refs)
+
+        return pl.pallas_call(
+            run,
+            out_shape=[result],
+            grid=(grid.tiles, heads, batch),  # tiles vary fastest, so that neighbours share the L2 cache
+            in_specs=[grid.blocks(each) for each in inputs],
+            out_specs=[grid.blocks(result)],
+            compiler_params=pltriton.CompilerParams(num_warps=setting.warps, num_stages=setting.stages),
             interpret=self.interpret,
             name=f"jaxcp_{program.__name__}",
-        )
-        return call(*(arrays for arrays, _ in inputs))
+        )(*inputs)[0]
 
 
 @dataclass(frozen=True)
 class _Grid:
-    """One program per tile, head and row of one side. Tiles vary fastest, so neighbours share the L2 cache.
+    """A program sees its own tile of its side, and all tokens of the other."""
 
-    An array's rank tells its layout: `[batch, seq]`, `[batch, heads, seq]` or `[batch, seq, heads, dim]`.
-    """
-
-    setting: Setting
+    owns_keys: bool
+    tile: int
     tiles: int
-    heads: int
-    batch: int
     group: int
-    owns_queries: bool
 
-    @classmethod
-    def over_queries(cls, queries: Queries, keys: Keys, setting: Setting) -> "_Grid":
-        batch, length, heads, _ = queries.q.shape
-        return cls(setting, length // setting.tile, heads, batch, heads // keys.k.shape[2], True)
-
-    @classmethod
-    def over_keys(cls, queries: Queries, keys: Keys, setting: Setting) -> "_Grid":
-        batch, length, heads, _ = keys.k.shape
-        return cls(setting, length // setting.tile, heads, batch, queries.q.shape[2] // heads, False)
-
-    def _tile(self, program: Array) -> Array:
+    def own_tile(self, program: Array) -> Array:
         # Under a causal mask late queries and early keys have the most work, and should start first.
-        return self.tiles - 1 - program if self.owns_queries else program
+        return program if self.owns_keys else self.tiles - 1 - program
 
-    def own(self, x: Array) -> pl.BlockSpec:
-        """The program's tile of its head."""
-        return _block(x, self.setting.tile, None, lambda tile, head: (self._tile(tile), head))
+    def blocks(self, tree: Any) -> Any:
+        if isinstance(tree, Schedule):
+            return jax.tree.map(self._own_row, tree)
+        is_keys = isinstance(tree, Keys)
+        blocks = jax.tree.map(partial(self._block, of_keys=is_keys, by_key_head=is_keys), tree)
+        if is_keys and tree.bias is not None:
+            return blocks._replace(bias=self._block(tree.bias, of_keys=True, by_key_head=False))
+        return blocks
 
-    def other(self, x: Array) -> pl.BlockSpec:
-        """All tokens of the other side: a query head's key head, or a key head's group of query heads."""
-        if self.owns_queries:
-            return _block(x, None, None, lambda _, head: (0, jax.lax.div(head, jnp.int32(self.group))))
-        return _block(x, None, self.group, lambda _, head: (0, head))
+    def _own_row(self, x: Array) -> pl.BlockSpec:
+        return pl.BlockSpec((None, None, x.shape[2]), lambda program, _, row: (row, self.own_tile(program), 0))
 
-    def row(self, x: Array) -> pl.BlockSpec:
-        """The program's row of a `Schedule`."""
-        return pl.BlockSpec((None, None, x.shape[2]), lambda tile, _, row: (row, self._tile(tile), 0))
+    def _block(self, x: Array, of_keys: bool, by_key_head: bool) -> pl.BlockSpec:
+        """An array's rank tells its layout: `[batch, seq]`, `[batch, heads, seq]` or `[batch, seq, heads, width]`."""
+        is_own = of_keys == self.owns_keys
 
+        def arrange(row: Any, token: Any, head: Any, width: Any) -> tuple:
+            return {2: (row, token), 3: (row, head, token), 4: (row, token, head, width)}[x.ndim]
 
-def _block(x: Array, tokens: int | None, heads: int | None, locate: Callable[..., tuple]) -> pl.BlockSpec:
-    """`tokens=None` takes them all, and `heads=None` takes one and drops its axis."""
-    tokens = tokens or x.shape[2 if x.ndim == 3 else 1]
+        def index(program: Array, head: Array, row: Array) -> tuple:
+            if by_key_head and not self.owns_keys:
+                head = lax.div(head, jnp.int32(self.group))
+            return arrange(row, self.own_tile(program) if is_own else 0, head, 0)
 
-    def arrange(row: Any, token: Any, head: Any, dim: Any) -> tuple:
-        return {2: (row, token), 3: (row, head, token), 4: (row, token, head, dim)}[x.ndim]
-
-    def index(tile: Array, head: Array, row: Array) -> tuple:
-        token_block, head_block = locate(tile, head)
-        return arrange(row, token_block, head_block, 0)
-
-    return pl.BlockSpec(arrange(None, tokens, heads, x.shape[-1]), index)
-
-
-def _float32_like(x: Array, shape: tuple[int, ...]) -> Any:
-    return jax.ShapeDtypeStruct(shape, jnp.float32, manual_axis_type=jax.typeof(x).manual_axis_type)
+        tokens = self.tile if is_own else x.shape[2 if x.ndim == 3 else 1]
+        heads = self.group if self.owns_keys and not by_key_head else None  # None takes one and drops the axis
+        return pl.BlockSpec(arrange(None, tokens, heads, x.shape[-1]), index)
 
 
-def _pad_heads(x: Array, multiple: int) -> Array:
+def _float32(like: Array, shape: tuple[int, ...]) -> Any:
+    return jax.ShapeDtypeStruct(shape, jnp.float32, manual_axis_type=jax.typeof(like).manual_axis_type)
+
+
+def _padded_heads(x: Array, multiple: int) -> Array:
     return pad_to_multiple(pad_to_multiple(x, multiple), padded_dim(x.shape[-1]), axis=-1)
 
 
-def _pad_queries(queries: Queries, multiple: int) -> Queries:
-    return Queries(_pad_heads(queries.q, multiple), queries.labels.padded(multiple))
+def _laid_out(queries: Queries, keys: Keys, query_multiple: int, key_multiple: int) -> tuple[Queries, Keys]:
+    """Pads to whole tiles, and turns one value per token and head so that a tile's values lie together."""
+
+    def by_head(tree: Tree, multiple: int) -> Tree:
+        return jax.tree.map(lambda x: pad_to_multiple(x[..., 0], multiple).mT, tree)
+
+    bias = jax.tree.map(
+        lambda x: pad_to_multiple(pad_to_multiple(x, query_multiple), key_multiple, axis=-1), queries.bias
+    )
+    q, labels = _padded_heads(queries.q, query_multiple), queries.labels.padded(query_multiple)
+    k, v = (_padded_heads(x, key_multiple) for x in (keys.k, keys.v))
+    return (
+        Queries(q, labels, bias, *by_head((queries.slopes, queries.seeds), query_multiple)),
+        Keys(k, v, keys.labels.padded(key_multiple), by_head(keys.bias, key_multiple)),
+    )
 
 
-def _pad_keys(keys: Keys, multiple: int) -> Keys:
-    return Keys(_pad_heads(keys.k, multiple), _pad_heads(keys.v, multiple), keys.labels.padded(multiple))
+def _laid_out_as(gradient: Array, x: Array) -> Array:
+    """Undoes `_laid_out`."""
+    return (gradient.mT[..., None] if gradient.ndim == 3 else gradient)[:, : x.shape[1], :, : x.shape[3]]

@@ -18,6 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
 from jaxcp.kernels.contract import Attended, Keys, Queries, Scoring, Upstream
+from jaxcp.kernels.pairs import distance, is_kept
 from jaxcp.mask import Labels
 from jaxcp.tiles import Schedule, fold_tiles
 
@@ -34,9 +35,7 @@ class Constants:
     scoring: Scoring
     step: int  # tokens of the other side per turn of the loop
     interpret: bool
-
-    def tokens(self, tile: Array) -> Any:
-        return pl.ds(tile * self.step, self.step)
+    own_tile: Array
 
     def exp2(self, x: Array) -> Array:
         """The bare instruction. `jnp.exp2` also keeps results under 2^-126, which a softmax can lose."""
@@ -67,6 +66,10 @@ def _zeros(ref: Ref) -> Pieces:
     return tuple(jnp.zeros((rows, piece.stop - piece.start), jnp.float32) for piece in _piece_slices(dim))
 
 
+def _zero_per_token(ref: Ref | None) -> Array | None:
+    return None if ref is None else jnp.zeros(ref.shape[-1], jnp.float32)
+
+
 def _row_products(a: Pieces, b: Pieces) -> Array:
     """`a @ b.T`"""
     contract = ((1,), (1,)), ((), ())
@@ -83,41 +86,72 @@ def _accumulate(totals: Pieces, weights: Array, values: Pieces) -> Pieces:
     )
 
 
-def _logits(scoring: Scoring, products: Array) -> tuple[Array, Array | None]:
-    """The logits in base 2, and the slope of the soft cap if there is one."""
-    if scoring.soft_cap is None:
-        return products * (scoring.scale * LOG2_E), None
-    squashed = jnp.tanh(products * (scoring.scale / scoring.soft_cap))
-    return squashed * (scoring.soft_cap * LOG2_E), 1 - squashed * squashed
+class _Tile:
+    """One tile of scores, between the program's own tokens down and a step of the other side's across.
+
+    Per-head options are `[heads, seq]` here. `head` picks one of a group, in the program that owns keys.
+    """
+
+    def __init__(
+        self, given: Constants, queries: Queries, keys: Keys, number: Array, head: Array | None = None
+    ) -> None:
+        self.given, self.queries, self.keys, self.keys_first = given, queries, keys, head is not None
+        self.head = () if head is None else (head,)
+        self.tokens = pl.ds(number * given.step, given.step)
+
+    def of_queries(self, ref: Ref, *head: Array) -> Array:
+        return ref[*head, self.tokens][None, :] if self.keys_first else ref[*head, :][:, None]
+
+    def of_keys(self, ref: Ref, *head: Array) -> Array:
+        return ref[*head, :][:, None] if self.keys_first else ref[*head, self.tokens][None, :]
+
+    def logits(self, products: Array) -> tuple[Array, Array | None]:
+        """The logits in base 2, and the slope of the soft cap if there is one."""
+        scoring, queries = self.given.scoring, self.queries
+        if scoring.soft_cap is None:
+            logits, cap_slope = products * (scoring.scale * LOG2_E), None
+        else:
+            squashed = jnp.tanh(products * (scoring.scale / scoring.soft_cap))
+            logits, cap_slope = squashed * (scoring.soft_cap * LOG2_E), 1 - squashed * squashed
+        if queries.bias is not None and self.keys_first:
+            own = pl.ds(self.given.own_tile * len(products), len(products))
+            logits += queries.bias[self.tokens, *self.head, own].T * LOG2_E
+        elif queries.bias is not None:
+            logits += queries.bias[:, self.tokens] * LOG2_E
+        if self.keys.bias is not None:
+            logits += self.of_keys(self.keys.bias, *self.head) * LOG2_E
+        if queries.slopes is not None:
+            logits -= self.of_queries(queries.slopes, *self.head) * LOG2_E * self.distances()
+        return logits, cap_slope
+
+    def distances(self) -> Array:
+        return distance(self.of_queries(self.queries.labels.place), self.of_keys(self.keys.labels.place))
+
+    def masked(self, x: Array, filler: float) -> Array:
+        query, key = Labels(*map(self.of_queries, self.queries.labels)), Labels(*map(self.of_keys, self.keys.labels))
+        return jnp.where(self.given.scoring.mask.visible(query, key), x, filler)
+
+    def dropped(self, x: Array) -> Array:
+        if not (rate := self.given.scoring.dropout_rate):
+            return x
+        seeds = self.of_queries(self.queries.seeds, *self.head)
+        return jnp.where(is_kept(seeds, self.of_keys(self.keys.labels.place), rate), x, 0.0)
 
 
-def _down(labels: Labels) -> Labels:
-    return Labels(*(ref[:][:, None] for ref in labels))
-
-
-def _across(labels: Labels, tokens: Any) -> Labels:
-    return Labels(*(ref[tokens][None, :] for ref in labels))
-
-
-def _dlogits(weights: Array, dweights: Array, delta: Array, slope: Array | None) -> Array:
-    dlogits = weights * (dweights - delta)
-    return dlogits if slope is None else dlogits * slope
-
-
-def forward(queries: Queries, keys: Keys, row: Schedule, result: Attended, *, given: Constants) -> None:
+def forward(given: Constants, queries: Queries, keys: Keys, row: Schedule, result: Attended) -> None:
     q = _load(queries.q, _ALL)
 
-    def visit(tile: Array, state: tuple[Pieces, Array, Array], masked: bool) -> tuple[Pieces, Array, Array]:
+    def visit(number: Array, state: tuple[Pieces, Array, Array], masked: bool) -> tuple[Pieces, Array, Array]:
         out, peak, total = state
-        tokens = given.tokens(tile)
-        logits, _ = _logits(given.scoring, _row_products(q, _load(keys.k, tokens)))
+        tile = _Tile(given, queries, keys, number)
+        logits, _ = tile.logits(_row_products(q, _load(keys.k, tile.tokens)))
         if masked:
-            visible = given.scoring.mask.visible(_down(queries.labels), _across(keys.labels, tokens))
-            logits = jnp.where(visible, logits, -jnp.inf)
+            logits = tile.masked(logits, -jnp.inf)
         new_peak = jnp.maximum(peak, logits.max(1))
         weights = given.exp2(logits - new_peak[:, None])
         decay = given.exp2(peak - new_peak)
-        out = _accumulate(tuple(piece * decay[:, None] for piece in out), weights, _load(keys.v, tokens))
+        out = tuple(piece * decay[:, None] for piece in out)
+        out = _accumulate(out, tile.dropped(weights), _load(keys.v, tile.tokens))
         return out, new_peak, decay * total + weights.sum(1)
 
     # The peak starts finite, so that a query that has seen nothing yet never computes inf - inf.
@@ -128,55 +162,60 @@ def forward(queries: Queries, keys: Keys, row: Schedule, result: Attended, *, gi
 
 
 def query_gradient(
-    queries: Queries, keys: Keys, upstream: Upstream, row: Schedule, dq_ref: Ref, *, given: Constants
+    given: Constants, queries: Queries, keys: Keys, upstream: Upstream, row: Schedule, result: Queries
 ) -> None:
+    """The bias's gradient is written in the live tiles only."""
     q, dout = _load(queries.q, _ALL), _load(upstream.dout, _ALL)
     lse, delta = upstream.lse[:][:, None], upstream.delta[:][:, None]
 
-    def visit(tile: Array, dq: Pieces, masked: bool) -> Pieces:
-        tokens = given.tokens(tile)
-        k = _load(keys.k, tokens)
-        logits, slope = _logits(given.scoring, _row_products(q, k))
+    def visit(number: Array, sums: tuple[Pieces, Any], masked: bool) -> tuple[Pieces, Any]:
+        dq, dslopes = sums
+        tile = _Tile(given, queries, keys, number)
+        k = _load(keys.k, tile.tokens)
+        logits, cap_slope = tile.logits(_row_products(q, k))
         weights = given.exp2(logits - lse)
         if masked:
-            visible = given.scoring.mask.visible(_down(queries.labels), _across(keys.labels, tokens))
-            weights = jnp.where(visible, weights, 0)
-        dweights = _row_products(dout, _load(keys.v, tokens))
-        return _accumulate(dq, _dlogits(weights, dweights, delta, slope), k)
+            weights = tile.masked(weights, 0.0)
+        dlogits = weights * (tile.dropped(_row_products(dout, _load(keys.v, tile.tokens))) - delta)
+        if result.bias is not None:
+            result.bias[:, tile.tokens] = dlogits
+        if dslopes is not None:
+            dslopes -= jnp.sum(dlogits * tile.distances(), 1)
+        return _accumulate(dq, dlogits if cap_slope is None else dlogits * cap_slope, k), dslopes
 
-    _store(dq_ref, fold_tiles(row, visit, _zeros(dq_ref)), given.scoring.scale)
+    dq, dslopes = fold_tiles(row, visit, (_zeros(result.q), _zero_per_token(result.slopes)))
+    _store(result.q, dq, given.scoring.scale)
+    if dslopes is not None:
+        result.slopes[:] = dslopes
 
 
 def key_gradients(
-    queries: Queries,
-    keys: Keys,
-    upstream: Upstream,
-    column: Schedule,
-    dk_ref: Ref,
-    dv_ref: Ref,
-    *,
-    given: Constants,
+    given: Constants, queries: Queries, keys: Keys, upstream: Upstream, column: Schedule, result: Keys
 ) -> None:
     """Sums over the query heads of the group. Scores are keys by queries, so that none is transposed."""
     k, v = _load(keys.k, _ALL), _load(keys.v, _ALL)
 
-    def add_head(head: Array, gradients: tuple[Pieces, Pieces]) -> tuple[Pieces, Pieces]:
-        def visit(tile: Array, gradients: tuple[Pieces, Pieces], masked: bool) -> tuple[Pieces, Pieces]:
-            dk, dv = gradients
-            tokens = given.tokens(tile)
-            q, dout = _load(queries.q, tokens, head), _load(upstream.dout, tokens, head)
-            logits, slope = _logits(given.scoring, _row_products(k, q))
-            weights = given.exp2(logits - upstream.lse[head, tokens][None, :])
+    def add_head(head: Array, sums: tuple[Pieces, Pieces]) -> tuple[Pieces, Pieces]:
+        def visit(number: Array, sums: tuple[Pieces, Pieces, Any], masked: bool) -> tuple[Pieces, Pieces, Any]:
+            dk, dv, dbias = sums
+            tile = _Tile(given, queries, keys, number, head)
+            q, dout = _load(queries.q, tile.tokens, head), _load(upstream.dout, tile.tokens, head)
+            logits, cap_slope = tile.logits(_row_products(k, q))
+            weights = given.exp2(logits - tile.of_queries(upstream.lse, head))
             if masked:
-                visible = given.scoring.mask.visible(_across(queries.labels, tokens), _down(keys.labels))
-                weights = jnp.where(visible, weights, 0)
-            dv = _accumulate(dv, weights, dout)
-            dlogits = _dlogits(weights, _row_products(v, dout), upstream.delta[head, tokens][None, :], slope)
-            return _accumulate(dk, dlogits, q), dv
+                weights = tile.masked(weights, 0.0)
+            dv = _accumulate(dv, tile.dropped(weights), dout)
+            dlogits = weights * (tile.dropped(_row_products(v, dout)) - tile.of_queries(upstream.delta, head))
+            if dbias is not None:
+                dbias += dlogits.sum(1)
+            return _accumulate(dk, dlogits if cap_slope is None else dlogits * cap_slope, q), dv, dbias
 
-        return fold_tiles(column, visit, gradients)
+        dk, dv, dbias = fold_tiles(column, visit, (*sums, _zero_per_token(result.bias)))
+        if dbias is not None:
+            result.bias[head, :] = dbias
+        return dk, dv
 
     group = jnp.int32(queries.q.shape[1])
-    dk, dv = lax.fori_loop(jnp.int32(0), group, add_head, (_zeros(dk_ref), _zeros(dv_ref)))
-    _store(dk_ref, dk, given.scoring.scale)
-    _store(dv_ref, dv, 1.0)
+    dk, dv = lax.fori_loop(jnp.int32(0), group, add_head, (_zeros(result.k), _zeros(result.v)))
+    _store(result.k, dk, given.scoring.scale)
+    _store(result.v, dv, 1.0)

@@ -7,6 +7,7 @@ without grouped heads, a window and a soft cap. They come from compiling and not
 from typing import NamedTuple
 
 MIN_CAPABILITY = (8, 0)
+SMALLEST_CARD = (8, 6)
 # A head is one or two powers of two wide. Any other is padded to the next of these.
 _DIMS = (16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256)
 MAX_HEAD_DIM = _DIMS[-1]
@@ -65,7 +66,11 @@ def padded_dim(dim: int) -> int:
     return next(size for size in _DIMS if size >= dim)
 
 
-def settings_for(capability: tuple[int, int], dim: int, itemsize: int) -> Settings:
+def settings_for(capability: tuple[int, int], dim: int, itemsize: int, frugal: bool = False) -> Settings:
+    """`frugal` leaves shared memory to spare: it takes a wider head's tiles on the least card, with no prefetch."""
+    if frugal:
+        smallest = settings_for(SMALLEST_CARD, min(2 * dim, MAX_HEAD_DIM), 4)
+        return Settings(*(setting._replace(stages=1) for setting in smallest))
     table = {(9, 0): _HOPPER, (8, 0): _A100, (10, 0): _A100, (10, 3): _A100}.get(capability, _SMALL)
     fields = next(row for (size, largest), row in table.items() if size == itemsize and largest >= dim)
     return Settings(*(Setting(*setting) for setting in fields))

@@ -1,0 +1,84 @@
+"""From a public function's arguments to a plan and its operands."""
+
+from functools import reduce
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxcp.api.checks import check_qkv, checked_bias, checked_ids, checked_key, checked_per_head
+from jaxcp.api.options import Options
+from jaxcp.api.ordered import Ordered, agreement, take_tokens
+from jaxcp.api.plan import Plan, Rows, make_plan
+from jaxcp.api.sharded import Operands, Tokens, run
+from jaxcp.mask import PADDING
+
+
+def plan_call(q: Any, k: Any, v: Any, options: Options) -> Plan:
+    is_ordered = [isinstance(x, Ordered) for x in (q, k, v)]
+    if not any(is_ordered):
+        check_qkv(q, k, v)
+        return make_plan(q, k, v, options, Rows())
+    if not all(is_ordered):
+        raise TypeError(
+            f"{'qkv'[is_ordered.index(True)]} is Ordered and {'qkv'[is_ordered.index(False)]} is a plain array, but "
+            "all three must be alike; use with_array for tokens that are in order already, and else order.reorder."
+        )
+    check_qkv(q.array, k.array, v.array)
+    if q.order.kind != k.order.kind:
+        raise ValueError(f"q is in {q.order.kind} order and k in {k.order.kind} order; put both in the same.")
+    plan = make_plan(q.array, k.array, v.array, options, Rows(q.order.kind, (q.order.length, k.order.length)))
+    for name, x in zip("qkv", (q, k, v), strict=True):
+        if x.order.devices != plan.problem.devices:
+            raise ValueError(
+                f"{name} is ordered for {x.order.devices} devices, but axis={options.axis!r} has "
+                f"{plan.problem.devices}; make the order with devices={plan.problem.devices}, or check the mesh."
+            )
+        x.with_array(x.array)  # checks its shape
+    return plan
+
+
+def call(q: Any, k: Any, v: Any, options: Options, *, one_dropout_pattern: bool = False) -> Any:
+    plan, ids = plan_call(q, k, v, options), options.segment_ids
+    query_ids, key_ids = ids if isinstance(ids, tuple | list) and len(ids) == 2 else (ids, ids)
+    tokens = _tokens(q, query_ids), _tokens(k, key_ids)
+    if not isinstance(q, Ordered):
+        out, lse = run(plan, operands(plan, options, q, k, v, *tokens), one_dropout_pattern)
+        return (out, lse) if options.return_lse else out
+
+    pairs = (k, "k", v, "v"), (q, "q", query_ids, "segment_ids"), (k, "k", key_ids, "segment_ids")
+    checks = [check for pair in pairs if isinstance(pair[2], Ordered) and (check := agreement(*pair)) is not None]
+    ready = operands(plan, options, q.array, k.array, v.array, *tokens, rows_of_bias=q.order.length)
+    out, lse = map(
+        q.with_array, run(plan, ready._replace(is_valid=reduce(jnp.logical_and, checks) if checks else None))
+    )
+    return (out, lse) if options.return_lse else out
+
+
+def operands(
+    plan: Plan, options: Options, q: Any, k: Any, v: Any, *tokens: Tokens, rows_of_bias: int | None = None
+) -> Operands:
+    batch, length, heads, _ = q.shape
+    return Operands(
+        q,
+        k,
+        v,
+        query_tokens=tokens[0],
+        key_tokens=tokens[1],
+        bias=checked_bias(options.bias, (batch, heads, rows_of_bias or length, plan.lengths[1])),
+        slopes=checked_per_head("alibi_slopes", options.alibi_slopes, heads),
+        sinks=checked_per_head("sinks", options.sinks, heads),
+        dropout_key=checked_key(options.dropout_key, plan.job.scoring.dropout_rate),
+    )
+
+
+def _tokens(x: Any, ids: Any) -> Tokens:
+    if not isinstance(x, Ordered):
+        if isinstance(ids, Ordered):
+            raise TypeError("segment_ids is Ordered, but q, k and v are plain; pass the ids in natural order too.")
+        return Tokens(None if ids is None else checked_ids(ids, x.shape[:2]))
+    places = x.order.places
+    if isinstance(ids, Ordered):
+        ids = checked_ids(ids.array, places.shape)
+    elif ids is not None:
+        ids = take_tokens(checked_ids(ids, (len(places), x.order.length)), places, PADDING)
+    return Tokens(ids, places)

@@ -1,0 +1,41 @@
+"""Lets any kernel take a bias over the whole row of keys, whichever block of them it is given."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcp.kernels.contract import Attended, Gradients, Kernel, Keys, Queries, Scoring, Upstream
+
+
+@dataclass(frozen=True)
+class WithBiasByPlace:
+    """`queries.bias` is `[batch or 1, queries, heads or 1, places]`, of any float type.
+
+    Only one block's columns are spread over all rows and heads at a time.
+    """
+
+    kernel: Kernel
+
+    @property
+    def name(self) -> str:
+        return self.kernel.name
+
+    @property
+    def interpret(self) -> bool:
+        return self.kernel.interpret
+
+    def forward(self, queries: Queries, keys: Keys, scoring: Scoring) -> Attended:
+        return self.kernel.forward(queries._replace(bias=_columns(queries.bias, queries, keys)), keys, scoring)
+
+    def backward(self, queries: Queries, keys: Keys, upstream: Upstream, scoring: Scoring) -> Gradients:
+        block, pull_back = jax.vjp(lambda bias: _columns(bias, queries, keys), queries.bias.astype(jnp.float32))
+        of_queries, of_keys = self.kernel.backward(queries._replace(bias=block), keys, upstream, scoring)
+        return Gradients(of_queries._replace(bias=pull_back(of_queries.bias)[0]), of_keys)
+
+
+def _columns(bias: Array, queries: Queries, keys: Keys) -> Array:
+    # Padding has places outside the row. It is masked, so any column will do.
+    block = jnp.take_along_axis(bias, keys.labels.place[:, None, None, :], axis=-1, mode="clip")
+    return jnp.broadcast_to(block.astype(jnp.float32), (*queries.q.shape[:3], keys.k.shape[1]))

@@ -1,0 +1,33 @@
+"""The run's folder, which one trainer uses at a time."""
+
+import contextlib
+import fcntl
+from collections.abc import Iterator
+from pathlib import Path
+
+from jaxcp._errors import InputError
+from jaxcp._files import user_path
+
+
+@contextlib.contextmanager
+def claim(output_dir: str) -> Iterator[Path]:
+    """Makes the folder and locks it. The lock ends with the process, however that ends."""
+    folder = user_path(output_dir)
+    with contextlib.ExitStack() as stack:
+        try:
+            (folder / "checkpoints").mkdir(parents=True, exist_ok=True)
+            (folder / "metrics.jsonl").open("a").close()
+            lock = stack.enter_context((folder / ".lock").open("a"))
+        except OSError as error:
+            raise InputError(
+                f"output_dir={output_dir!r} must be a writable folder, but: {error}; choose another."
+            ) from None
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(
+                f"output_dir={output_dir!r} is in use by another trainer; stop that one, or choose another folder."
+            ) from None
+        except OSError:
+            print(f"note: {folder} is on a file system with no locks, so take care to run one trainer in it.")
+        yield folder

@@ -1,0 +1,94 @@
+"""Picks each layer's strategy and the one token order that serves them all."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from jaxcp._errors import InputError
+from jaxcp.api.options import Options
+from jaxcp.api.ordered import TokenOrder
+from jaxcp.api.plan import Plan, Rows, make_plan
+from jaxcp.data.batches import Batch
+from jaxcp.layout.orders import LARGEST_DEALT_TILE, dealt_tile
+from jaxcp.mask import PADDING
+from jaxcp.models.architecture import Architecture
+from jaxcp.train.config import Config
+
+
+@dataclass(frozen=True)
+class Layout:
+    options: dict[str, Any]  # of every attention call
+    order: str
+    plans: dict[str, Plan]  # by kind of layer
+    devices: int
+    window: tuple[int, int] | None  # of the layers that see the most
+
+    def reorder(self, batch: Batch) -> Batch:
+        """Once, on the host, for all layers. The targets are shifted already."""
+        if self.order == "dealt":
+            order = TokenOrder.dealt(batch.segment_ids, self.devices, is_causal=True, local_window_size=self.window)
+        else:
+            order = getattr(TokenOrder, self.order)(batch.tokens.shape[1], self.devices)
+        fills = Batch(tokens=0, targets=PADDING, positions=0, segment_ids=PADDING)
+        return Batch(*map(order.reorder, batch, fills))
+
+    def describe_strategy(self) -> str:
+        def name(plan: Plan) -> str:
+            strategy, size = plan.choice
+            return f"{strategy} in groups of {size}" if size else strategy
+
+        names = [f"{name(plan)} for {kind}" if len(self.plans) > 1 else name(plan) for kind, plan in self.plans.items()]
+        return f"{' and '.join(names)}, in {self.order} order"
+
+    def describe_kernel(self) -> str:
+        kernel = next(iter(self.plans.values())).job.kernel
+        return kernel.name + ", interpreted" * kernel.interpret
+
+
+def choose_layout(config: Config, architecture: Architecture, mesh: Mesh) -> Layout:
+    parallel, length = config.parallel, config.data.seq_len
+    options: dict[str, Any] = {
+        "mesh": mesh,
+        "is_causal": True,
+        "strategy": parallel.strategy,
+        "ulysses_size": parallel.ulysses_size,
+        "implementation": config.train.implementation,
+    }
+
+    def plans_in(order: str) -> dict[str, Plan]:
+        # Only the halo needs the exact number of slots, so zigzag's will do for the orders that have none.
+        slots = (TokenOrder.contiguous if order == "contiguous" else TokenOrder.zigzag)(length, parallel.context)
+        q, k = (
+            jax.ShapeDtypeStruct((1, slots.places.size, heads, architecture.dim), config.train.dtype)
+            for heads in (architecture.num_attention_heads, architecture.key_heads)
+        )
+        rows = Rows(order, (length, length))
+        try:
+            return {
+                kind: make_plan(q, k, k, Options(**options, local_window_size=architecture.window(kind)), rows)
+                for kind in dict.fromkeys(architecture.kinds)
+            }
+        except (ValueError, NotImplementedError) as error:
+            raise InputError(_in_config_terms(str(error))) from None
+
+    order = _best_order([*plans_in("contiguous").values()]) if parallel.order == "auto" else parallel.order
+    sees_most = "full_attention" if "full_attention" in architecture.kinds else architecture.kinds[0]
+    return Layout(options, order, plans_in(order), parallel.context, architecture.window(sees_most))
+
+
+def _best_order(plans: list[Plan]) -> str:
+    if not any(plan.problem.needs_balance(plan.choice) for plan in plans):
+        return "contiguous"
+    # Smaller dealt tiles would be mixed within a kernel's, and the halo needs unbroken chunks.
+    has_whole_tiles = dealt_tile(plans[0].lengths[0], plans[0].problem.devices) == LARGEST_DEALT_TILE
+    return "dealt" if has_whole_tiles and all(plan.choice.strategy != "halo" for plan in plans) else "zigzag"
+
+
+def _in_config_terms(message: str) -> str:
+    message = re.sub(r"\b(strategy|ulysses_size)=", r"parallel.\1=", message)
+    message = message.replace("implementation=", "train.implementation=")
+    message = message.replace("reorder them to zigzag", "set parallel.order=zigzag")
+    return message.replace("local_window_size sets none; set it", "some layers have none; use another model")
