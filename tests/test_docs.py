@@ -1,0 +1,40 @@
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+from flax import nnx
+
+import jaxcp
+from tests.cases import cpu_mesh
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text("utf-8"), re.DOTALL)
+
+
+def test_the_readmes_example_runs_on_all_devices_and_is_attention(monkeypatch):
+    devices = jax.devices()[:4]
+    monkeypatch.setattr(jax, "devices", lambda: devices)
+    (example,) = examples("README.md")
+    names = {}
+    exec(example, names)
+
+    x, y = np.asarray(names["x"]), names["y"]
+    projected = names["Attention"](64, 4, names["nnx"].Rngs(0)).qkv(x)
+    expected = jax.nn.dot_product_attention(*jax.numpy.unstack(projected, axis=2), is_causal=True)
+    np.testing.assert_allclose(y, expected.reshape(x.shape), atol=1e-5)
+    assert y.sharding.shard_shape(y.shape) == (1, 1000 // len(devices), 64)
+
+
+def test_the_attention_pages_examples_agree_with_each_other():
+    rng = np.random.default_rng(0)
+    table, tokens = rng.standard_normal((10, 2, 8), np.float32), rng.integers(0, 10, (1, 50))
+    given = {"jaxcp": jaxcp, "nnx": nnx, "mesh": cpu_mesh(4), "tokens": tokens, "embed": table.__getitem__}
+    given |= dict.fromkeys("qkv", table[tokens]) | {"segment_ids": np.zeros_like(tokens), "cu_seqlens": [0, 50]}
+    plain, ordered, varlen, flax = results = [dict(given) for _ in range(4)]
+    for example, names in zip(examples("docs/attention.md"), results, strict=True):
+        exec(example, names)
+    np.testing.assert_allclose(ordered["out"], plain["out"], atol=1e-5)
+    np.testing.assert_allclose(varlen["out"], plain["out"][0], atol=1e-5)
+    assert flax["layer"](np.ones((1, 50, 32), np.float32)).shape == (1, 50, 32)
