@@ -52,7 +52,7 @@ def run(plan: Plan, operands: Operands, one_dropout_pattern: bool = False) -> At
     queries, keys, row_bias = _assemble(plan, operands, one_dropout_pattern)
     shards = placement.size(placement.seq)
     result = placement.map(
-        partial(_attend_shard, plan),
+        partial(_attend_shard, plan, bool(jax.tree.leaves((operands.query_tokens, operands.key_tokens)))),
         _padded(queries, shards),
         _padded(_share_key_heads(placement, keys), shards),
         check_vma=not plan.job.kernel.interpret,
@@ -122,12 +122,13 @@ def _share_key_heads(placement: Placement, keys: Keys) -> Keys:
     return keys._replace(k=k, v=v)
 
 
-def _attend_shard(plan: Plan, queries: Queries, keys: Keys) -> Attended:
+def _attend_shard(plan: Plan, has_users_padding: bool, queries: Queries, keys: Keys) -> Attended:
     job, length = plan.job, queries.q.shape[1]
     if queries.bias is not None:
         job = replace(job, kernel=WithBiasByPlace(job.kernel))
-    queries = queries._replace(q=_zero_on_padding(queries.q, queries.labels))
-    keys = keys._replace(k=_zero_on_padding(keys.k, keys.labels), v=_zero_on_padding(keys.v, keys.labels))
+    if has_users_padding:
+        queries = queries._replace(q=_zero_on_padding(queries.q, queries.labels))
+        keys = keys._replace(k=_zero_on_padding(keys.k, keys.labels), v=_zero_on_padding(keys.v, keys.labels))
     queries, keys = vary_together((queries, keys))
     if not plan.problem.moves_to_zigzag(plan.choice):
         return attend(plan.choice, plan.problem, job, queries, keys)

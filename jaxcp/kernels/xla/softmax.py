@@ -127,7 +127,8 @@ def backward_lane(scoring: Scoring, queries: Queries, keys: Keys, upstream: Upst
             )
 
         of_keys = jax.tree.map(jnp.zeros_like, keys._replace(labels=None))
-        return fold_tiles(live_rows, visit, Gradients(of_queries, of_keys))
+        sums = fold_tiles(live_rows, visit, Gradients(of_queries, of_keys))
+        return sums.queries, sums.keys
 
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x.mT), differentiable(queries, keys).queries)
     of_queries, of_keys = lax.scan(differentiate, zeros, (keys, columns, jnp.arange(len(keys.k))))
