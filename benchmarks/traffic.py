@@ -94,7 +94,8 @@ def _record(sent: np.ndarray, name: str, op: Any, size: float) -> None:
         for sender, receiver in np.array(op.attributes["source_target_pairs"]).reshape(-1, 2):
             sent[sender, receiver] += size
         return
-    for group in np.array(op.attributes["replica_groups"]):
+    groups = np.array(op.attributes["replica_groups"])
+    for group in groups if groups.ndim else [np.arange(len(sent))]:  # newer JAX names the mesh's one axis instead
         sent[np.ix_(group, group)] += size * {"all_gather": 1, "all_reduce": 2 / len(group)}.get(name, 1 / len(group))
 
 

@@ -101,7 +101,7 @@ def test_with_no_mesh_the_platform_decides_when_lowering():
     x = jax.ShapeDtypeStruct((1, 256, 2, 64), jnp.bfloat16)
     traced = jax.jit(lambda q, k, v: ring_attention(q, k, v)).trace(x, x, x)
     assert "triton" not in traced.lower(lowering_platforms=("cpu",)).as_text()
-    with jax.sharding.use_abstract_mesh(absent_mesh("h100").abstract_mesh):
+    with jax.default_device(absent_mesh("h100").devices[0]):
         assert "triton" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 

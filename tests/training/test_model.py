@@ -38,6 +38,13 @@ def test_prefix_pattern_and_remainder_run_as_a_plain_list_of_layers_would():
     np.testing.assert_allclose(stack(x, context), expected, atol=1e-4)
 
 
+def test_a_sliding_window_counts_the_token_itself():
+    zeros, window = jnp.zeros((1, 12, 1, 1)), Architecture(**SIZES, sliding_window=4).window("sliding_attention")
+    indices = jnp.arange(12.0).reshape(zeros.shape)
+    out = ring_attention(zeros, zeros, indices, mesh=cpu_mesh(2), is_causal=True, local_window_size=window)
+    assert np.ravel(out)[10] == pytest.approx(8.5)
+
+
 def test_the_program_does_not_grow_with_depth():
     def program_lines(depth):
         architecture = Architecture(**SIZES | {"num_hidden_layers": depth})

@@ -4,7 +4,6 @@ import contextlib
 import os
 import pty
 import re
-import resource
 import shutil
 import subprocess
 import time
@@ -163,11 +162,9 @@ def test_a_terminal_gets_a_bar(tmp_path):
 
 @pytest.mark.slow
 def test_a_save_that_fails_ends_the_run_soon_and_says_why(finished):
-    def limit_file_size():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-
-    command = train_command(*SHORT, "train.steps=600", "checkpoint.every=100")
-    result = subprocess.run(command, cwd=finished, capture_output=True, text=True, preexec_fn=limit_file_size)
+    with_small_files = ["bash", "-c", 'ulimit -f 100 && exec "$@"', "bash"]
+    command = with_small_files + train_command(*SHORT, "train.steps=600", "checkpoint.every=100")
+    result = subprocess.run(command, cwd=finished, capture_output=True, text=True)
     assert (result.returncode, "Traceback" in result.stderr) == (1, False), result.stderr
     assert re.search(r"error: saving a checkpoint .* failed .*File too large", result.stderr)
     assert 100 <= len(history(finished)) < 200
