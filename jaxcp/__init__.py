@@ -1,4 +1,7 @@
-"""Context parallelism for JAX. The names listed here are the public ones; every module is private."""
+"""Context parallelism for JAX. The names listed here and in `jaxcp.hf` are public; every other module is private."""
+
+import importlib
+from types import ModuleType
 
 from jaxcp.api.attention import attention, choose_strategy, ring_attention
 from jaxcp.api.flax import flax_attention_fn
@@ -14,3 +17,10 @@ __all__ = [
     "ring_attention",
     "varlen_attention",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`jaxcp.hf` needs Flax, so it is imported when first used."""
+    if name == "hf":
+        return importlib.import_module("jaxcp.hf")
+    raise AttributeError(f"module 'jaxcp' has no attribute {name!r}")

@@ -1,8 +1,13 @@
-"""Finds and reads users' files."""
+"""Finds, reads and writes users' files."""
 
+import contextlib
 import json
 import os
+import reprlib
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from jaxcp._errors import InputError
 
@@ -24,6 +29,40 @@ def own_or_shipped(text: str, folder: str, key: str) -> Path:
     if path.as_posix() in shipped:
         return shipped[path.as_posix()]
     raise InputError(f"{key}={text!r} does not exist; give a YAML file of yours, or one of {', '.join(shipped)}.")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{str(path)!r}, line {error.lineno}: {error.msg}; correct the JSON there.") from None
+    except RecursionError:
+        raise InputError(f"{str(path)!r} is nested too deeply to be settings; give another file.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{str(path)!r} holds {reprlib.repr(content)}, but must hold a JSON object; correct it.")
+    return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+@contextlib.contextmanager
+def whole_or_nothing(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder beside `folder`, which takes its place if all goes well."""
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
+        new, old = Path(scratch, "new"), Path(scratch, "old")
+        new.mkdir()
+        yield new
+        try:
+            if folder.exists():
+                folder.rename(old)
+            new.rename(folder)
+        finally:
+            if old.exists() and not folder.exists():
+                old.rename(folder)
 
 
 def read_text(path: Path) -> str:

@@ -99,8 +99,9 @@ def _keys(schema: type[Section], prefix: str = "") -> dict[str, Any]:
     keys = {}
     for name, field in schema.model_fields.items():
         keys[prefix + name] = field.annotation
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            keys |= _keys(field.annotation, f"{prefix}{name}.")
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                keys |= _keys(kind, f"{prefix}{name}.")
     return keys
 
 

@@ -7,5 +7,5 @@ num_hidden_layers: 32
 num_attention_heads: 32
 num_key_value_heads: 8
 rms_norm_eps: 1e-5
+max_position_embeddings: 8192
 rope_theta: 500000
-tie_word_embeddings: false

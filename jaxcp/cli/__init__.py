@@ -1,14 +1,15 @@
-"""The `jaxcp` command."""
+"""The `jaxcp` command. Each imports its work late, so that help and bad options do not wait for Flax and Orbax."""
 
-import contextlib
-import logging
-import sys
-from collections.abc import Iterator
-from typing import Annotated, Any
+import math
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
 import typer
+from typer import Argument, Option
 
-from jaxcp._errors import InputError, RunError
+from jaxcp._errors import InputError
+from jaxcp._terminal import say
+from jaxcp.cli.errors import plain_errors
 
 _PLAIN: dict[str, Any] = {
     "add_completion": False,
@@ -17,6 +18,13 @@ _PLAIN: dict[str, Any] = {
 }
 app = typer.Typer(no_args_is_help=True, **_PLAIN)
 train_app = typer.Typer(**_PLAIN)
+
+_MAX_TOKENS = 2**30
+_MODEL_HELP = (
+    "A run, a hub id or a Hugging Face folder; or, in YAML's braces, its source with any of step, name, tokenizer, "
+    "rope_scaling and replace_rope_scaling, as in '{source: base, rope_scaling: {rope_type: yarn, factor: 4}}'."
+)
+Devices = Annotated[int, Option("--context", min=1, metavar="N", help="Devices that split each row.")]
 
 
 @app.callback()
@@ -27,38 +35,117 @@ def _main() -> None:
 @app.command()
 @train_app.command()
 def train(
-    config: Annotated[str, typer.Option(metavar="FILE", help="A YAML file, such as configs/llama_cp4.yaml.")],
+    config: Annotated[str, Option(metavar="FILE", help="A YAML file, such as configs/llama_cp4.yaml.")],
     overrides: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=100. Values are YAML."),
+        list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=100. Values are YAML.")
     ] = None,
 ) -> None:
     """Train a model, or resume the run in output_dir."""
-    with _plain_errors():
+    with plain_errors():
         from jaxcp.train.config import load_config
 
         settings = load_config(config, overrides or ())
-        # Imported late, so that a bad config does not wait for Flax and Orbax.
         from jaxcp.train import loop
 
-        _quiet_orbax()
         loop.train(settings)
 
 
-def _quiet_orbax() -> None:
-    """Its threads follow a failed save or load with pages of tracebacks. The trainer reports that in a line."""
-    for logger in ("absl", "asyncio"):
-        logging.getLogger(logger).setLevel(logging.CRITICAL)
-    usual_hook = sys.unraisablehook
-    sys.unraisablehook = lambda lost: None if str(lost.exc_value) == "Event loop is closed" else usual_hook(lost)
+@app.command()
+def export(
+    run_dir: Annotated[str, Argument(metavar="RUN_DIR", help="A run's output_dir.")],
+    out_dir: Annotated[str, Argument(metavar="OUT_DIR", help="A new or empty folder.")],
+    step: Annotated[int | None, Option(min=1, metavar="N", help="By default the newest checkpoint.")] = None,
+    dtype: Annotated[Literal["float32", "bfloat16", "float16"], Option(help="Of the weights.")] = "float32",
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier export.")] = False,
+) -> None:
+    """Write a run as a Hugging Face folder, on the CPU."""
+    with plain_errors():
+        import jax
+
+        jax.config.update("jax_platforms", "cpu")
+        from jaxcp.train.export import export
+
+        say(f"exported {export(run_dir, out_dir, step, dtype, overwrite)} to {out_dir}, in {dtype}")
 
 
-@contextlib.contextmanager
-def _plain_errors() -> Iterator[None]:
+@app.command()
+def compare(
+    options: typer.Context,
+    ours: Annotated[str, Argument(metavar="RUN_DIR", help=_MODEL_HELP)],
+    theirs: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face folder or a hub id, for transformers.")],
+    prompt: Annotated[list[str] | None, Option(metavar="TEXT", help="May be repeated.")] = None,
+    text: Annotated[
+        list[str] | None,
+        Option(metavar="FILE", help="A path or glob to take samples from. With no prompt either, Python's source."),
+    ] = None,
+    samples: Annotated[int, Option(min=1, max=10_000, metavar="N", help="How many to take.")] = 4,
+    tokens: Annotated[int, Option(min=2, max=_MAX_TOKENS, metavar="N", help="In each sample.")] = 512,
+    tolerance: Annotated[float, Option(metavar="X", help="Exit with 1 if a logit differs by more.")] = 1e-3,
+    context: Devices = 1,
+) -> None:
+    """Check a run's logits against a model in transformers."""
+    with plain_errors():
+        takes_samples = bool(text or not prompt)
+        _refuse_idle(options, takes_samples, "--text", "samples", "tokens")
+        if not 0 <= tolerance < math.inf:
+            raise InputError(f"--tolerance={tolerance} must be a number from 0 on; try 1e-3.")
+        from jaxcp.eval.compare import Samples, compare
+
+        compare(
+            ours, theirs, prompt or (), Samples(text, samples, tokens) if takes_samples else None, tolerance, context
+        )
+
+
+@app.command("eval")
+def evaluate(
+    options: typer.Context,
+    models: Annotated[list[str], Argument(metavar="MODEL...", help=_MODEL_HELP)],
+    text: Annotated[list[str] | None, Option(metavar="FILE", help="A path or glob, for loss by position.")] = None,
+    tokens: Annotated[
+        int | None,
+        Option(min=2, max=_MAX_TOKENS, metavar="N", help="In a window. By default the longest model's length."),
+    ] = None,
+    windows: Annotated[int, Option(min=1, metavar="N", help="To take from each text, one after another.")] = 1,
+    bucket: Annotated[int | None, Option(min=1, metavar="N", help="Targets in a point; by default an eighth.")] = None,
+    passkey: Annotated[str | None, Option(metavar="N,N,...", help="Lengths for the passkey grid.")] = None,
+    depths: Annotated[
+        str, Option(metavar="X,X,...", help="Of the key, from 0 at the start to 1.")
+    ] = "0,0.25,0.5,0.75,1",
+    trials: Annotated[int, Option(min=1, max=10_000, metavar="N", help="Keys for each length and depth.")] = 4,
+    special_tokens: Annotated[bool, Option(help="Start each row with BOS, if the tokenizer does.")] = True,
+    context: Devices = 1,
+    dtype: Annotated[Literal["float32", "bfloat16"], Option(help="Of activations.")] = "float32",
+    output: Annotated[str, Option(metavar="NAME", help="Writes NAME.json and NAME.png.")] = "eval",
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace those files.")] = False,
+) -> None:
+    """Measure loss by position and passkey retrieval, for one or several models."""
+    with plain_errors():
+        if not text and passkey is None:
+            raise InputError("there is nothing to measure; pass --text FILE, --passkey LENGTHS, or both.")
+        _refuse_idle(options, bool(text), "--text", "tokens", "windows", "bucket")
+        _refuse_idle(options, passkey is not None, "--passkey", "depths", "trials")
+        lengths = [] if passkey is None else _numbers("--passkey", passkey, int, 1, _MAX_TOKENS)
+        shares = _numbers("--depths", depths, float, 0, 1)
+        from jaxcp.eval.evaluate import Settings, evaluate
+
+        settings = Settings(
+            text or (), tokens, windows, bucket, lengths, shares, trials, special_tokens, context, dtype
+        )
+        evaluate(models, settings, output, overwrite)
+
+
+def _refuse_idle(options: typer.Context, have_effect: bool, needed: str, *names: str) -> None:
+    for name in names:
+        source = options.get_parameter_source(name)
+        if not have_effect and source and source.name == "COMMANDLINE":
+            raise InputError(f"--{name}={options.params[name]} has no effect without {needed}; add that, or remove it.")
+
+
+def _numbers(flag: str, text: str, parse: Callable[[str], Any], least: int, most: int) -> list[Any]:
     try:
-        yield
-    except (InputError, RunError) as error:
-        # A message may quote the user's text, whose control codes must not reach the terminal.
-        printable = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(error))
-        print(f"error: {printable}", file=sys.stderr)
-        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+        numbers = [parse(part) for part in text.split(",")]
+        if all(least <= number <= most for number in numbers):
+            return numbers
+    except ValueError:
+        pass
+    raise InputError(f"{flag}={text!r} must be numbers from {least} to {most:,}, with commas between them.")

@@ -23,15 +23,16 @@ class Batch(NamedTuple):
 class PackedRows:
     """The documents end to end, cut into rows. Only the last row has padding."""
 
-    def __init__(self, documents: Sequence[bytes], seq_len: int) -> None:
-        self.stream = np.frombuffer(b"".join(documents), np.uint8)
+    def __init__(self, documents: Sequence[Any], seq_len: int) -> None:
+        """A document is an array of token ids, or `bytes`."""
+        self.stream = np.concatenate([np.asarray(memoryview(document)) for document in documents])
         self.bounds = np.cumsum([0, *map(len, documents)])
         self.seq_len = seq_len
         # A last row of one token would hold no target.
         self.rows = ceil_div(len(self.stream) - 1, seq_len)
         if not any(self[row].targets.max() >= 0 for row in range(self.rows)):
             raise InputError(
-                f"data.files hold {len(self.stream)} bytes, and none follows another in its file and row, so there "
+                f"data.files hold {len(self.stream)} tokens, and none follows another in its file and row, so there "
                 "is nothing to predict; give longer text."
             )
 

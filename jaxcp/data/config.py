@@ -1,12 +1,10 @@
 """The `data` section of a run's config."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from jaxcp._schema import Section
-
-BYTE_VOCAB = 256
 
 
 def _as_list(files: Any) -> Any:
@@ -15,6 +13,6 @@ def _as_list(files: Any) -> Any:
 
 class DataConfig(Section):
     files: Annotated[tuple[str, ...] | None, BeforeValidator(_as_list)] = None
-    tokenizer: Literal["bytes"] = "bytes"
+    tokenizer: str | None = Field(None, min_length=1)
     seq_len: int = Field(1024, ge=2, le=2**30)
     batch_size: int = Field(1, ge=1, le=2**20)

@@ -18,7 +18,7 @@ _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", 
 
 
 class Corpus(NamedTuple):
-    documents: list[bytes]
+    documents: list[bytes]  # UTF-8
     description: str
 
     def fingerprint(self) -> str:
@@ -28,40 +28,40 @@ class Corpus(NamedTuple):
         return f"{sum(map(len, self.documents))} bytes with digest {digest.hexdigest()[:16]}"
 
 
-def read_corpus(files: Sequence[str] | None) -> Corpus:
-    """Each file is one document."""
+def read_corpus(files: Sequence[str] | None, key: str = "data.files") -> Corpus:
+    """Each file is one document. `key` is where the user named them."""
     if files is None:
         return _standard_library()
     if not files:
-        raise InputError("data.files=[] names no file; list some, or leave it out to train on Python's own source.")
+        raise InputError(f"{key}=[] names no file; list some, or leave it out to train on Python's own source.")
     documents, empty = [], 0
     for entry in files:
-        texts = [_read_document(path) for path in _matching_files(entry)]
+        texts = [read_document(path, key) for path in matching_files(entry, key)]
         filled = [text.encode() for text in texts if text.strip()]
         if not filled:
-            raise InputError(f"data.files: {entry!r} is empty, but must hold text; fill it or take it off the list.")
+            raise InputError(f"{key}: {entry!r} is empty, but must hold text; fill it or take it off the list.")
         documents += filled
         empty += len(texts) - len(filled)
     skipped = f" ({empty} more are empty)" if empty else ""
     return Corpus(documents, f"{len(documents):,} of your files{skipped}")
 
 
-def _matching_files(entry: str) -> list[Path]:
+def matching_files(entry: str, key: str) -> list[Path]:
     path = user_path(entry)
     if entry and os.path.isdir(path):  # noqa: PTH112  (pathlib's raises on a name that is too long)
-        raise InputError(f"data.files: {entry!r} is a folder, but must be a file or a glob; try '{path}/*.txt'.")
+        raise InputError(f"{key}: {entry!r} is a folder, but must be a file or a glob; try '{path}/*.txt'.")
     # A file's own name comes first, since names may hold a glob's brackets.
     for pattern in (glob.escape(str(path)), str(path)):
         found = sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
         if found := [match for match in found if not match.is_dir()]:
             return found
-    raise InputError(f"data.files: {entry!r} matches no file; check the path, which starts from {Path.cwd()}.")
+    raise InputError(f"{key}: {entry!r} matches no file; check the path, which starts from {Path.cwd()}.")
 
 
-def _read_document(path: Path) -> str:
+def read_document(path: Path, key: str) -> str:
     if path.suffix.lower() in _STRUCTURED:
         raise InputError(
-            f"data.files: {str(path)!r} is a {path.suffix} file, but only plain text is read; "
+            f"{key}: {str(path)!r} is a {path.suffix} file, but only plain text is read; "
             "save each document as a text file."
         )
     return read_text(path)

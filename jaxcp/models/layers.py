@@ -1,18 +1,16 @@
-"""The layers that model families share."""
+"""The layers that model families share, under transformers' names."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxcp._shapes import Float, Int
-from jaxcp.models.architecture import Architecture, LayerKind
+from jaxcp._shapes import Float
+from jaxcp.models.architecture import ACTIVATIONS, Architecture, LayerKind
+from jaxcp.models.rope import Turns
 
 Hidden = Float[Array, "batch seq width"]
 
@@ -20,55 +18,96 @@ Hidden = Float[Array, "batch seq width"]
 class Context(NamedTuple):
     """What a layer needs to know of the batch, in whatever order its tokens are."""
 
-    positions: Array  # [batch, seq], within each document
-    attend: Callable[..., Array]  # (q, k, v, local_window_size=...) -> causal attention within documents
+    turns: dict[LayerKind, Turns]
+    attend: Callable[..., Array]  # (q, k, v, **options of the layer) -> causal attention within documents
+
+
+class RmsNorm(nnx.Module):
+    """`x / rms(x) * (offset + scale)`, in float32."""
+
+    def __init__(self, width: int, epsilon: float, offset: int) -> None:
+        self.epsilon, self.offset = epsilon, offset
+        self.scale = nnx.Param(jnp.full(width, 1 - offset, jnp.float32))
+
+    def __call__(self, x: Array) -> Array:
+        wide = x.astype(jnp.float32)
+        normal = wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)
+        return (normal * (self.offset + self.scale[...])).astype(x.dtype)
 
 
 class Parts:
-    """Makes Flax layers with float32 weights that compute in `dtype`."""
+    """Makes layers with float32 weights that compute in `dtype`."""
 
     def __init__(self, architecture: Architecture, dtype: DTypeLike, key: Array) -> None:
-        rngs, width = nnx.Rngs(params=key), architecture.hidden_size
-        normal = nnx.initializers.normal(architecture.initializer_range)
-        self.linear: Any = partial(nnx.Linear, use_bias=False, dtype=dtype, kernel_init=normal, rngs=rngs)
-        self.norm: Any = partial(nnx.RMSNorm, width, epsilon=architecture.rms_norm_eps, dtype=dtype, rngs=rngs)
-        # Rows are looked up in float32, so that the gradients of a frequent token add up in it.
-        self.embedding: Any = partial(nnx.Embed, architecture.vocab_size, width, embedding_init=normal, rngs=rngs)
+        self.architecture, self.traits, self.dtype = architecture, architecture.traits, dtype
+        self.rngs, self.normal = nnx.Rngs(params=key), nnx.initializers.normal(architecture.initializer_range)
 
+    def linear(self, name: str, inputs: int, outputs: int) -> nnx.Linear:
+        has_bias = name in self.traits.biased
+        return nnx.Linear(inputs, outputs, use_bias=has_bias, dtype=self.dtype, kernel_init=self.normal, rngs=self.rngs)
 
-def rope(
-    x: Float[Array, "batch seq heads dim"], positions: Int[Array, "batch seq"], theta: float
-) -> Float[Array, "batch seq heads dim"]:
-    """Turns each pair `(x[i], x[i + dim / 2])` by `position * theta ** (-2 i / dim)`, in float32."""
-    dim = x.shape[-1]
-    frequencies = 1 / np.float32(theta) ** (np.arange(0, dim, 2, dtype=np.float32) / dim)
-    angles = positions[..., None, None].astype(jnp.float32) * frequencies
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+    def norm(self, width: int | None = None) -> RmsNorm:
+        return RmsNorm(width or self.architecture.hidden_size, self.architecture.rms_norm_eps, self.traits.norm_offset)
+
+    def embedding(self) -> nnx.Embed:
+        sizes = self.architecture.vocab_size, self.architecture.hidden_size
+        return nnx.Embed(*sizes, embedding_init=self.normal, rngs=self.rngs)
 
 
 class SelfAttention(nnx.Module):
     def __init__(self, architecture: Architecture, kind: LayerKind, parts: Parts) -> None:
-        width, self.dim = architecture.hidden_size, architecture.dim
-        self.theta, self.window = architecture.rope_theta, architecture.window(kind)
-        self.q_proj = parts.linear(width, architecture.num_attention_heads * self.dim)
-        self.k_proj = parts.linear(width, architecture.key_heads * self.dim)
-        self.v_proj = parts.linear(width, architecture.key_heads * self.dim)
-        self.o_proj = parts.linear(architecture.num_attention_heads * self.dim, width)
+        width, self.dim, traits = architecture.hidden_size, architecture.dim, architecture.traits
+        self.kind, self.window = kind, architecture.window(kind)
+        self.scale, self.soft_cap = traits.attention_scale, traits.attention_cap
+        self.q_proj = parts.linear("q_proj", width, architecture.num_attention_heads * self.dim)
+        self.k_proj = parts.linear("k_proj", width, architecture.key_heads * self.dim)
+        self.v_proj = parts.linear("v_proj", width, architecture.key_heads * self.dim)
+        self.o_proj = parts.linear("o_proj", architecture.num_attention_heads * self.dim, width)
+        self.q_norm, self.k_norm = (parts.norm(self.dim) if traits.has_qk_norm else None for _ in "qk")
 
     def __call__(self, x: Hidden, context: Context) -> Hidden:
-        tokens = x.shape[:2]
+        tokens, turns = x.shape[:2], context.turns[self.kind]
         q, k, v = (project(x).reshape(*tokens, -1, self.dim) for project in (self.q_proj, self.k_proj, self.v_proj))
-        q, k = rope(q, context.positions, self.theta), rope(k, context.positions, self.theta)
-        return self.o_proj(context.attend(q, k, v, local_window_size=self.window).reshape(*tokens, -1))
+        if self.q_norm and self.k_norm:
+            q, k = self.q_norm(q), self.k_norm(k)
+        options = {"local_window_size": self.window, "scale": self.scale, "logits_soft_cap": self.soft_cap}
+        return self.o_proj(context.attend(turns.apply(q), turns.apply(k), v, **options).reshape(*tokens, -1))
 
 
-class SwiGlu(nnx.Module):
+class GatedMlp(nnx.Module):
     def __init__(self, architecture: Architecture, parts: Parts) -> None:
-        self.gate_proj = parts.linear(architecture.hidden_size, architecture.intermediate_size)
-        self.up_proj = parts.linear(architecture.hidden_size, architecture.intermediate_size)
-        self.down_proj = parts.linear(architecture.intermediate_size, architecture.hidden_size)
+        self.activation = architecture.traits.activation
+        self.gate_proj = parts.linear("gate_proj", architecture.hidden_size, architecture.intermediate_size)
+        self.up_proj = parts.linear("up_proj", architecture.hidden_size, architecture.intermediate_size)
+        self.down_proj = parts.linear("down_proj", architecture.intermediate_size, architecture.hidden_size)
 
     def __call__(self, x: Hidden) -> Hidden:
-        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(ACTIVATIONS[self.activation](self.gate_proj(x)) * self.up_proj(x))
+
+
+class PreNormLayer(nnx.Module):
+    def __init__(self, architecture: Architecture, kind: LayerKind, parts: Parts) -> None:
+        self.input_layernorm, self.post_attention_layernorm = parts.norm(), parts.norm()
+        self.self_attn = SelfAttention(architecture, kind, parts)
+        self.mlp = GatedMlp(architecture, parts)
+
+    def __call__(self, x: Hidden, context: Context) -> Hidden:
+        x += self.self_attn(self.input_layernorm(x), context)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class SandwichLayer(nnx.Module):
+    def __init__(self, architecture: Architecture, kind: LayerKind, parts: Parts) -> None:
+        self.input_layernorm, self.post_attention_layernorm = parts.norm(), parts.norm()
+        self.pre_feedforward_layernorm, self.post_feedforward_layernorm = parts.norm(), parts.norm()
+        self.self_attn = SelfAttention(architecture, kind, parts)
+        self.mlp = GatedMlp(architecture, parts)
+
+    def __call__(self, x: Hidden, context: Context) -> Hidden:
+        x += self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), context))
+        return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
+
+
+def make_layer(architecture: Architecture, dtype: DTypeLike, kind: LayerKind, key: Array) -> nnx.Module:
+    layer = SandwichLayer if architecture.traits.has_output_norms else PreNormLayer
+    return layer(architecture, kind, Parts(architecture, dtype, key))

@@ -1,66 +1,83 @@
-"""Llama."""
+"""Llama 2 and 3, and the families that differ from them in little: Mistral, Qwen2 and Qwen3."""
 
-from functools import partial
+from typing import ClassVar
 
-import jax
-import jax.numpy as jnp
-from flax import nnx
-from jax import Array, lax
-from jax.typing import DTypeLike
+from pydantic import NonNegativeInt, PositiveInt
 
-from jaxcp._shapes import Float, Int
-from jaxcp.api.attention import attention
-from jaxcp.models.architecture import Architecture, LayerKind
-from jaxcp.models.layers import Context, Hidden, Parts, SelfAttention, SwiGlu
-from jaxcp.models.loss import logits_of
-from jaxcp.models.sharding import by_token
-from jaxcp.models.stack import LayerStack
+from jaxcp.models.architecture import ATTENTION, MLP, QKV, Activation, Architecture, LayerKind, Traits
 
 
-class LlamaLayer(nnx.Module):
-    def __init__(self, architecture: Architecture, dtype: DTypeLike, kind: LayerKind, key: Array) -> None:
-        parts = Parts(architecture, dtype, key)
-        self.input_layernorm = parts.norm()
-        self.self_attn = SelfAttention(architecture, kind, parts)
-        self.post_attention_layernorm = parts.norm()
-        self.mlp = SwiGlu(architecture, parts)
+class Llama(Architecture):
+    class_in_transformers: ClassVar = "LlamaForCausalLM"
 
-    def __call__(self, x: Hidden, context: Context) -> Hidden:
-        x += self.self_attn(self.input_layernorm(x), context)
-        return x + self.mlp(self.post_attention_layernorm(x))
-
-
-class Llama(nnx.Module):
-    """Weights are float32, and `dtype` is the type of activations."""
-
-    def __init__(self, architecture: Architecture, dtype: DTypeLike, key: Array) -> None:
-        own_key, layers_key = jax.random.split(key)
-        parts = Parts(architecture, dtype, own_key)
-        self.dtype = jnp.dtype(dtype)
-        self.embed_tokens = parts.embedding()
-        self.layers = LayerStack(architecture.kinds, partial(LlamaLayer, architecture, dtype), layers_key)
-        self.norm = parts.norm()
-        self.lm_head = None if architecture.tie_word_embeddings else parts.embedding()
+    model_type: str = "llama"
+    hidden_act: Activation = "silu"
+    attention_bias: bool = False
+    mlp_bias: bool = False
 
     @property
-    def head(self) -> Float[Array, "vocab width"]:
-        return (self.lm_head or self.embed_tokens).embedding[...]
+    def traits(self) -> Traits:
+        return Traits(self.hidden_act, biased=ATTENTION * self.attention_bias + MLP * self.mlp_bias)
 
-    def hidden(self, tokens: Int[Array, "batch seq"], context: Context) -> Hidden:
-        x = by_token(self.embed_tokens(tokens).astype(self.dtype))
-        return self.norm(self.layers(x, context))
 
-    def __call__(
-        self,
-        tokens: Int[Array, "batch seq"],
-        segment_ids: Int[Array, "batch seq"] | None = None,
-        positions: Int[Array, "batch seq"] | None = None,
-    ) -> Float[Array, "batch seq vocab"]:
-        """Logits for tokens in natural order. By default positions restart at each document."""
-        if positions is None:
-            positions = lax.broadcasted_iota(jnp.int32, tokens.shape, 1)
-            if segment_ids is not None:
-                starts = segment_ids != jnp.roll(segment_ids, 1, axis=1)
-                positions -= lax.cummax(jnp.where(starts, positions, 0), axis=1)
-        attend = partial(attention, is_causal=True, segment_ids=segment_ids)
-        return logits_of(self.hidden(tokens, Context(positions, attend)), self.head)
+class Mistral(Architecture):
+    """One window in every layer, or none."""
+
+    class_in_transformers: ClassVar = "MistralForCausalLM"
+
+    model_type: str = "mistral"
+    num_key_value_heads: PositiveInt | None = 8
+    max_position_embeddings: PositiveInt = 131_072
+    hidden_act: Activation = "silu"
+    sliding_window: PositiveInt | None = 4096
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(self.hidden_act)
+
+    @property
+    def span(self) -> int | None:
+        return self.sliding_window
+
+
+class Qwen2(Architecture):
+    """Biases on q, k and v, and optional windows in the later layers."""
+
+    class_in_transformers: ClassVar = "Qwen2ForCausalLM"
+
+    model_type: str = "qwen2"
+    max_position_embeddings: PositiveInt = 32_768
+    hidden_act: Activation = "silu"
+    use_sliding_window: bool = False
+    sliding_window: NonNegativeInt | None = 4096
+    max_window_layers: NonNegativeInt = 28  # despite its name, the layers before the first window
+    layer_types: tuple[LayerKind, ...] | None = None
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(self.hidden_act, biased=QKV)
+
+    @property
+    def span(self) -> int | None:
+        return (self.sliding_window or None) if self.use_sliding_window else None
+
+    @property
+    def kinds(self) -> tuple[LayerKind, ...]:
+        return self.layer_types or tuple(
+            "sliding_attention" if self.span and depth >= self.max_window_layers else "full_attention"
+            for depth in range(self.num_hidden_layers)
+        )
+
+
+class Qwen3(Qwen2):
+    """QK-norm in place of the biases."""
+
+    class_in_transformers: ClassVar = "Qwen3ForCausalLM"
+
+    model_type: str = "qwen3"
+    head_dim: PositiveInt | None = 128
+    attention_bias: bool = False
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(self.hidden_act, biased=ATTENTION * self.attention_bias, has_qk_norm=True)

@@ -1,4 +1,8 @@
-"""Cross-entropy, a chunk of tokens at a time, so that the logits never exist whole."""
+"""The head and its cross-entropy, a chunk of tokens at a time, so that the logits never exist whole."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,40 +15,90 @@ from jaxcp.models.sharding import spec
 MAX_CHUNK = 1024
 
 
-def logits_of(
-    hidden: Float[Array, "*tokens width"], head: Float[Array, "vocab width"]
-) -> Float[Array, "*tokens vocab"]:
-    return jnp.einsum("...w,vw->...v", hidden, head.astype(hidden.dtype), preferred_element_type=jnp.float32)
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Head:
+    matrix: Any  # [vocab, width]
+    soft_cap: float | None = field(default=None, metadata={"static": True})
+
+    def logits(self, hidden: Float[Array, "*tokens width"]) -> Float[Array, "*tokens vocab"]:
+        x = jnp.einsum("...w,vw->...v", hidden, self.matrix.astype(hidden.dtype), preferred_element_type=jnp.float32)
+        return x if self.soft_cap is None else self.soft_cap * jnp.tanh(x / self.soft_cap)
 
 
-def token_losses(
-    hidden: Float[Array, "batch seq width"],
-    head: Float[Array, "vocab width"],
-    targets: Int[Array, "batch seq"],
-) -> Float[Array, "batch seq"]:
-    """Each token's loss in nats, and zero where its target is negative."""
-    tokens = spec("batch", "seq")
-    if not any(tokens):
-        return _own_losses(hidden, head, targets)
-    # Each device cuts its own tokens into chunks. A chunk of the whole sequence would lie on one device.
-    return jax.shard_map(_own_losses, in_specs=(tokens, P(), tokens), out_specs=tokens)(hidden, head, targets)
+class Scores(NamedTuple):
+    """`[batch, seq]` each, and zero where the target is negative."""
+
+    losses: Any  # in nats
+    hits: Any  # whether the target is the likeliest token
 
 
-def _own_losses(hidden: Array, head: Array, targets: Array) -> Array:
-    # Done here, the head's gradient is summed over devices once and not once per chunk.
-    hidden, head, targets = vary_together((hidden, head, targets))
-    chunks = ceil_div(targets.size, MAX_CHUNK)
+def token_scores(hidden: Float[Array, "batch seq width"], head: Head, targets: Int[Array, "batch seq"]) -> Scores:
+    def own_scores(hidden: Array, head: Head, targets: Array) -> Scores:
+        def score(chunk: tuple[Array, Array]) -> Scores:
+            logits = head.logits(chunk[0])
+            return Scores(_cross_entropy(logits, chunk[1]), logits.argmax(-1) == chunk[1])
 
-    def cut(x: Array) -> Array:
-        x = pad_to_multiple(x.reshape(targets.size, *x.shape[2:]), chunks, axis=0)
-        return x.reshape(chunks, -1, *x.shape[1:])
+        scores = lax.map(score, _chunks(hidden, targets))
+        return jax.tree.map(lambda x: x.ravel()[: targets.size].reshape(targets.shape), scores)
 
-    @jax.checkpoint
-    def chunk_losses(chunk: tuple[Array, Array]) -> Array:
-        hidden, targets = chunk
-        logits = logits_of(hidden, head)
-        is_target = targets[:, None] == jnp.arange(len(head))
-        losses = jax.nn.logsumexp(logits, axis=-1) - jnp.sum(logits, axis=-1, where=is_target)
-        return jnp.where(targets < 0, 0, losses)
+    return _on_each_device(own_scores, hidden, head, targets)
 
-    return lax.map(chunk_losses, (cut(hidden), cut(targets))).ravel()[: targets.size].reshape(targets.shape)
+
+def total_loss(hidden: Float[Array, "batch seq width"], head: Head, targets: Int[Array, "batch seq"]) -> Array:
+    """The sum in nats over the targets that are not negative."""
+
+    def own_total(hidden: Array, head: Head, targets: Array) -> Array:
+        # Done here, the head's gradient is summed over devices once and not once per chunk.
+        return _total(*vary_together((head, *_chunks(hidden, targets)))).reshape(1, 1)
+
+    return _on_each_device(own_total, hidden, head, targets).sum()
+
+
+def _on_each_device(function: Callable[..., Any], hidden: Array, head: Head, targets: Array) -> Any:
+    """Each device cuts its own tokens into chunks. A chunk of the whole sequence would lie on one device."""
+    if any(tokens := spec("batch", "seq")):
+        function = jax.shard_map(function, in_specs=(tokens, P(), tokens), out_specs=tokens)
+    return function(hidden, head, targets)
+
+
+def _chunks(hidden: Array, targets: Array) -> tuple[Array, Array]:
+    count = ceil_div(targets.size, MAX_CHUNK)
+
+    def cut(x: Array, filler: int) -> Array:
+        x = pad_to_multiple(x.reshape(targets.size, *x.shape[2:]), count, axis=0, value=filler)
+        return x.reshape(count, -1, *x.shape[1:])
+
+    return cut(hidden, 0), cut(targets, -1)
+
+
+def _cross_entropy(logits: Array, targets: Array) -> Array:
+    is_target = targets[:, None] == jnp.arange(logits.shape[-1])
+    return jnp.where(targets < 0, 0, jax.nn.logsumexp(logits, axis=-1) - jnp.sum(logits, axis=-1, where=is_target))
+
+
+def _chunk_total(head: Head, hidden: Array, targets: Array) -> Array:
+    return _cross_entropy(head.logits(hidden), targets).sum()
+
+
+@jax.custom_vjp
+def _total(head: Head, hidden: Array, targets: Array) -> Array:
+    return lax.map(lambda chunk: _chunk_total(head, *chunk), (hidden, targets)).sum()
+
+
+def _total_and_gradients(head: Head, hidden: Array, targets: Array) -> tuple[Array, Any]:
+    """A sum's gradients are known up to a factor, so each chunk's are taken while its logits are there."""
+
+    def add_chunk(of_head: Head, chunk: tuple[Array, Array]) -> tuple[Head, Any]:
+        total, (share, of_hidden) = jax.value_and_grad(_chunk_total, (0, 1))(head, *chunk)
+        return jax.tree.map(jnp.add, of_head, share), (total, of_hidden)
+
+    of_head, (totals, of_hidden) = lax.scan(add_chunk, jax.tree.map(jnp.zeros_like, head), (hidden, targets))
+    return totals.sum(), (of_head, of_hidden, None)
+
+
+def _scaled(gradients: Any, factor: Array) -> Any:
+    return jax.tree.map(lambda x: (factor * x).astype(x.dtype), gradients)
+
+
+_total.defvjp(_total_and_gradients, _scaled)

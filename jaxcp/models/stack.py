@@ -1,4 +1,4 @@
-"""A stack of rematerialised layers whose compile time does not grow with its depth."""
+"""A stack of layers whose compile time does not grow with its depth."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,7 +10,7 @@ from flax import nnx
 from jax import Array, lax
 
 from jaxcp.models.layers import Context, Hidden
-from jaxcp.models.sharding import by_token
+from jaxcp.models.sharding import by_token, gathered
 from jaxcp.strategies.softmax import SAVED_NAMES
 
 
@@ -24,6 +24,12 @@ class Pattern(NamedTuple):
     @property
     def stop(self) -> int:
         return self.start + self.period * self.repeats
+
+    def depths(self, part: str, index: int) -> int | range:
+        """Of the layer, or the stacked layers, at `index` in that part of a `LayerStack`."""
+        if part == "pattern":
+            return range(self.start + index, self.stop, self.period)
+        return index if part == "prefix" else self.stop + index
 
 
 def find_pattern(kinds: Sequence[Any]) -> Pattern:
@@ -55,11 +61,13 @@ class LayerStack(nnx.Module):
         )
         self.remainder = nnx.List(make(kinds[depth], depth) for depth in range(found.stop, len(kinds)))
 
-    def __call__(self, x: Hidden, context: Context) -> Hidden:
-        # Remat keeps attention's output, so the backward pass does not go round the forward ring again.
-        @partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(*SAVED_NAMES))
+    def __call__(self, x: Hidden, context: Context, remat: bool = True) -> Hidden:
         def run(layer: Any, x: Array) -> Array:
-            return by_token(layer(by_token(x), context))
+            return by_token(gathered(layer)(by_token(x), context))
+
+        if remat:
+            # Keeping attention's output saves the backward pass from going round the forward ring again.
+            run = jax.checkpoint(run, policy=jax.checkpoint_policies.save_only_these_names(*SAVED_NAMES))
 
         def run_all(x: Array, layers: Any) -> Array:
             for layer in layers:

@@ -11,13 +11,10 @@ from jaxcp._schema import Section, parse_yaml, read_mapping, validate
 from jaxcp.data.config import DataConfig
 from jaxcp.kernels.select import Implementation
 from jaxcp.layout.orders import OrderKind
+from jaxcp.models.stretch import ModelConfig
 from jaxcp.strategies.choice import StrategyName
 
 _MAX_STEPS = 2**31 - 1  # the optimizer counts in int32
-
-
-class ModelConfig(Section):
-    source: str
 
 
 class ParallelConfig(Section):
@@ -33,6 +30,7 @@ class TrainConfig(Section):
     stop_after: PositiveInt | None = None
     dtype: Literal["float32", "bfloat16"] = "float32"
     implementation: Implementation = "auto"
+    remat: Literal["layer", "none"] = "layer"
 
     @model_validator(mode="after")
     def _check_stop(self) -> Self:

@@ -1,11 +1,13 @@
 """Builds the mesh, from accelerators if there are any and else from as many CPU devices as it needs."""
 
 import contextlib
+import re
+from collections.abc import Iterator
 
 import jax
 from jax.sharding import AxisType, Mesh
 
-from jaxcp._errors import InputError
+from jaxcp._errors import InputError, RunError
 from jaxcp.models.sharding import MESH_AXES
 from jaxcp.train.config import ParallelConfig
 
@@ -13,7 +15,8 @@ from jaxcp.train.config import ParallelConfig
 MAX_CPU_DEVICES = 256
 
 
-def make_mesh(parallel: ParallelConfig) -> Mesh:
+def make_mesh(parallel: ParallelConfig, flag: str | None = None) -> Mesh:
+    """`flag` is the option that set `parallel.context`, if no config did."""
     needed = parallel.data * parallel.context
     if jax.config.jax_num_cpu_devices < needed <= MAX_CPU_DEVICES:  # type: ignore[attr-defined]
         with contextlib.suppress(RuntimeError):  # JAX has started already, so its devices are fixed
@@ -24,6 +27,9 @@ def make_mesh(parallel: ParallelConfig) -> Mesh:
         raise InputError(f"JAX found no devices: {error}") from None
     if len(devices) < needed:
         wanted = f"parallel.data={parallel.data} x parallel.context={parallel.context} needs {needed} devices"
+        if flag:
+            limit = len(devices) if devices[0].platform != "cpu" else MAX_CPU_DEVICES
+            raise InputError(f"{flag}={needed} needs as many devices, but this machine gives {limit}; lower it.")
         if devices[0].platform == "cpu":
             limit = MAX_CPU_DEVICES if needed > MAX_CPU_DEVICES else len(devices)
             raise InputError(f"{wanted}, but a CPU gives {limit} here; lower them until their product fits.")
@@ -41,3 +47,13 @@ def describe(mesh: Mesh) -> str:
     if device.platform == "cpu":
         return f"{sizes}; no accelerator, so made {mesh.size} CPU device{'s' * (mesh.size > 1)}"
     return f"{sizes} on {mesh.size} of {jax.device_count()} x {device.device_kind}"
+
+
+@contextlib.contextmanager
+def explaining_lack_of_memory(remedies: str) -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if not (found := re.search(r"out of memory[^\n]*", str(error), re.IGNORECASE)):
+            raise
+        raise RunError(f"{found[0][:200].rstrip('.')}; {remedies}, or use a smaller model.") from error

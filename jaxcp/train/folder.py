@@ -2,21 +2,27 @@
 
 import contextlib
 import fcntl
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from jaxcp._errors import InputError
 from jaxcp._files import user_path
 
+CHECKPOINTS, METRICS = "checkpoints", "metrics.jsonl"
+MODEL = "model"  # a Hugging Face folder with no weights, so that the run needs nothing of its source
+
 
 @contextlib.contextmanager
 def claim(output_dir: str) -> Iterator[Path]:
     """Makes the folder and locks it. The lock ends with the process, however that ends."""
     folder = user_path(output_dir)
+    if os.path.lexists(folder / MODEL) and not (folder / CHECKPOINTS).is_dir():
+        raise InputError(f"output_dir={output_dir!r} holds {MODEL!r}, a name that a run needs; choose another folder.")
     with contextlib.ExitStack() as stack:
         try:
-            (folder / "checkpoints").mkdir(parents=True, exist_ok=True)
-            (folder / "metrics.jsonl").open("a").close()
+            (folder / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
+            (folder / METRICS).open("a").close()
             lock = stack.enter_context((folder / ".lock").open("a"))
         except OSError as error:
             raise InputError(

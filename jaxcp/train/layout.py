@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax import Array, NamedSharding, P
 from jax.sharding import Mesh
 
 from jaxcp._errors import InputError
+from jaxcp.api.attention import attention
 from jaxcp.api.options import Options
 from jaxcp.api.ordered import TokenOrder
 from jaxcp.api.plan import Plan, Rows, make_plan
@@ -15,7 +17,9 @@ from jaxcp.data.batches import Batch
 from jaxcp.layout.orders import LARGEST_DEALT_TILE, dealt_tile
 from jaxcp.mask import PADDING
 from jaxcp.models.architecture import Architecture
-from jaxcp.train.config import Config
+from jaxcp.models.decoder import Decoder
+from jaxcp.models.sharding import MESH_AXES
+from jaxcp.train.config import ParallelConfig
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,23 @@ class Layout:
     plans: dict[str, Plan]  # by kind of layer
     devices: int
     window: tuple[int, int] | None  # of the layers that see the most
+
+    @property
+    def batch_sharding(self) -> NamedSharding:
+        return NamedSharding(self.options["mesh"], P(MESH_AXES["batch"], MESH_AXES["seq"]))
+
+    def distribute(self, batch: Batch) -> Batch:
+        return jax.device_put(self.reorder(batch), self.batch_sharding)
+
+    def hidden(self, model: Decoder, batch: Batch, remat: bool = True) -> Array:
+        """The model's last hidden state for a distributed batch, in that batch's order."""
+
+        def attend(q: Array, k: Array, v: Array, **of_layer: Any) -> Array:
+            ids = batch.segment_ids
+            options = self.options | of_layer | {"segment_ids": ids}
+            return attention(*map(ids.with_array, (q, k, v)), **options).array
+
+        return model.hidden(batch.tokens.array, batch.positions.array, attend, remat)
 
     def reorder(self, batch: Batch) -> Batch:
         """Once, on the host, for all layers. The targets are shifted already."""
@@ -48,21 +69,27 @@ class Layout:
         return kernel.name + ", interpreted" * kernel.interpret
 
 
-def choose_layout(config: Config, architecture: Architecture, mesh: Mesh) -> Layout:
-    parallel, length = config.parallel, config.data.seq_len
+def choose_layout(
+    architecture: Architecture,
+    mesh: Mesh,
+    parallel: ParallelConfig,
+    length: int,
+    dtype: str,
+    implementation: str = "auto",
+) -> Layout:
     options: dict[str, Any] = {
         "mesh": mesh,
         "is_causal": True,
         "strategy": parallel.strategy,
         "ulysses_size": parallel.ulysses_size,
-        "implementation": config.train.implementation,
+        "implementation": implementation,
     }
 
     def plans_in(order: str) -> dict[str, Plan]:
         # Only the halo needs the exact number of slots, so zigzag's will do for the orders that have none.
         slots = (TokenOrder.contiguous if order == "contiguous" else TokenOrder.zigzag)(length, parallel.context)
         q, k = (
-            jax.ShapeDtypeStruct((1, slots.places.size, heads, architecture.dim), config.train.dtype)
+            jax.ShapeDtypeStruct((1, slots.places.size, heads, architecture.dim), dtype)
             for heads in (architecture.num_attention_heads, architecture.key_heads)
         )
         rows = Rows(order, (length, length))

@@ -27,7 +27,7 @@ def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransfo
     return optax.chain(
         optax.clip_by_global_norm(config.clip_norm or jnp.inf),
         optax.scale_by_adam(config.beta1, config.beta2, config.epsilon) if config.name == "adamw" else optax.identity(),
-        optax.add_decayed_weights(config.weight_decay, mask=_all_but_norms),
+        optax.add_decayed_weights(config.weight_decay, mask=_matrices),
         optax.scale_by_learning_rate(lambda done: schedule(done + 1)),
     )
 
@@ -36,5 +36,5 @@ def steps_done(state: Any) -> jax.Array:
     return state[-1].count
 
 
-def _all_but_norms(weights: Any) -> Any:
-    return jax.tree.map_with_path(lambda path, _: path[-1].key != "scale", weights)
+def _matrices(weights: Any) -> Any:
+    return jax.tree.map_with_path(lambda path, _: path[-1].key not in ("scale", "bias"), weights)

@@ -5,25 +5,21 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from flax import nnx
 from jax import Array, NamedSharding, P
 from jax.sharding import Mesh
 
-from jaxcp._shapes import Float
-from jaxcp.api.attention import attention
 from jaxcp.data.batches import Batch
 from jaxcp.models.architecture import Architecture
-from jaxcp.models.layers import Context
-from jaxcp.models.llama import Llama
-from jaxcp.models.loss import token_losses
-from jaxcp.models.sharding import MESH_AXES
+from jaxcp.models.decoder import Decoder, Weights
+from jaxcp.models.loss import total_loss
+from jaxcp.models.sharding import placed
 from jaxcp.train.config import Config
 from jaxcp.train.layout import choose_layout
 from jaxcp.train.optimizer import learning_rate_schedule, make_optimizer, steps_done
 
 
 class State(NamedTuple):
-    weights: Any  # nested dicts of float32 arrays
+    weights: Weights
     optimizer: Any
 
 
@@ -39,45 +35,39 @@ class Trainer:
     """Call its methods under `jax.set_mesh(mesh)`."""
 
     def __init__(self, config: Config, architecture: Architecture, mesh: Mesh) -> None:
-        self.layout = choose_layout(config, architecture, mesh)
-        self.batch_sharding = NamedSharding(mesh, P(MESH_AXES["batch"], MESH_AXES["seq"]))
-        self._replicated = NamedSharding(mesh, P())
+        train = config.train
+        self.layout = choose_layout(
+            architecture, mesh, config.parallel, config.data.seq_len, train.dtype, train.implementation
+        )
+        self.model = Decoder.blank(architecture, train.dtype)
+        self._seed, self._remat = config.seed, train.remat != "none"
+        self._optimizer = make_optimizer(config.optimizer, train.steps)
+        self._learning_rate = learning_rate_schedule(config.optimizer, train.steps)
 
-        self._new_model = lambda: Llama(architecture, config.train.dtype, jax.random.key(config.seed))
-        self._graph = nnx.graphdef(jax.eval_shape(self._new_model))
-        self._optimizer = make_optimizer(config.optimizer, config.train.steps)
-        self._learning_rate = learning_rate_schedule(config.optimizer, config.train.steps)
+        weights = self.model.weights()
+        self.abstract_state = placed(State(weights, jax.eval_shape(self._optimizer.init, weights)), mesh)
+        self._shardings = jax.tree.map(lambda x: x.sharding, self.abstract_state)
+        self.step = jax.jit(self._step, out_shardings=(self._shardings, NamedSharding(mesh, P())), donate_argnums=0)
 
-        self.initial_state = jax.jit(self._initial_state, out_shardings=self._replicated)
-        self.step = jax.jit(self._step, out_shardings=self._replicated, donate_argnums=0)
+    def initial_state(self, weights: Weights | None = None) -> State:
+        """With no weights, fresh ones. All is born on its shards."""
+        if weights is None:
+            weights = jax.jit(self._fresh_weights, out_shardings=self._shardings.weights)()
+        return State(weights, jax.jit(self._optimizer.init, out_shardings=self._shardings.optimizer)(weights))
 
-    def abstract_state(self) -> State:
-        shapes = jax.eval_shape(self._initial_state)
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._replicated), shapes)
+    def _fresh_weights(self) -> Weights:
+        return Decoder(self.model.architecture, self.model.dtype, jax.random.key(self._seed)).weights()
 
-    def distribute(self, batch: Batch) -> Batch:
-        return jax.device_put(self.layout.reorder(batch), self.batch_sharding)
-
-    def token_losses(self, weights: Any, batch: Batch) -> Float[Array, "batch seq"]:
-        def attend(q: Array, k: Array, v: Array, **of_layer: Any) -> Array:
-            ids = batch.segment_ids
-            options = self.layout.options | of_layer | {"segment_ids": ids}
-            return attention(*map(ids.with_array, (q, k, v)), **options).array
-
-        model = nnx.merge(self._graph, weights)
-        hidden = model.hidden(batch.tokens.array, Context(batch.positions.array, attend))
-        return token_losses(hidden, model.head, batch.targets.array)
-
-    def _initial_state(self) -> State:
-        weights = nnx.to_pure_dict(nnx.state(self._new_model()))
-        return State(weights, self._optimizer.init(weights))
+    def _total_loss(self, weights: Weights, batch: Batch) -> Array:
+        model = self.model.with_weights(weights)
+        return total_loss(self.layout.hidden(model, batch, self._remat), model.head, batch.targets.array)
 
     def _step(self, state: State, batch: Batch) -> tuple[State, Outcome]:
         # One sum over one count: a mean of the devices' means would depend on the layout.
         tokens = jnp.sum(batch.targets.array >= 0)
-        loss, gradients = jax.value_and_grad(
-            lambda weights: self.token_losses(weights, batch).sum() / jnp.maximum(tokens, 1)
-        )(state.weights)
+        loss, gradients = jax.value_and_grad(lambda weights: self._total_loss(weights, batch) / jnp.maximum(tokens, 1))(
+            state.weights
+        )
         grad_norm = optax.tree.norm(gradients)
 
         updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.weights)

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -5,10 +7,11 @@ import pytest
 from benchmarks.cards import absent_devices, compile_for
 from benchmarks.schedule import exchanges
 from jaxcp.data.batches import Batch
-from jaxcp.models.architecture import Architecture, read_architecture
+from jaxcp.models.families import read_architecture
+from jaxcp.models.llama import Llama
 from tests.training.helpers import SIZES, make_trainer
 
-WIDE = Architecture(**SIZES | {"hidden_size": 1024, "num_attention_heads": 8, "intermediate_size": 4096})
+WIDE = Llama(**SIZES | {"hidden_size": 1024, "num_attention_heads": 8, "intermediate_size": 4096})
 
 
 @pytest.mark.parametrize(
@@ -23,11 +26,14 @@ def test_the_train_step_compiles_for_four_h100s(architecture, length, dtype):
     overrides = f"data.seq_len={length}", f"train.dtype={dtype}"
     trainer, mesh = make_trainer(*overrides, architecture=architecture, devices=absent_devices("h100", 4))
     batch = trainer.layout.reorder(Batch(*np.zeros((4, 2, length), np.int32)))
-    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=trainer.batch_sharding), batch)
-    program = compile_for(mesh, trainer.step, trainer.abstract_state(), batch).as_text()
+    batch = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=trainer.layout.batch_sharding), batch
+    )
+    program = compile_for(mesh, trainer.step, trainer.abstract_state, batch).as_text()
 
     assert all(f"jaxcp_{name}" in program for name in ("forward", "query_gradient", "key_gradients"))
-    assert " all-gather" not in program
+    gathered = re.findall(r"= (.*) all-gather", program)  # weights may be, but no row of tokens
+    assert not any(re.search(rf"\b{length}\b", shapes) for shapes in gathered)
     of_keys = [exchange for exchange in exchanges(program) if exchange.name == "keys"]
     assert {exchange.is_backward for exchange in of_keys} == {False, True}
     assert all(exchange.spans_kernel for exchange in of_keys)

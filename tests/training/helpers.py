@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxcp.models.architecture import Architecture
+from jaxcp.models.llama import Llama
 from jaxcp.train.config import load_config
 from jaxcp.train.step import Trainer
 
@@ -26,7 +26,7 @@ def make_trainer(*overrides, architecture=None, devices=None):
     config = load_config("configs/llama_cp4.yaml", overrides)
     shape = config.parallel.data, config.parallel.context
     mesh = Mesh(np.reshape((devices or jax.devices("cpu"))[: np.prod(shape)], shape), ("data", "sequence"))
-    return Trainer(config, architecture or Architecture(**SIZES), mesh), mesh
+    return Trainer(config, architecture or Llama(**SIZES), mesh), mesh
 
 
 def train_command(*overrides):

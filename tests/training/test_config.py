@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from jaxcp._errors import InputError
-from jaxcp.models.architecture import read_architecture
+from jaxcp.models.families import read_architecture
 from jaxcp.train.config import ParallelConfig, load_config
 from jaxcp.train.devices import make_mesh
 from tests.training.helpers import SIZES
@@ -53,6 +53,9 @@ def test_a_file_of_the_users_comes_before_the_shipped_one(tmp_path, monkeypatch,
         ("parallel.data=3", "parallel.data=3 does not divide data.batch_size=2; use data.batch_size=3"),
         ("train.stop_after=9999", "train.stop_after=9999 is past train.steps"),
         ("optimizer={name: sgd, beta2: 0.5}", "optimizer.beta2=0.5 has no effect with optimizer.name=sgd"),
+        ("model.rope_scaling={rope_type: yarn}", "rope_scaling of type yarn needs factor"),
+        ("model.rope_scaling={rope_type: yarn, facter: 2}", r"did you mean model.rope_scaling.factor\?"),
+        ("model.replace_rope_scaling=true", "has no effect without rope_scaling"),
         ("output_dir=gs://bucket/run", "is a URL"),
     ],
 )
@@ -89,9 +92,10 @@ def test_a_bad_file_is_named(tmp_path, text, message):
         ({"num_key_value_heads": 3}, r"num_key_value_heads=3 does not divide num_attention_heads=4; .*\[1, 2, 4\]"),
         ({"hidden_size": 30}, "does not divide hidden_size=30; set head_dim"),
         ({"head_dim": 7}, "head_dim=7 is odd"),
-        ({"layer_types": ["full_attention"]}, "layer_types has 1 entries, but num_hidden_layers=2"),
-        ({"layer_types": ["sliding_attention"] * 2}, "sliding_window=None must be set"),
-        ({"hidden_act": "gelu"}, "model.yaml: 'hidden_act' is not a setting"),
+        ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "has 1 entries, but num_hidden_layers=2"),
+        ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 2}, "there is no window; set sliding_window"),
+        ({"sliding_window": 4}, "model.yaml: 'sliding_window' is not a setting"),
+        ({"model_type": "gpt2"}, "model_type='gpt2' is not implemented"),
     ],
 )
 def test_a_bad_architecture_is_named(tmp_path, change, message):

@@ -12,9 +12,10 @@ import pytest
 from jaxcp._errors import InputError
 from jaxcp.data.batches import PackedRows, shuffled_batches
 from jaxcp.layout.orders import zigzag_order
-from jaxcp.models import stack
-from jaxcp.models.architecture import Architecture
-from jaxcp.models.llama import Llama
+from jaxcp.models import sharding, stack
+from jaxcp.models.decoder import Decoder
+from jaxcp.models.llama import Llama, Qwen2
+from jaxcp.models.loss import token_scores
 from jaxcp.train.config import OptimizerConfig
 from jaxcp.train.optimizer import learning_rate_schedule, make_optimizer
 from tests.training.helpers import SIZES, make_trainer
@@ -38,7 +39,7 @@ def one_step(layout, batch, edit_weights=lambda weights: weights):
         state = trainer.initial_state()
         state = state._replace(weights=edit_weights(state.weights))
         before = jax.tree.map(np.array, state)
-        return before, *jax.device_get(trainer.step(state, trainer.distribute(batch)))
+        return before, *jax.device_get(trainer.step(state, trainer.layout.distribute(batch)))
 
 
 @jax.jit
@@ -50,7 +51,7 @@ def plain_step(batch):
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets.clip(0))
         return losses.mean(where=batch.targets >= 0), losses * (batch.targets >= 0)
 
-    return jax.value_and_grad(mean_loss, has_aux=True)(Llama(Architecture(**SIZES), "float32", jax.random.key(0)))
+    return jax.value_and_grad(mean_loss, has_aux=True)(Decoder(Llama(**SIZES), "float32", jax.random.key(0)))
 
 
 def assert_is_plain_step(layout, batch, tolerance=1e-5):
@@ -97,12 +98,14 @@ def test_the_order_follows_the_strategy_and_the_length(overrides, description):
 
 
 def test_auto_gives_windowed_layers_the_halo_and_one_order_serves_all():
-    mixed = Architecture(**SIZES, layer_types=["sliding_attention", "full_attention"], sliding_window=3)
+    mixed = Qwen2(
+        **SIZES, layer_types=["sliding_attention", "full_attention"], use_sliding_window=True, sliding_window=3
+    )
 
     def update(*overrides):
         trainer, mesh = make_trainer(PLAIN_SGD, f"data.seq_len={LENGTH}", *overrides, architecture=mixed)
         with jax.set_mesh(mesh):
-            state, _ = trainer.step(trainer.initial_state(), trainer.distribute(BATCHES[0]))
+            state, _ = trainer.step(trainer.initial_state(), trainer.layout.distribute(BATCHES[0]))
         return trainer.layout.describe_strategy(), jax.device_get(state.weights)
 
     description, weights = update("parallel={context: 3, strategy: auto}")
@@ -124,14 +127,34 @@ def test_a_strategy_that_cannot_be_is_refused_in_the_configs_terms(parallel, mes
         make_trainer(f"parallel={parallel}")
 
 
+def test_without_remat_the_update_is_the_same():
+    assert_is_plain_step((1, 2, "train.remat=none"), BATCHES[0])
+
+
+@pytest.mark.parametrize("layout", [(2, 2), pytest.param((1, 6), marks=pytest.mark.slow)])
+def test_matrices_split_over_the_devices_get_the_same_update(monkeypatch, layout):
+    monkeypatch.setattr(sharding, "SMALLEST_SPLIT_MATRIX", 1)
+    layout = *layout, "seed=0"  # not the cached trainer, whose matrices are whole
+    assert_is_plain_step(layout, BATCHES[0])
+    mlp = trainer_on(*layout)[0].abstract_state.weights["layers"]["pattern"][0]["mlp"]
+    for kernel in jax.tree.leaves(mlp):
+        assert np.prod(kernel.sharding.shard_shape(kernel.shape)) * layout[1] == kernel.size
+
+
 def test_bfloat16_activations_train_float32_weights():
     assert_is_plain_step((1, 2, "train.dtype=bfloat16"), BATCHES[0], tolerance=5e-2)
 
 
 def test_every_token_has_the_loss_that_it_has_on_one_device():
     trainer, mesh = trainer_on(2, 4)
+
+    @jax.jit
+    def token_losses(weights, batch):
+        model = trainer.model.with_weights(weights)
+        return token_scores(trainer.layout.hidden(model, batch), model.head, batch.targets.array).losses
+
     with jax.set_mesh(mesh):
-        losses = jax.jit(trainer.token_losses)(trainer.initial_state().weights, trainer.distribute(BATCHES[1]))
+        losses = token_losses(trainer.initial_state().weights, trainer.layout.distribute(BATCHES[1]))
     restored = np.asarray(losses)[:, np.argsort(zigzag_order(LENGTH, 4))]
     np.testing.assert_allclose(restored, np.pad(plain_step(BATCHES[1])[0][1], [(0, 0), (0, 3)]), atol=1e-4)
 
@@ -161,10 +184,10 @@ def test_a_step_that_is_not_finite_leaves_the_state_alone():
 def test_new_document_boundaries_cause_no_compile(overrides):
     trainer, mesh = trainer_on(2, 4, *overrides)
     with jax.set_mesh(mesh):
-        state, _ = trainer.step(trainer.initial_state(), trainer.distribute(BATCHES[0]))
+        state, _ = trainer.step(trainer.initial_state(), trainer.layout.distribute(BATCHES[0]))
         with jax.no_tracing():
             for step in range(1, 20):
-                state, outcome = trainer.step(state, trainer.distribute(BATCHES[step]))
+                state, outcome = trainer.step(state, trainer.layout.distribute(BATCHES[step]))
                 assert jax.device_get(outcome).tokens == (BATCHES[step].targets >= 0).sum()
 
 
@@ -181,7 +204,7 @@ def test_remat_does_not_run_the_ring_again(monkeypatch):
     def exchanges_per_layer():
         trainer, mesh = make_trainer(f"data={{seq_len: {LENGTH}, batch_size: 8}}")
         with jax.set_mesh(mesh):
-            traced = trainer.step.trace(trainer.abstract_state(), trainer.distribute(BATCHES[0]))
+            traced = trainer.step.trace(trainer.abstract_state, trainer.layout.distribute(BATCHES[0]))
         return count_exchanges(traced.jaxpr.jaxpr) / SIZES["num_hidden_layers"]
 
     forward, backward = 3, 5  # on 4 devices: 3 hops of keys each way, and 2 more for their gradients
@@ -194,7 +217,7 @@ def test_activations_stay_split_along_the_sequence():
     trainer, mesh = make_trainer("data={seq_len: 1000, batch_size: 1}")
     batch = shuffled_batches(PackedRows([bytes(2000)], 1000), 1, seed=0)[0]
     with jax.set_mesh(mesh):
-        program = trainer.step.lower(trainer.abstract_state(), trainer.distribute(batch)).compile().as_text()
+        program = trainer.step.lower(trainer.abstract_state, trainer.layout.distribute(batch)).compile().as_text()
     sizes = {size for shape in re.findall(r"\b[a-z]\w*\[([\d,]+)\]", program) for size in shape.split(",")}
     assert "250" in sizes
     assert "1000" not in sizes

@@ -1,0 +1,83 @@
+"""A float32 AdamW step of SmolLM2-135M on one CPU device, beside transformers. Neither side rematerialises.
+
+JAX_PLATFORMS=cpu python -m benchmarks.train_step
+"""
+
+import argparse
+from collections.abc import Callable
+
+import jax
+import numpy as np
+import torch
+import transformers
+
+from benchmarks.timing import race
+from jaxcp.data.batches import Batch, PackedRows, shuffled_batches
+from jaxcp.train.config import load_config
+from jaxcp.train.devices import make_mesh
+from jaxcp.train.source import open_source
+from jaxcp.train.step import Trainer
+
+MODEL, RATE = "HuggingFaceTB/SmolLM2-135M", 1e-5
+
+
+def in_jaxcp(batch: Batch, losses: list[float]) -> Callable[[], None]:
+    optimizer = f"optimizer={{learning_rate: {RATE}, warmup_steps: 0, decay: constant}}"
+    config = load_config(
+        "configs/smollm2_16k.yaml", [f"data.seq_len={batch.tokens.size}", "train.remat=none", optimizer]
+    )
+    source, mesh = open_source(MODEL), make_mesh(config.parallel)
+    trainer = Trainer(config, source.architecture, mesh)
+    with jax.set_mesh(mesh):
+        state = trainer.initial_state(source.weights(trainer.abstract_state.weights))
+
+    def step() -> None:
+        nonlocal state
+        with jax.set_mesh(mesh):
+            state, outcome = jax.block_until_ready(trainer.step(state, trainer.layout.distribute(batch)))
+        losses.append(outcome.loss.item())
+
+    return step
+
+
+def in_transformers(batch: Batch, losses: list[float]) -> Callable[[], None]:
+    """With PyTorch's fused attention and fused AdamW, and the same clipping."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        MODEL, dtype="float32", attn_implementation="sdpa"
+    ).train()
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, betas=(0.9, 0.95), weight_decay=0, fused=True)
+    tokens = torch.tensor(batch.tokens).long()
+
+    def step() -> None:
+        loss = model(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+
+    return step
+
+
+def random_batch(length: int) -> Batch:
+    return shuffled_batches(PackedRows([np.random.default_rng(0).integers(0, 49_152, length)], length), 1, seed=0)[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=2048)
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    batch, ours, theirs = random_batch(arguments.tokens), [], []
+    seconds = race({"jaxcp": in_jaxcp(batch, ours), "transformers": in_transformers(batch, theirs)}, arguments.rounds)
+    # A time means nothing if the two do not train alike.
+    np.testing.assert_allclose(ours, theirs, rtol=1e-3)
+    print(f"JAX {jax.__version__}, PyTorch {torch.__version__}, transformers {transformers.__version__}")
+    print(f"{arguments.tokens} tokens: " + ", ".join(f"{name} {time:.2f} s" for name, time in seconds.items()))
+    print(
+        f"{seconds['transformers'] / seconds['jaxcp']:.2f} x the speed of transformers; last losses {ours[-1]:.4f} and {theirs[-1]:.4f}"
+    )
+
+
+if __name__ == "__main__":
+    main()

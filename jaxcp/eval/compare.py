@@ -1,0 +1,112 @@
+"""`jaxcp compare`: a model in jaxcp beside one in transformers, on the same tokens."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxcp._errors import InputError, RunError
+from jaxcp._terminal import say
+from jaxcp.data.documents import read_corpus
+from jaxcp.eval.position import opening_tokens
+from jaxcp.eval.subject import Subject, SubjectConfig
+from jaxcp.hf.config import architecture_of, read_config
+from jaxcp.hf.repository import open_repository
+from jaxcp.hf.tensors import import_torch, open_tensors
+from jaxcp.train.config import ParallelConfig
+from jaxcp.train.devices import make_mesh
+
+_COLUMNS = ("tokens", "max diff", "mean diff", "loss", "their loss", "perplexity", "theirs")
+
+
+class Samples(NamedTuple):
+    files: Sequence[str] | None  # None is Python's standard library
+    number: int
+    length: int
+
+
+def compare(
+    ours: str, theirs: str, prompts: Sequence[str], samples: Samples | None, tolerance: float, context: int
+) -> None:
+    torch = import_torch("compare")
+    subject = Subject(SubjectConfig.parse(ours), make_mesh(ParallelConfig(context=context), "--context"), "float32")
+    texts = [_prompt(subject, prompt) for prompt in prompts] + (_sampled(subject, samples) if samples else [])
+    oracle = _open_in_transformers(theirs, subject.architecture.vocab_size)
+
+    say(f"{subject.name} in jaxcp, beside {theirs} in transformers; float32")
+    say("".join(f"{column:>12}" for column in _COLUMNS) + "  text")
+    longest, differences = max(map(len, texts)), []
+    with subject.running() as model, torch.no_grad():
+        for ids in texts:
+            # Later tokens are unseen, so filling up to one length changes nothing and saves compiles.
+            logits = np.asarray(model(np.pad(ids, (0, longest - len(ids)))[None]))[0, : len(ids)]
+            targets = torch.tensor(ids, dtype=torch.long)
+            both = torch.tensor(logits), oracle(targets[None], use_cache=False).logits[0]
+            gaps = (both[0] - both[1]).abs()
+            losses = [torch.nn.functional.cross_entropy(x[:-1], targets[1:]) for x in both]
+            differences.append(gaps.max().item())
+            figures = f"{len(ids):12,}{gaps.max():12.2e}{gaps.mean():12.2e}" + "".join(f"{x:12.5f}" for x in losses)
+            say(f"{figures}{''.join(f'{x.exp():12.6g}' for x in losses)}  {subject.tokenizer.decode(ids[:40])[:40]!r}")
+
+    if not (worst := np.max(differences)) <= tolerance:
+        raise RunError(
+            f"logits differ by up to {worst:.2e}, past --tolerance={tolerance:g}. If they should agree, export the "
+            "same step again, in float32."
+        )
+    say(f"logits agree within {worst:.2e}")
+
+
+def _prompt(subject: Subject, text: str) -> np.ndarray:
+    if len(ids := subject.encode(text)) < 2:
+        raise InputError(f"--prompt={text!r} is under 2 tokens, so it has no loss; give a longer one.")
+    return ids
+
+
+def _sampled(subject: Subject, samples: Samples) -> list[np.ndarray]:
+    """Stretches of the documents, evenly spread over their text, and shorter only where a document is."""
+    documents, opening = read_corpus(samples.files, "--text").documents, opening_tokens(subject)
+    ends = np.cumsum([len(document) for document in documents])
+    encoded: dict[int, np.ndarray] = {}
+    texts = {}
+    for offset in np.arange(samples.number) * ends[-1] // samples.number:
+        index = int(np.searchsorted(ends, offset, side="right"))
+        if index not in encoded:
+            encoded[index] = subject.encode(documents[index].decode(errors="surrogateescape"), special_tokens=False)
+        ids, own, share = (
+            encoded[index],
+            samples.length - len(opening),
+            1 - (ends[index] - offset) / len(documents[index]),
+        )
+        start = max(0, min(int(share * len(ids)), len(ids) - own))
+        texts[index, start] = np.concatenate([opening, ids[start : start + own]])
+    if short := [ids for ids in texts.values() if len(ids) < 2]:
+        raise InputError(
+            f"--text: the document {subject.tokenizer.decode(short[0])!r} is under 2 tokens; leave it out."
+        )
+    if len(texts) < samples.number:
+        say(f"note: the text is too short for {samples.number} different samples, and gives {len(texts)}.")
+    return list(texts.values())
+
+
+def _open_in_transformers(name: str, vocab_size: int) -> Any:
+    import torch
+    import transformers
+
+    repository = open_repository(name)
+    if (size := architecture_of(read_config(repository), name).vocab_size) != vocab_size:
+        raise InputError(f"{name!r} has vocab_size={size} and ours has {vocab_size}; compare with its own export.")
+    open_tensors(repository)  # fetches the weights, and names a damaged file
+    transformers.logging.disable_progress_bar()
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        repository.folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        trust_remote_code=False,
+        ignore_mismatched_sizes=True,  # so that they are in the report
+        output_loading_info=True,
+    )
+    if unfit := sorted(map(str, (*report["missing_keys"], *report["mismatched_keys"]))):
+        raise InputError(
+            f"{name!r} has no fitting tensor for {unfit[0]}, so transformers made one up; export it again."
+        )
+    return model

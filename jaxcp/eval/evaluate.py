@@ -1,0 +1,131 @@
+"""`jaxcp eval`: checks all it was given, scores each model in turn, and writes the results."""
+
+import json
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxcp._errors import InputError, RunError
+from jaxcp._files import user_path, write_json
+from jaxcp._terminal import say
+from jaxcp.data.documents import matching_files, read_document
+from jaxcp.eval.passkey import make_trial, passkey_grid, passkeys
+from jaxcp.eval.picture import draw
+from jaxcp.eval.position import loss_by_position, windows_of
+from jaxcp.eval.subject import Subject, SubjectConfig
+from jaxcp.train.config import ParallelConfig
+from jaxcp.train.devices import make_mesh
+
+_BUCKETS = 8
+
+
+@dataclass(frozen=True)
+class Settings:
+    texts: Sequence[str]
+    tokens: int | None
+    windows: int
+    bucket: int | None
+    passkey_lengths: Sequence[int]
+    depths: Sequence[float]
+    trials: int
+    special_tokens: bool
+    context: int
+    dtype: str
+
+
+def evaluate(models: Sequence[str], settings: Settings, output: str, overwrite: bool) -> None:
+    files = _output_files(output, overwrite)
+    paths = [path for entry in settings.texts for path in matching_files(entry, "--text")]
+    texts = {str(path): read_document(path, "--text") for path in paths}
+    mesh = make_mesh(ParallelConfig(context=settings.context), "--context")
+    subjects = [Subject(SubjectConfig.parse(model), mesh, settings.dtype) for model in models]
+    length = settings.tokens or max(subject.architecture.max_position_embeddings for subject in subjects)
+    if len({subject.tokenizer.fingerprint for subject in subjects}) > 1:
+        say("note: these models' tokenizers are not the same files; if they cut text differently, so do the positions.")
+
+    # Whatever is too short is refused now, and not after the first model's minutes of work.
+    exams = [_Exam(subject, texts, length, settings) for subject in subjects]
+    _make_writable(files[0])
+    results: list[dict[str, Any]] = []
+    for exam in exams:
+        results.append(exam.take())
+        try:  # after each model, so that a later failure loses nothing
+            write_json(
+                files[0], {"settings": asdict(settings) | {"tokens": length if texts else None}, "models": results}
+            )
+            draw(results, files[1])
+        except OSError as error:
+            raise RunError(f"writing {error.filename} failed ({error.strerror}); the results are above.") from None
+    say(f"wrote {files[0]} and {files[1]}")
+
+
+class _Exam:
+    def __init__(self, subject: Subject, texts: dict[str, str], length: int, settings: Settings) -> None:
+        self._subject, self._length, self._settings = subject, length, settings
+        self._windows = {
+            name: windows_of(subject, name, text, length, settings.windows, settings.special_tokens)
+            for name, text in texts.items()
+        }
+        self._trial = partial(make_trial, subject, special_tokens=settings.special_tokens)
+        if settings.passkey_lengths:
+            for key in passkeys(settings.trials):
+                self._trial(min(settings.passkey_lengths), 0, key)
+
+    def take(self) -> dict[str, Any]:
+        subject, settings, architecture = self._subject, self._settings, self._subject.architecture
+        say(f"{subject.name}, in {subject.tokenizer.name}")
+        result: dict[str, Any] = {
+            "name": subject.name,
+            "source": subject.origin,
+            "max_position_embeddings": architecture.max_position_embeddings,
+            "rope_scaling": architecture.as_json()["rope_scaling"],
+        }
+        with subject.running() as model:
+            scorer_for = partial(subject.scorer, model)
+            if self._windows:
+                result["loss_by_position"] = self._loss_by_position(scorer_for(self._length))
+            if lengths := settings.passkey_lengths:
+                say(f"  passkeys found at depths {' '.join(f'{depth:.0%}' for depth in settings.depths)}")
+                result["passkey"] = passkey_grid(scorer_for, self._trial, lengths, settings.depths, settings.trials)
+                for length, shares in zip(lengths, result["passkey"]["accuracy"], strict=True):
+                    say(f"  {length:>9,} tokens: {' '.join(f'{share:4.0%}' for share in shares)}")
+        try:
+            json.dumps(result, allow_nan=False)
+        except ValueError:
+            raise RunError(
+                f"{subject.name} gives a loss that is not finite; check its weights, or use float32."
+            ) from None
+        return result
+
+    def _loss_by_position(self, score: Any) -> dict[str, Any]:
+        texts = []
+        for name, (rows, total) in self._windows.items():
+            say(f"  {name}: {len(rows)} x {self._length:,} tokens from the start of its {total:,}")
+            texts.append({"path": name, "tokens": total, "tokens_scored": rows.size})
+        bucket = self._settings.bucket or -(-self._length // _BUCKETS)
+        curve = loss_by_position(score, np.vstack([rows for rows, _ in self._windows.values()]), bucket)
+        say(f"  loss per {bucket:,} targets: {' '.join(f'{loss:.4f}' for loss in curve['losses'])}")
+        return curve | {"texts": texts}
+
+
+def _output_files(output: str, overwrite: bool) -> list[Path]:
+    stem = str(user_path(output)).removesuffix(".json").removesuffix(".png")
+    if not output or output.endswith("/") or Path(stem).name in ("", ".."):
+        raise InputError(f"--output={output!r} must be the files' name, to which .json and .png are added; try eval.")
+    files = [Path(stem + suffix) for suffix in (".json", ".png")]
+    if taken := [path for path in files if path.is_dir() or (path.exists() and not overwrite)]:
+        raise InputError(f"{str(taken[0])!r} exists; choose another --output, or pass --overwrite to replace a file.")
+    return files
+
+
+def _make_writable(path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise InputError(f"{str(path)!r} cannot be written ({error.strerror}); choose another --output.") from None

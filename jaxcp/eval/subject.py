@@ -1,0 +1,83 @@
+"""A model under evaluation, which scores rows of tokens split over the devices."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from pydantic import Field, PositiveInt
+
+from jaxcp._errors import InputError
+from jaxcp._schema import parse_yaml, validate
+from jaxcp.data.batches import Batch
+from jaxcp.data.tokens import check_vocabulary
+from jaxcp.mask import PADDING
+from jaxcp.models.decoder import Decoder
+from jaxcp.models.loss import Scores, token_scores
+from jaxcp.models.sharding import MESH_AXES, placed
+from jaxcp.models.stretch import ModelConfig, rescaled
+from jaxcp.train.config import ParallelConfig
+from jaxcp.train.devices import explaining_lack_of_memory
+from jaxcp.train.layout import choose_layout
+from jaxcp.train.source import is_file_of_sizes, open_source
+
+Scorer = Callable[[np.ndarray], Scores]  # from a row of n tokens to the scores of its n - 1 targets
+
+
+class SubjectConfig(ModelConfig):
+    name: str | None = Field(None, min_length=1)
+    step: PositiveInt | None = None
+    tokenizer: str | None = Field(None, min_length=1)
+
+    @classmethod
+    def parse(cls, text: str) -> "SubjectConfig":
+        """A source alone, or these keys in YAML's braces."""
+        values = parse_yaml(text, repr(text)) if text.startswith("{") else {"source": text}
+        return validate(cls, values, f"{text!r}: ")
+
+
+class Subject:
+    """It holds no weights until it is `running`, so several can be checked before any is loaded."""
+
+    def __init__(self, config: SubjectConfig, mesh: Mesh, dtype: str) -> None:
+        if is_file_of_sizes(config.source):
+            raise InputError(f"{config.source!r} has no weights; give a run, a hub id or a model's folder.")
+        source = open_source(config.source, config.step)
+        self._source, self._mesh, self._dtype = source, mesh, dtype
+        self.architecture, self.tokenizer = rescaled(source.architecture, config), source.tokenizer(config.tokenizer)
+        rope = config.rope_scaling
+        scaling = "" if rope is None else f" with {rope.rope_type} x {rope.factor or 1:g}"
+        self.name, self.origin = config.name or source.name + scaling, source.name
+
+    def encode(self, text: str, special_tokens: bool = True) -> np.ndarray:
+        ids = self.tokenizer.encode([text], special_tokens)
+        check_vocabulary(ids, self.tokenizer, self.architecture.vocab_size)
+        return ids[0].astype(np.int32)
+
+    @contextmanager
+    def running(self) -> Iterator[Decoder]:
+        with (
+            jax.set_mesh(self._mesh),
+            # On a GPU, float32 would otherwise mean TF32.
+            jax.default_matmul_precision("highest" if self._dtype == "float32" else "default"),
+            explaining_lack_of_memory("take fewer tokens, raise --context"),
+        ):
+            model = Decoder.blank(self.architecture, self._dtype)
+            yield model.with_weights(self._source.weights(placed(model.weights(), self._mesh)))
+
+    def scorer(self, model: Decoder, length: int) -> Scorer:
+        parallel = ParallelConfig(context=self._mesh.shape[MESH_AXES["seq"]])
+        layout = choose_layout(self.architecture, self._mesh, parallel, length, self._dtype)
+
+        @jax.jit
+        def score_batch(model: Decoder, batch: Batch) -> Scores:
+            return token_scores(layout.hidden(model, batch, remat=False), model.head, batch.targets.array)
+
+        def score(tokens: np.ndarray) -> Scores:
+            row = Batch(tokens, np.append(tokens[1:], PADDING), np.arange(length), np.zeros(length))
+            batch = layout.distribute(Batch(*(x.astype(np.int32)[None] for x in row)))
+            targets, scores = jax.device_get((batch.targets, score_batch(model, batch)))
+            return Scores(*(targets.with_array(x).restore()[0, :-1] for x in scores))
+
+        return score

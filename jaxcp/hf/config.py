@@ -1,0 +1,84 @@
+"""From a `config.json` to an `Architecture`, and back."""
+
+import reprlib
+import warnings
+from typing import Any
+
+from jaxcp._errors import InputError
+from jaxcp._files import read_json
+from jaxcp.hf.repository import Repository
+from jaxcp.models.architecture import Architecture
+from jaxcp.models.families import family_of, parse_architecture
+
+Config = dict[str, Any]
+
+# Keys that change the mathematics, each with the value at which it does not. Null is such a value too.
+_NOT_IMPLEMENTED: Config = {
+    "quantization_config": None,
+    "attention_dropout": 0,
+    "partial_rotary_factor": 1,
+    "rope_interleaved": False,
+    "use_bidirectional_attention": False,
+    "is_causal": True,
+    "per_layer_config": {},
+    "attention_chunk_size": None,
+    "dual_chunk_attention_config": None,
+}
+# Some families have these. In the others, libraries differ in whether they take effect.
+_OF_SOME_FAMILIES = {
+    "sliding_window": None,
+    "attn_logit_softcapping": None,
+    "final_logit_softcapping": None,
+    "query_pre_attn_scalar": None,
+    "rope_local_base_freq": None,
+    "mlp_bias": False,
+}
+_OUTDATED_BY_EXPORT = ("rope_parameters", "original_max_position_embeddings", "auto_map", "_name_or_path")
+
+
+def read_config(repository: Repository) -> Config:
+    if (path := repository.folder / "config.json").is_file():
+        return read_json(path)
+    is_run = (repository.folder / "checkpoints").is_dir()
+    remedy = "it is a run, so `jaxcp export` it first" if is_run else "give a folder that save_pretrained wrote"
+    raise InputError(f"{repository.name!r} has no config.json; {remedy}.")
+
+
+def text_config(config: Config) -> Config:
+    """Of a multimodal Gemma 3, the text tower's."""
+    if config.get("model_type") != "gemma3" or not isinstance(text := config.get("text_config") or {}, dict):
+        return config
+    shared = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings", "quantization_config")
+    return {"model_type": "gemma3_text"} | text | {key: config[key] for key in shared if config.get(key) is not None}
+
+
+def architecture_of(config: Config, origin: str) -> Architecture:
+    """Keys that transformers does not read either are passed over."""
+    config = text_config(config)
+    keys = family_of(config.get("model_type"), origin).model_fields.keys()
+    architecture = parse_architecture({key: config[key] for key in config.keys() & {*keys, "rope_parameters"}}, origin)
+
+    foreign = {key: value for key, value in _OF_SOME_FAMILIES.items() if key not in keys}
+    implied: Config = {"layer_types": list(architecture.kinds)} if "layer_types" not in keys else {}
+    if architecture.scaling and (original := architecture.scaling.original_max_position_embeddings):
+        implied["original_max_position_embeddings"] = original
+    for key, harmless in (_NOT_IMPLEMENTED | foreign | implied).items():
+        if config.get(key) not in (None, harmless):
+            raise InputError(
+                f"{origin}: {key}={reprlib.repr(config[key])} changes the mathematics and is not implemented for "
+                f"{architecture.model_type}; use a model without it, or take it out of a copy's config.json."
+            )
+    if config.get("auto_map"):
+        warnings.warn(
+            f"{origin}: auto_map names code of its own, which is not run; it is read as a plain "
+            f"{architecture.model_type}, as transformers reads it without trust_remote_code.",
+            stacklevel=2,
+        )
+    return architecture
+
+
+def config_of(architecture: Architecture, original: Config, dtype: str) -> Config:
+    """The original's keys under the architecture's, in version 4's spelling, which version 5 reads too."""
+    kept = {key: value for key, value in text_config(original).items() if key not in _OUTDATED_BY_EXPORT}
+    stated = {"architectures": [architecture.class_in_transformers], "dtype": dtype, "torch_dtype": dtype}
+    return kept | architecture.as_json() | stated

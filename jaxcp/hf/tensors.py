@@ -1,0 +1,128 @@
+"""Named tensors in safetensors or `.bin` files, which are read one at a time."""
+
+import contextlib
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import safetensors
+
+from jaxcp._errors import InputError
+from jaxcp._files import read_json
+from jaxcp.hf.repository import Repository
+
+SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
+_FLOATS = {"F64", "F32", "F16", "BF16", "torch.float64", "torch.float32", "torch.float16", "torch.bfloat16"}
+
+
+class Tensor(NamedTuple):
+    shape: tuple[int, ...]
+    kind: str  # its type, as its library names it
+    read: Callable[[], np.ndarray]
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind in _FLOATS
+
+
+def open_tensors(repository: Repository) -> dict[str, Tensor]:
+    for name, open_file in [(SAFETENSORS, _open_safetensors), (PICKLE, _open_pickle)]:
+        if files := _weight_files(repository, name):
+            tensors: dict[str, Tensor] = {}
+            for path in files:
+                own = open_file(path)
+                if repeated := sorted(own.keys() & tensors.keys()):
+                    raise InputError(f"{str(path)!r} repeats {repeated[0]} of another file; fetch the model again.")
+                tensors |= own
+            return tensors
+    raise InputError(
+        f"{repository.name!r} has no {SAFETENSORS}, {PICKLE} or index of their shards; give a folder with weights, or "
+        "for fresh ones a YAML file such as models/llama_tiny.yaml."
+    )
+
+
+def _weight_files(repository: Repository, name: str) -> list[Path]:
+    index = repository.folder / f"{name}.index.json"
+    # As in transformers, a single file comes before an index.
+    if (repository.folder / name).is_file() or not index.is_file():
+        return repository.fetch([name])
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(x, str) and Path(x).name == x for x in places.values()):
+        raise InputError(f"{str(index)!r} must have a weight_map from tensors to the files beside it; fetch it again.")
+    shards = sorted(set(places.values()))
+    files = repository.fetch(shards)
+    if missing := sorted(set(shards) - {path.name for path in files}):
+        raise InputError(f"{repository.name!r} lacks {', '.join(missing)}, which its index lists; fetch it again.")
+    return files
+
+
+def _open_safetensors(path: Path) -> dict[str, Tensor]:
+    def read(name: str) -> np.ndarray:
+        # Opened anew for each tensor, so that the pages of those before it are unmapped.
+        with _reading(path), safetensors.safe_open(path, "numpy") as file:
+            return file.get_tensor(name)
+
+    with _reading(path), safetensors.safe_open(path, "numpy") as file:
+        views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118  (it is no dict)
+        return {name: Tensor(tuple(x.get_shape()), x.get_dtype(), partial(read, name)) for name, x in views.items()}
+
+
+def _open_pickle(path: Path) -> dict[str, Tensor]:
+    torch = import_torch(f"reading {str(path)!r}")
+    with _reading(path):
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    return tensors_of(content, repr(str(path)))
+
+
+def tensors_of(state_dict: Any, origin: str) -> dict[str, Tensor]:
+    torch = import_torch("a state dict")
+    if not isinstance(state_dict, Mapping) or not all(isinstance(x, torch.Tensor) for x in state_dict.values()):
+        raise InputError(f"{origin} must map names to torch tensors, as a model's state_dict() does; give that.")
+
+    def read(tensor: Any) -> np.ndarray:
+        tensor = tensor.detach().to("cpu", copy=True)  # JAX may share memory with what it is given
+        return (
+            tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+            if tensor.dtype == torch.bfloat16
+            else tensor.numpy()
+        )
+
+    return {
+        name: Tensor(tuple(x.shape), "meta" if x.is_meta else str(x.dtype), partial(read, x))
+        for name, x in state_dict.items()
+    }
+
+
+def import_torch(purpose: str) -> Any:
+    try:
+        import torch
+        import transformers  # noqa: F401
+    except ImportError:
+        raise InputError(f"{purpose} needs torch and transformers; install jaxcp with its `torch` extra.") from None
+    return torch
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a damaged pickle can raise anything
+        if _starts_with(path, b"version https://git-lfs"):
+            raise InputError(f"{str(path)!r} is a Git LFS pointer and not the weights; run `git lfs pull`.") from None
+        if "Weights only load failed" in str(error):
+            raise InputError(
+                f"{str(path)!r} is damaged or holds more than tensors, and is read with weights_only so that no code "
+                "runs; use the model's safetensors."
+            ) from None
+        reason = " ".join(str(error).split())[:200] or type(error).__name__
+        raise InputError(f"{str(path)!r} is truncated or unreadable ({reason}); fetch it again.") from None
+
+
+def _starts_with(path: Path, prefix: bytes) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(len(prefix)) == prefix
+    return False

@@ -1,0 +1,79 @@
+"""From a description's keys, as transformers 4 or 5 spells them, to its family's `Architecture`."""
+
+import reprlib
+from typing import Any
+
+from jaxcp._errors import InputError
+from jaxcp._files import own_or_shipped
+from jaxcp._schema import read_mapping, validate
+from jaxcp.models.architecture import Architecture
+from jaxcp.models.gemma import Gemma, Gemma2, Gemma3
+from jaxcp.models.llama import Llama, Mistral, Qwen2, Qwen3
+
+FAMILIES: dict[str, type[Architecture]] = {
+    family.model_fields["model_type"].default: family
+    for family in (Llama, Mistral, Qwen2, Qwen3, Gemma, Gemma2, Gemma3)
+}
+
+
+def family_of(model_type: Any, origin: str) -> type[Architecture]:
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise InputError(
+            f"{origin}: model_type={reprlib.repr(model_type)} is not implemented; use one of {', '.join(FAMILIES)}."
+        )
+    return FAMILIES[model_type]
+
+
+def parse_architecture(values: dict[str, Any], origin: str) -> Architecture:
+    family = family_of(values.get("model_type", "llama"), origin)
+    return validate(family, _with_flat_rope(values, family, origin), f"{origin}: ")
+
+
+def read_architecture(source: str) -> Architecture:
+    return parse_architecture(read_mapping(own_or_shipped(source, "models", "model.source")), source)
+
+
+def _with_flat_rope(values: dict[str, Any], family: type[Architecture], origin: str) -> dict[str, Any]:
+    """Version 5's `rope_parameters` becomes version 4's `rope_theta`, `rope_scaling` and `rope_local_base_freq`."""
+    values = dict(values)
+    parameters = values.pop("rope_parameters", None)
+    if not values.get("rope_scaling"):
+        values.pop("rope_scaling", None)
+    elif parameters is None:
+        parameters = values.pop("rope_scaling")  # it may hold a theta too
+    if not parameters:
+        return values
+
+    spelled = {}
+    has_two_ropes = "rope_local_base_freq" in family.model_fields
+    if has_two_ropes and isinstance(parameters, dict) and parameters.keys() & {"full_attention", "sliding_attention"}:
+        spelled["rope_local_base_freq"], local_scaling = _split(parameters.get("sliding_attention"), origin)
+        if local_scaling:
+            raise InputError(
+                f"{origin}: rope_parameters.sliding_attention={local_scaling} is not implemented; only Gemma 3's "
+                "full layers can be scaled."
+            )
+        parameters = parameters.get("full_attention")
+    spelled["rope_theta"], spelled["rope_scaling"] = _split(parameters, origin)
+
+    for key, value in spelled.items():
+        other = _split(values[key], origin)[1] if key == "rope_scaling" and key in values else values.get(key)
+        if other is not None and other != value and (value is not None or key == "rope_scaling"):
+            raise InputError(
+                f"{origin}: {key}={other} disagrees with rope_parameters, which says {value}, so transformers 4 and 5 "
+                "would differ; keep one spelling."
+            )
+    return values | {key: value for key, value in spelled.items() if value is not None}
+
+
+def _split(parameters: Any, origin: str) -> tuple[Any, dict[str, Any] | None]:
+    """The theta, and the scaling if there is one."""
+    if not isinstance(parameters or {}, dict):
+        raise InputError(f"{origin}: RoPE's settings are {reprlib.repr(parameters)}, but must be keys with values.")
+    scaling = dict(parameters or {})
+    theta = scaling.pop("rope_theta", None)
+    if scaling.get("partial_rotary_factor") == 1:
+        del scaling["partial_rotary_factor"]
+    if "type" in scaling and scaling.setdefault("rope_type", scaling["type"]) == scaling["type"]:
+        del scaling["type"]
+    return theta, None if scaling in ({}, {"rope_type": "default"}) else scaling

@@ -1,0 +1,70 @@
+"""Rotary position embeddings and their scalings, as transformers computes them."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcp._shapes import Float, Int
+
+
+class Turns(NamedTuple):
+    """Each token's cosines and sines, `[batch, seq, 1, dim / 2]`."""
+
+    cos: Array
+    sin: Array
+
+    def apply(self, x: Float[Array, "batch seq heads dim"]) -> Float[Array, "batch seq heads dim"]:
+        """Turns each pair `(x[i], x[i + dim / 2])`, in float32."""
+        first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+        turned = first * self.cos - second * self.sin, second * self.cos + first * self.sin
+        return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+
+
+class Rope(NamedTuple):
+    dim: int
+    theta: float
+    scaling: Any = None  # a completed `RopeScaling`, which has every key that its type needs
+
+    def turns(self, positions: Int[Array, "batch seq"]) -> Turns:
+        angles = positions[..., None, None].astype(jnp.float32) * self.frequencies()
+        return Turns(jnp.cos(angles) * self.amplitude(), jnp.sin(angles) * self.amplitude())
+
+    def frequencies(self) -> np.ndarray:
+        """Radians per token of each pair: `theta ** (-2 i / dim)`, of which a share is slowed by the factor."""
+        # Rounded where transformers rounds, since a frequency's last bit shows after thousands of tokens.
+        exponents = np.arange(0, self.dim, 2, dtype=np.float32) / self.dim
+        plain = 1 / (self.theta ** exponents.astype(np.float64)).astype(np.float32)
+        if self.scaling is None:
+            return plain
+        slowed = np.clip(self._share_slowed(plain), 0, 1, dtype=np.float32)
+        return slowed * (plain / self.scaling.factor) + (1 - slowed) * plain
+
+    def _share_slowed(self, plain: np.ndarray) -> np.ndarray:
+        """Pairs that turn often within the original length stay as they are, and those that barely turn are slowed."""
+        scaling, length = self.scaling, self.scaling.original_max_position_embeddings
+        if scaling.rope_type == "linear":
+            return np.ones_like(plain)
+        if scaling.rope_type == "llama3":
+            full_turns = length * plain / math.tau
+            return (scaling.high_freq_factor - full_turns) / (scaling.high_freq_factor - scaling.low_freq_factor)
+
+        def pair_that_makes(full_turns: float) -> float:
+            return self.dim / 2 * math.log(length / (full_turns * math.tau), self.theta)
+
+        first, last = pair_that_makes(scaling.beta_fast or 32.0), pair_that_makes(scaling.beta_slow or 1.0)
+        if scaling.truncate is not False:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, self.dim - 1)
+        return (np.arange(len(plain), dtype=np.float32) - first) / (last - first or 0.001)
+
+    def amplitude(self) -> float:
+        """YaRN lengthens queries and keys, so that attention stays as sharp over more tokens."""
+        scaling = self.scaling
+        if scaling is None or scaling.rope_type != "yarn":
+            return 1.0
+        growth = 0.1 * math.log(max(scaling.factor, 1))
+        over, under = (scaling.mscale, scaling.mscale_all_dim) if scaling.mscale and scaling.mscale_all_dim else (1, 0)
+        return scaling.attention_factor or (1 + over * growth) / (1 + under * growth)

@@ -1,0 +1,11 @@
+# The sizes of Llama 3 70B.
+model_type: llama
+vocab_size: 128256
+hidden_size: 8192
+intermediate_size: 28672
+num_hidden_layers: 80
+num_attention_heads: 64
+num_key_value_heads: 8
+rms_norm_eps: 1e-5
+max_position_embeddings: 8192
+rope_theta: 500000

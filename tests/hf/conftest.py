@@ -1,0 +1,16 @@
+import pytest
+
+from tests.hf.helpers import TEXT, tiny_model, tiny_tokenizer, train
+
+
+@pytest.fixture(scope="session")
+def stretched(tmp_path_factory):
+    """A folder with `base`, a Gemma 3; `run`, which stretched it with YaRN for 4 steps; and `book.txt`."""
+    folder = tmp_path_factory.mktemp("stretched")
+    (folder / "book.txt").write_text(TEXT)
+    model = tiny_model("gemma3", rope_scaling=None, num_hidden_layers=2, hidden_size=256, intermediate_size=256)
+    model.generation_config.update(do_sample=True, temperature=0.5, max_length=32)
+    model.config.note = "a key of the source's own"
+    model.save_pretrained(folder / "base")
+    tiny_tokenizer().save_pretrained(folder / "base")
+    return folder, train(folder)

@@ -1,0 +1,127 @@
+"""Tiny random models of transformers, which is the oracle here."""
+
+import copy
+import json
+import subprocess
+import sys
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+
+SIZES = {
+    "vocab_size": 300,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 12,  # not the width over the heads
+    "rms_norm_eps": 1e-2,
+    "max_position_embeddings": 32,
+}
+YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 16}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+GEMMA = {"sliding_window": 5, "query_pre_attn_scalar": 7}
+VARIANTS = {
+    "llama2": ("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
+    "llama3": ("llama", {"rope_theta": 500.0, "rope_scaling": LLAMA3, "tie_word_embeddings": True}),
+    "mistral": ("mistral", {"sliding_window": 5, "rope_scaling": YARN}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1, "pad_token_id": 3}),
+    "qwen3": ("qwen3", {"rope_scaling": YARN | {"truncate": False}, "tie_word_embeddings": True}),
+    "gemma": ("gemma", {"num_key_value_heads": 1}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "rope_scaling": YARN}),
+    # A repeating pattern of two layers, and one left over.
+    "gemma3": (
+        "gemma3_text",
+        GEMMA
+        | {"num_hidden_layers": 5, "sliding_window_pattern": 2, "rope_local_base_freq": 50.0, "rope_scaling": YARN},
+    ),
+}
+TEXT = "".join(f"{n} and {n} make {2 * n}.\n" for n in range(200))
+
+
+def randomised(model):
+    """No norm is the identity, and no bias zero."""
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.copy_(0.2 * torch.randn(weight.shape, generator=generator) + weight * ("norm" in name))
+    return model.eval()
+
+
+def tiny_config(variant, **changes):
+    model_type, keys = VARIANTS[variant]
+    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(SIZES | keys | changes))
+
+
+def tiny_model(variant="llama3", **changes):
+    config = tiny_config(variant, **changes)
+    return randomised(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+
+
+def tiny_tokenizer():
+    """Byte-level BPE that starts a text with BOS, and has a chat template."""
+    core = tokenizers.ByteLevelBPETokenizer()
+    core.train_from_iterator([TEXT], SIZES["vocab_size"], special_tokens=["<pad>", "</s>", "<s>"], show_progress=False)
+    core.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 2)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(core.to_str()),
+        bos_token="<s>",
+        eos_token="</s>",
+        extra_special_tokens=["<pad>"],
+        model_max_length=SIZES["max_position_embeddings"],
+        chat_template="{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}",
+    )
+
+
+def from_folder(folder, **options):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, attn_implementation="eager", output_loading_info=True, **options
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def logits_of(model, tokens):
+    with torch.no_grad():
+        return model(torch.tensor(np.asarray(tokens), dtype=torch.long)).logits.numpy()
+
+
+def random_tokens(*shape):
+    return np.random.default_rng(0).integers(0, 256, shape)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def run_python(code, *arguments, **options):
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
+
+
+def run_command(*arguments, with_torch=False, **options):
+    """`jaxcp` in a process of its own, by default as if torch were not installed."""
+    hide = "" if with_torch else "import sys; sys.modules.update(torch=None, transformers=None); "
+    return run_python(hide + "from jaxcp.cli import app; app()", *arguments, **options)
+
+
+def succeed(*arguments, **options):
+    result = run_command(*arguments, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+STRETCH = (
+    *("train", "--config", "configs/gemma_cp2.yaml", "output_dir=run", "train.steps=4", "checkpoint.every=2"),
+    "model={source: base, rope_scaling: {rope_type: yarn, factor: 2}}",
+    "data={files: book.txt, seq_len: 64}",
+    "parallel={data: 2, context: 2}",
+    "optimizer.warmup_steps=0",
+)
+
+
+def train(folder, *overrides):
+    return succeed(*STRETCH, *overrides, cwd=folder)

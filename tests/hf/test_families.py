@@ -1,0 +1,156 @@
+import jax
+import numpy as np
+import optax
+import pytest
+import torch
+from flax import nnx
+
+import jaxcp
+from jaxcp._files import own_or_shipped
+from jaxcp.models import sharding
+from jaxcp.models.decoder import Decoder
+from jaxcp.models.families import read_architecture
+from tests.cases import cpu_mesh
+from tests.hf.helpers import VARIANTS, logits_of, random_tokens, tiny_model
+
+QUICK = {
+    ("llama2", 1),
+    ("llama3", 4),
+    ("mistral", 1),
+    ("qwen2", 1),
+    ("qwen3", 1),
+    ("gemma", 1),
+    ("gemma2", 1),
+    ("gemma3", 4),
+}
+
+
+@pytest.fixture(autouse=True)
+def split_even_tiny_matrices(monkeypatch):
+    monkeypatch.setattr(sharding, "SMALLEST_SPLIT_MATRIX", 1)
+
+
+@pytest.mark.parametrize(
+    ("variant", "devices"),
+    [
+        pytest.param(variant, devices, marks=[] if (variant, devices) in QUICK else pytest.mark.slow)
+        for variant in VARIANTS
+        for devices in (1, 4)
+    ],
+)
+def test_logits_and_gradients_past_the_window_and_the_original_length(tmp_path, variant, devices):
+    oracle = tiny_model(variant)
+    oracle.save_pretrained(tmp_path)
+    model = jaxcp.hf.load(tmp_path, cpu_mesh(devices))
+    tokens, ids = random_tokens(1, 53), np.repeat([[0, 1]], [9, 44], axis=1)
+    tokens[0, 20:22] = 0, 3  # the ids of padding, whose embeddings a lookup does not train
+    targets = np.roll(tokens, 1)
+
+    def loss_and_logits(model):
+        logits = model(tokens, ids)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean(), logits
+
+    gradients, logits = jax.jit(jax.grad(loss_and_logits, has_aux=True))(model)
+    expected = torch.cat([oracle(document).logits[0] for document in torch.tensor(tokens).split([9, 44], dim=1)])
+    torch.nn.functional.cross_entropy(expected, torch.tensor(targets[0])).backward()
+
+    np.testing.assert_allclose(logits[0], expected.detach(), rtol=0, atol=1e-4)
+    by_name = jaxcp.hf.to_torch(gradients, as_state_dict=True)
+    for name, weight in oracle.named_parameters():
+        largest = weight.grad.abs().max().item()
+        np.testing.assert_allclose(by_name[name], weight.grad, rtol=0, atol=1e-4 * min(1, largest) + 1e-7, err_msg=name)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_an_untouched_round_trip_is_bit_exact(variant):
+    original = tiny_model(variant)
+    back = jaxcp.hf.to_torch(jaxcp.hf.from_torch(original))
+    assert type(back) is type(original)
+    torch.testing.assert_close(back.state_dict(), original.state_dict(), rtol=0, atol=0)
+    assert dict(back.named_parameters()).keys() == dict(original.named_parameters()).keys()  # tied as before
+    back.set_attn_implementation("eager")
+    np.testing.assert_array_equal(logits_of(back, random_tokens(1, 40)), logits_of(original, random_tokens(1, 40)))
+
+
+@pytest.mark.parametrize("in_context", [False, True])
+def test_a_model_trains_on_explicit_axes(in_context):
+    oracle, tokens, mesh = tiny_model("mistral"), random_tokens(2, 16), jax.make_mesh((2, 2), ("data", "sequence"))
+    with jax.set_mesh(mesh if in_context else None):
+        model = jaxcp.hf.from_torch(oracle, mesh=None if in_context else mesh)
+        by_token = jax.NamedSharding(mesh, jax.P("data", "sequence"))
+        logits = model(jax.device_put(tokens, by_token))
+        np.testing.assert_allclose(logits, logits_of(oracle, tokens), atol=1e-4)
+        assert logits.sharding.is_equivalent_to(by_token, 3)
+
+        @nnx.jit
+        def step(model, optimizer, tokens):
+            def loss(model):
+                return optax.softmax_cross_entropy_with_integer_labels(model(tokens)[:, :-1], tokens[:, 1:]).mean()
+
+            value, gradients = nnx.value_and_grad(loss)(model)
+            optimizer.update(model, gradients)
+            return value
+
+        optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+        first, second = (step(model, optimizer, tokens) for _ in range(2))
+    assert float(first) == pytest.approx(oracle(ids := torch.tensor(tokens), labels=ids).loss.item(), abs=1e-4)
+    assert float(second) < float(first)
+
+
+def test_given_positions_and_bfloat16():
+    oracle, tokens, positions = tiny_model("gemma3"), random_tokens(1, 20), 3 * np.arange(20)[None]
+    # With a mask, transformers does not take a jump in the positions for the start of a document.
+    given = {"position_ids": torch.tensor(positions), "attention_mask": torch.ones(1, 20)}
+    expected = oracle(torch.tensor(tokens), **given).logits.detach().numpy()
+    logits = jaxcp.hf.from_torch(oracle, dtype="bfloat16")(tokens.tolist(), positions=positions)
+    assert logits.dtype == np.float32
+    assert 1e-3 < np.linalg.norm(logits - expected) / np.linalg.norm(expected) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (([1, 2],), r"tokens is int64\[2\], but must be integers of shape \[batch, seq\]"),
+        (([[1.0]],), "tokens is float64"),
+        (([[1, 300]],), "tokens holds 300, but ids run from 0 to 299"),
+        (([[1, 2]], [[0]]), r"segment_ids is int64\[1, 1\], but must be integers of shape \[1, 2\]"),
+    ],
+)
+def test_bad_tokens_are_named(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        jaxcp.hf.from_torch(tiny_model())(*arguments)
+
+
+PUBLISHED_SIZES = {
+    "llama2_7b": 6_738_415_616,
+    "llama2_13b": 13_015_864_320,
+    "llama3_8b": 8_030_261_248,
+    "llama3_70b": 70_553_706_496,
+    "llama3_1_8b": 8_030_261_248,
+    "llama3_2_1b": 1_235_814_400,
+    "llama3_2_3b": 3_212_749_824,
+    "mistral_7b": 7_241_732_096,
+    "qwen2_0_5b": 494_032_768,
+    "qwen2_7b": 7_615_616_512,
+    "qwen3_0_6b": 596_049_920,
+    "qwen3_8b": 8_190_735_360,
+    "gemma_2b": 2_506_172_416,
+    "gemma_7b": 8_537_680_896,
+    "gemma2_2b": 2_614_341_888,
+    "gemma2_9b": 9_241_705_984,
+    "gemma2_27b": 27_227_128_320,
+    "gemma3_1b": 999_885_952,
+    "gemma3_4b": 3_880_263_168,
+    "gemma3_12b": 11_766_034_176,
+    "gemma3_27b": 27_009_346_304,
+}
+
+
+def test_the_shipped_models_have_their_published_sizes():
+    folder = own_or_shipped("models/llama_tiny.yaml", "models", "").parent
+    sizes = {
+        path.stem: sum(x.size for x in jax.tree.leaves(Decoder.blank(read_architecture(str(path)))))
+        for path in folder.glob("*.yaml")
+        if "tiny" not in path.stem
+    }
+    assert sizes == PUBLISHED_SIZES

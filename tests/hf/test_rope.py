@@ -1,0 +1,112 @@
+import copy
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import transformers
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+from jaxcp._errors import InputError
+from jaxcp._schema import validate
+from jaxcp.hf.config import architecture_of
+from jaxcp.models.families import read_architecture
+from jaxcp.models.stretch import ModelConfig, lengthened, rescaled
+from tests.hf.helpers import LLAMA3, SIZES, YARN
+
+LLAMA = SIZES | {"model_type": "llama", "head_dim": 128, "rope_theta": 500_000.0, "max_position_embeddings": 65_536}
+GEMMA3 = SIZES | {"model_type": "gemma3_text"}
+FROM_8K = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
+SCALINGS = [
+    None,
+    {"rope_type": "default"},
+    {"type": "linear", "factor": 3.0},
+    LLAMA3 | {"factor": 8.0, "original_max_position_embeddings": 8192},
+    FROM_8K,
+    {"type": "yarn", "factor": 2.5},
+    FROM_8K | {"factor": None},
+    FROM_8K | {"truncate": False, "beta_fast": 16, "beta_slow": 2},
+    FROM_8K | {"truncate": False, "beta_fast": 4, "beta_slow": 4},
+    FROM_8K | {"attention_factor": 0.9, "mscale": 2.0, "mscale_all_dim": 1.0},
+    FROM_8K | {"mscale": 1.0, "mscale_all_dim": 0.707},
+    FROM_8K | {"mscale": 0.5},
+    FROM_8K | {"original_max_position_embeddings": 4},
+]
+
+
+def stretched(source, **keys):
+    return rescaled(read_architecture(source), validate(ModelConfig, {"source": source, **keys}))
+
+
+@pytest.mark.parametrize("scaling", SCALINGS, ids=str)
+def test_frequencies_are_transformers_in_either_spelling(scaling):
+    version_4 = LLAMA | {"rope_scaling": scaling}
+    config = transformers.LlamaConfig(**copy.deepcopy(version_4))
+    version_5, oracle = json.loads(config.to_json_string()), LlamaRotaryEmbedding(config)
+    assert "rope_theta" not in version_5
+    for keys in (version_4, version_5):
+        rope = architecture_of(keys, "").rope("full_attention")
+        np.testing.assert_allclose(rope.frequencies(), oracle.inv_freq, rtol=1e-6)
+        assert rope.amplitude() == pytest.approx(oracle.attention_scaling, rel=1e-12)
+
+
+def test_yarns_factor_is_not_overridden_by_the_maximum_length():
+    turns = architecture_of(LLAMA | {"rope_scaling": FROM_8K}, "").rope("full_attention").turns(jnp.array([[0, 777]]))
+    np.testing.assert_allclose(np.hypot(*turns), 1.138629, atol=1e-6)
+
+
+def test_gemma_3_scales_its_full_layers_only():
+    gemma = architecture_of(GEMMA3 | {"rope_scaling": {"rope_type": "linear", "factor": 8}}, "")
+    cos = [gemma.rope(kind).turns(jnp.array([[8]])).cos.ravel()[0] for kind in ("sliding_attention", "full_attention")]
+    np.testing.assert_allclose(cos, np.cos([8, 1]), atol=1e-6)
+
+
+def test_a_new_scaling_counts_from_the_models_own_length():
+    longer = stretched("models/llama3_8b.yaml", rope_scaling={"type": "yarn", "factor": 4})
+    assert (longer.scaling.as_json(), longer.max_position_embeddings, longer.rope_theta) == (FROM_8K, 32_768, 500_000)
+    assert lengthened(longer, 100).max_position_embeddings == 32_768
+    assert lengthened(longer, 40_000).rope("full_attention") == longer.rope("full_attention")
+
+
+def test_a_new_theta_comes_in_version_5s_spelling():
+    model = stretched("models/llama3_8b.yaml", rope_scaling={"rope_type": "default", "rope_theta": "8e6"})
+    assert (model.scaling, model.rope_theta, model.max_position_embeddings) == (None, 8e6, 8192)
+
+
+@pytest.mark.parametrize(("source", "original"), [("llama3_1_8b", 8192), ("gemma3_4b", 16_384)])
+def test_replacing_a_scaling_takes_an_explicit_choice(source, original):
+    source, yarn = f"models/{source}.yaml", {"rope_type": "yarn", "factor": 32}
+    with pytest.raises(InputError, match=f"is scaled already.*from {original:,} tokens, set replace_rope_scaling=true"):
+        stretched(source, rope_scaling=yarn)
+    model = stretched(source, rope_scaling=yarn, replace_rope_scaling=True)
+    assert model.scaling.as_json() == yarn | {"original_max_position_embeddings": original}
+    assert model.max_position_embeddings == 32 * original
+
+
+def test_naming_the_scaling_that_a_model_has_changes_nothing():
+    model = read_architecture("models/llama3_1_8b.yaml")
+    assert stretched("models/llama3_1_8b.yaml", rope_scaling=model.scaling.as_json()).as_json() == model.as_json()
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type='dynamic' should be 'default', 'linear'"),
+        ({"rope_parameters": {"rope_type": "longrope", "long_factor": [1]}}, "rope_type='longrope' should be"),
+        ({"rope_scaling": YARN | {"finetuned": True}}, "'rope_scaling.finetuned' is not a setting"),
+        ({"rope_scaling": {"type": "linear", "factor": 2, "beta_fast": 3}}, "beta_fast=3.0 has no effect on linear"),
+        ({"rope_scaling": {"type": "llama3", "factor": 2}}, "needs low_freq_factor and high_freq_factor"),
+        ({"rope_scaling": YARN | {"factor": 0.5}}, "factor=0.5 should be greater than or equal to 1"),
+        ({"rope_scaling": YARN | {"type": "linear"}}, "has type='linear' but rope_type='yarn'"),
+        ({"rope_scaling": "yarn"}, "RoPE's settings are 'yarn', but must be keys with values"),
+        ({"rope_parameters": {"rope_theta": 10.0}}, "rope_theta=500000.0 disagrees with rope_parameters"),
+        ({"rope_scaling": YARN, "rope_parameters": {"rope_type": "default"}}, "rope_scaling=.* disagrees with"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_scaling": YARN, "original_max_position_embeddings": 8}, "original_max_position_embeddings=8 changes"),
+        (GEMMA3 | {"rope_parameters": {"sliding_attention": YARN}}, "sliding_attention=.* is not implemented"),
+        (GEMMA3 | {"rope_scaling": YARN | {"truncate": False}}, "read for Gemma 3 by transformers 4 but not by 5"),
+    ],
+)
+def test_a_rope_that_is_unknown_or_unclear_is_named(keys, message):
+    with pytest.raises(InputError, match=message):
+        architecture_of(LLAMA | keys, "config.json")

@@ -1,0 +1,239 @@
+"""From a Hugging Face folder through the trainer and back."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+import jaxcp
+from jaxcp._errors import InputError, RunError
+from jaxcp.data.batches import PackedRows, shuffled_batches
+from jaxcp.hf import export as writing
+from jaxcp.train.export import export
+from jaxcp.train.source import open_source
+from tests.hf.helpers import (
+    STRETCH,
+    TEXT,
+    VARIANTS,
+    YARN,
+    from_folder,
+    logits_of,
+    run_command,
+    run_python,
+    succeed,
+    tiny_model,
+    tiny_tokenizer,
+    train,
+)
+from tests.training.helpers import column, read_metrics
+
+
+def loss_in_transformers(model, documents, length, step):
+    """Of the batch that the trainer took at that step, from rows that each hold one document."""
+    batch = shuffled_batches(PackedRows(documents, length), 2, seed=0)[step - 1]
+    logits = torch.tensor(logits_of(model, batch.tokens)).flatten(0, 1)
+    return torch.nn.functional.cross_entropy(
+        logits, torch.tensor(batch.targets).flatten().long(), ignore_index=-1
+    ).item()
+
+
+def book_in(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    return [np.int32([*tokenizer(TEXT).input_ids, tokenizer.eos_token_id])]
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def exported(stretched):
+    folder, _ = stretched
+    assert "exported run at step 2" in succeed("export", "run", "step 2", "--step", "2", cwd=folder)
+    return folder / "step 2"
+
+
+def test_a_run_starts_from_the_sources_weights_and_tokenizer_with_the_new_rope(stretched):
+    folder, output = stretched
+    assert "strategy: halo for sliding_attention" in output
+    assert "tokens in the tokenizer of base" in output
+    config = transformers.AutoConfig.from_pretrained(folder / "base")
+    config.rope_parameters["full_attention"] |= YARN | {"original_max_position_embeddings": 32}
+    expected = loss_in_transformers(from_folder(folder / "base", config=config), book_in(folder / "base"), 64, step=1)
+    assert read_metrics(folder / "run")[0]["loss"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_in_transformers_an_export_has_the_trainers_next_loss(stretched, exported):
+    losses = column(read_metrics(stretched[0] / "run"), "loss")
+    assert loss_in_transformers(from_folder(exported), book_in(exported), 64, step=3) == pytest.approx(
+        losses[2], abs=1e-4
+    )
+    assert abs(losses[2] - losses[0]) > 0.1
+
+
+def test_an_export_has_all_of_its_source_and_the_new_length(exported):
+    config, tokenizer = (
+        json.loads((exported / "config.json").read_text()),
+        transformers.AutoTokenizer.from_pretrained(exported),
+    )
+    generation = transformers.GenerationConfig.from_pretrained(exported)
+    assert config["max_position_embeddings"] == tokenizer.model_max_length == generation.max_length == 64
+    assert (config["note"], generation.temperature) == ("a key of the source's own", 0.5)
+    assert tokenizer.apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False) == "user: hi"
+    assert len({path.stat().st_mode for path in exported.iterdir()}) == 1
+
+
+def test_shards_in_a_chosen_type(stretched, exported, tmp_path, monkeypatch):
+    monkeypatch.setattr(writing, "SHARD_BYTES", 300_000)
+    export(str(stretched[0] / "run"), str(tmp_path), step=2, dtype="bfloat16")
+    assert len([*tmp_path.glob("model-0000?-of-0000?.safetensors")]) > 2
+    expected = from_folder(exported).to(torch.bfloat16).state_dict()
+    torch.testing.assert_close(from_folder(tmp_path).state_dict(), expected, rtol=0, atol=0)
+
+
+def test_an_export_overwrites_only_an_export_and_only_when_asked(stretched, exported, tmp_path):
+    run, folder = str(stretched[0] / "run"), shutil.copytree(exported, tmp_path / "out")
+    (folder / "notes.md").write_text("mine")
+    before = contents(folder)
+    with pytest.raises(InputError, match="is not empty; choose a new folder, or pass --overwrite"):
+        export(run, str(folder))
+    with pytest.raises(InputError, match=r"holds notes\.md, which is no part of an export"):
+        export(run, str(folder), overwrite=True)
+    with pytest.raises(InputError, match="is a part of the run"):
+        export(run, f"{run}/model", overwrite=True)
+    assert contents(folder) == before
+    (folder / "notes.md").unlink()
+    assert export(run, str(folder), overwrite=True).endswith("at step 4")
+    assert contents(folder).keys() == contents(exported).keys()
+    assert contents(folder) != contents(exported)
+
+
+def test_a_failed_export_leaves_what_was_there(stretched, exported, tmp_path, monkeypatch):
+    def fill_the_disk(tensors, path, metadata):
+        path.write_bytes(b"half")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(safetensors.numpy, "save_file", fill_the_disk)
+    shutil.copytree(exported, tmp_path / "old")
+    for name in ("old", "new"):
+        with pytest.raises(RunError, match="No space left on device"):
+            export(str(stretched[0] / "run"), str(tmp_path / name), overwrite=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["old"]
+    assert contents(tmp_path / "old") == contents(exported)
+
+
+@pytest.mark.parametrize(
+    ("run", "step", "message"),
+    [("run", 3, r"has no checkpoint of step 3; use one of \[2, 4\]"), ("base", None, "base' is not a run")],
+)
+def test_what_cannot_be_exported_is_named(stretched, tmp_path, run, step, message):
+    with pytest.raises(InputError, match=message):
+        export(str(stretched[0] / run), str(tmp_path / "out"), step)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_weight_too_large_for_its_type_is_refused():
+    with pytest.raises(InputError, match=r"w reaches 7e\+04, which float16 cannot hold"):
+        list(writing._converted([("w", np.float32([1, -70_000]))], "float16"))
+
+
+@pytest.mark.slow
+def test_a_resume_needs_no_source_and_refuses_another(stretched, tmp_path):
+    shutil.copytree(stretched[0], tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("base", "4"))
+    assert "resuming from step 2\n" in train(tmp_path)
+    assert column(read_metrics(tmp_path / "run"), "loss") == column(read_metrics(stretched[0] / "run"), "loss")
+    refused = run_command(*STRETCH, "model.source=other", "model.rope_scaling.factor=4", cwd=tmp_path).stderr
+    assert (
+        "holds another run: model.source='other' (was 'base'), model.rope_scaling={'rope_type': 'yarn', 'factor': 4"
+        in refused
+    )
+
+
+@pytest.mark.slow
+def test_a_new_stage_starts_from_a_runs_weights(stretched, tmp_path):
+    folder, _ = stretched
+    train(
+        folder,
+        "model={source: run, rope_scaling: null}",
+        f"output_dir={tmp_path}/next",
+        "parallel={data: 1, context: 3}",
+    )
+    export(str(folder / "run"), str(tmp_path / "first"))
+    expected = loss_in_transformers(from_folder(tmp_path / "first"), book_in(tmp_path / "first"), 64, step=1)
+    assert read_metrics(tmp_path / "next")[0]["loss"] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_round_trip_through_a_run_that_learns_nothing_is_bit_exact(tmp_path):
+    (tmp_path / "book.txt").write_text(TEXT)
+    tiny_model("gemma2").to(torch.bfloat16).save_pretrained(tmp_path / "base")
+    assert "in bytes, since base has no tokenizer" in train(
+        tmp_path, "model.rope_scaling=null", "optimizer.learning_rate=0"
+    )
+    export(str(tmp_path / "run"), str(tmp_path / "out"), dtype="bfloat16")
+    tensors = (safetensors.torch.load_file(tmp_path / name / "model.safetensors") for name in ("base", "out"))
+    torch.testing.assert_close(*tensors, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "gemma"])
+def test_a_model_trained_from_scratch_exports_with_a_tokenizer_of_bytes(tmp_path, family):
+    (tmp_path / "book.txt").write_text(TEXT)
+    short = "output_dir=run", "data={files: book.txt, seq_len: 300}", "train.steps=3", "checkpoint.every=2"
+    succeed("train", "--config", f"configs/{family}_cp2.yaml", *short, cwd=tmp_path)
+    export(str(tmp_path / "run"), str(tmp_path / "out"), step=2)
+    tokenizer, text = transformers.AutoTokenizer.from_pretrained(tmp_path / "out"), " Ça va? <0x41>\n日本語 . "
+    assert tokenizer(text).input_ids == list(text.encode())
+    assert tokenizer.decode(tokenizer(text).input_ids) == text
+    expected = loss_in_transformers(from_folder(tmp_path / "out"), [TEXT.encode()], 300, step=3)
+    assert read_metrics(tmp_path / "run")[2]["loss"] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_tokenizer_with_more_ids_than_the_model_is_refused(stretched, tmp_path):
+    overrides = "model.source=models/llama_tiny.yaml", "data.tokenizer=base", f"output_dir={tmp_path}/run"
+    result = run_command(*STRETCH, *overrides, cwd=stretched[0])
+    assert (result.returncode, "but the model has vocab_size=256" in result.stderr) == (2, True), result.stderr
+    assert not any(tmp_path.iterdir())
+
+
+IN_VERSION_4 = """
+import json, pathlib, sys, numpy, torch, transformers
+assert transformers.__version__.startswith("4.")
+for folder in pathlib.Path(sys.argv[1]).iterdir():
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    ids = transformers.AutoTokenizer.from_pretrained(folder)(sys.argv[2], return_tensors="pt").input_ids
+    numpy.savez(folder / "seen", ids=ids, logits=model(ids).logits.detach())
+"""
+
+
+@pytest.mark.slow
+def test_exports_mean_the_same_in_transformers_4(tmp_path):
+    """Installs that version into a folder of its own."""
+    packages, text = tmp_path / "packages", TEXT[:150]
+    wanted = "transformers>=4.57,<5", "huggingface_hub<1", "tokenizers>=0.22,<0.23"
+    for arguments in (("--no-deps", *wanted), ("requests",)):
+        subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--target", packages, *arguments], check=True)
+
+    for variant in VARIANTS:
+        (model := tiny_model(variant)).save_pretrained(tmp_path / variant)
+        tiny_tokenizer().save_pretrained(tmp_path / variant)
+        source, folder = open_source(str(tmp_path / variant)), tmp_path / "exports" / variant
+        folder.mkdir(parents=True)
+        source.description.write(folder, source.tokenizer())
+        writing.write_weights(folder, source.architecture, jaxcp.hf.from_torch(model).weights(), "float32")
+
+    result = run_python(IN_VERSION_4, tmp_path / "exports", text, env=os.environ | {"PYTHONPATH": str(packages)})
+    assert result.returncode == 0, result.stderr
+    for variant in VARIANTS:
+        seen = np.load(tmp_path / "exports" / variant / "seen.npz")
+        assert seen["ids"][0].tolist() == tiny_tokenizer()(text).input_ids
+        for model in (tiny_model(variant), from_folder(tmp_path / "exports" / variant)):
+            np.testing.assert_allclose(seen["logits"], logits_of(model, seen["ids"]), atol=1e-5, err_msg=variant)
