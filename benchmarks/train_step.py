@@ -19,6 +19,7 @@ from jaxcp.train.source import open_source
 from jaxcp.train.step import Trainer
 
 MODEL, RATE = "HuggingFaceTB/SmolLM2-135M", 1e-5
+_TURNS = "after a step of the other side", "after a step of its own"
 
 
 def in_jaxcp(batch: Batch, losses: list[float]) -> Callable[[], None]:
@@ -66,17 +67,20 @@ def random_batch(length: int) -> Batch:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=2048)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     batch, ours, theirs = random_batch(arguments.tokens), [], []
-    seconds = race({"jaxcp": in_jaxcp(batch, ours), "transformers": in_transformers(batch, theirs)}, arguments.rounds)
+    steps = {"jaxcp": in_jaxcp(batch, ours), "transformers": in_transformers(batch, theirs)}
+    # A step that follows the other side's must first win back its memory, so each side takes two in a turn.
+    turns = {f"{name}, {turn}": step for name, step in steps.items() for turn in _TURNS}
+    seconds = race(turns, arguments.rounds)
     # A time means nothing if the two do not train alike.
     np.testing.assert_allclose(ours, theirs, rtol=1e-3)
     print(f"JAX {jax.__version__}, PyTorch {torch.__version__}, transformers {transformers.__version__}")
-    print(f"{arguments.tokens} tokens: " + ", ".join(f"{name} {time:.2f} s" for name, time in seconds.items()))
-    print(
-        f"{seconds['transformers'] / seconds['jaxcp']:.2f} x the speed of transformers; last losses {ours[-1]:.4f} and {theirs[-1]:.4f}"
-    )
+    print(f"{arguments.tokens} tokens; last losses {ours[-1]:.4f} and {theirs[-1]:.4f}")
+    for turn in _TURNS:
+        own, other = (seconds[f"{name}, {turn}"] for name in steps)
+        print(f"{turn}: jaxcp {own:.1f} s, transformers {other:.1f} s, so {other / own:.2f} x its speed")
 
 
 if __name__ == "__main__":

@@ -21,7 +21,8 @@ if importlib.util.find_spec("jaxtyping") and importlib.util.find_spec("beartype"
     # `api` is left out: it answers wrong shapes with its own messages.
     CHECKED = ["jaxcp.mask", "jaxcp.tiles", "jaxcp.layout.zigzag", "jaxcp.kernels.xla", "jaxcp.models.layers"]
     jaxtyping.install_import_hook(
-        [*CHECKED, "jaxcp.models.rope", "jaxcp.models.decoder", "jaxcp.models.loss"], "beartype.beartype"
+        [*CHECKED, "jaxcp.models.linear", "jaxcp.models.rope", "jaxcp.models.decoder", "jaxcp.models.loss"],
+        "beartype.beartype",
     )
 
 

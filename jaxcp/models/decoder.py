@@ -28,10 +28,10 @@ class Decoder(nnx.Module):
 
     def __init__(self, architecture: Architecture, dtype: DTypeLike, key: Array, mesh: Mesh | None = None) -> None:
         own_key, layers_key = jax.random.split(key)
-        parts = Parts(architecture, dtype, own_key)
+        parts = Parts(architecture, own_key)
         self.architecture, self.dtype, self.mesh = architecture, jnp.dtype(dtype), mesh
         self.embed_tokens = parts.embedding()
-        self.layers = LayerStack(architecture.kinds, partial(make_layer, architecture, dtype), layers_key)
+        self.layers = LayerStack(architecture.kinds, partial(make_layer, architecture), layers_key)
         self.norm = parts.norm()
         self.lm_head = None if architecture.tie_word_embeddings else parts.embedding()
 

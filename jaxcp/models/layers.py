@@ -1,18 +1,23 @@
 """The layers that model families share, under transformers' names."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
-from jax.typing import DTypeLike
 
 from jaxcp._shapes import Float
 from jaxcp.models.architecture import ACTIVATIONS, Architecture, LayerKind
+from jaxcp.models.linear import Linear
 from jaxcp.models.rope import Turns
 
 Hidden = Float[Array, "batch seq width"]
+
+# As a fused kernel does, such a function keeps only its inputs for the backward pass.
+_fused = partial(jax.checkpoint, prevent_cse=False)
 
 
 class Context(NamedTuple):
@@ -30,21 +35,23 @@ class RmsNorm(nnx.Module):
         self.scale = nnx.Param(jnp.full(width, 1 - offset, jnp.float32))
 
     def __call__(self, x: Array) -> Array:
-        wide = x.astype(jnp.float32)
-        normal = wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)
-        return (normal * (self.offset + self.scale[...])).astype(x.dtype)
+        @_fused
+        def normalise(x: Array, scale: Array) -> Array:
+            wide = x.astype(jnp.float32)
+            return (wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon) * scale).astype(x.dtype)
+
+        return normalise(x, self.offset + self.scale[...])
 
 
 class Parts:
-    """Makes layers with float32 weights that compute in `dtype`."""
+    """Makes a family's layers, with fresh weights in float32."""
 
-    def __init__(self, architecture: Architecture, dtype: DTypeLike, key: Array) -> None:
-        self.architecture, self.traits, self.dtype = architecture, architecture.traits, dtype
+    def __init__(self, architecture: Architecture, key: Array) -> None:
+        self.architecture, self.traits = architecture, architecture.traits
         self.rngs, self.normal = nnx.Rngs(params=key), nnx.initializers.normal(architecture.initializer_range)
 
-    def linear(self, name: str, inputs: int, outputs: int) -> nnx.Linear:
-        has_bias = name in self.traits.biased
-        return nnx.Linear(inputs, outputs, use_bias=has_bias, dtype=self.dtype, kernel_init=self.normal, rngs=self.rngs)
+    def linear(self, name: str, inputs: int, outputs: int) -> Linear:
+        return Linear(self.normal(self.rngs.params(), (inputs, outputs), jnp.float32), name in self.traits.biased)
 
     def norm(self, width: int | None = None) -> RmsNorm:
         return RmsNorm(width or self.architecture.hidden_size, self.architecture.rms_norm_eps, self.traits.norm_offset)
@@ -82,7 +89,8 @@ class GatedMlp(nnx.Module):
         self.down_proj = parts.linear("down_proj", architecture.intermediate_size, architecture.hidden_size)
 
     def __call__(self, x: Hidden) -> Hidden:
-        return self.down_proj(ACTIVATIONS[self.activation](self.gate_proj(x)) * self.up_proj(x))
+        gated = _fused(lambda gate, up: ACTIVATIONS[self.activation](gate) * up)
+        return self.down_proj(gated(self.gate_proj(x), self.up_proj(x)))
 
 
 class PreNormLayer(nnx.Module):
@@ -108,6 +116,6 @@ class SandwichLayer(nnx.Module):
         return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
 
 
-def make_layer(architecture: Architecture, dtype: DTypeLike, kind: LayerKind, key: Array) -> nnx.Module:
+def make_layer(architecture: Architecture, kind: LayerKind, key: Array) -> nnx.Module:
     layer = SandwichLayer if architecture.traits.has_output_norms else PreNormLayer
-    return layer(architecture, kind, Parts(architecture, dtype, key))
+    return layer(architecture, kind, Parts(architecture, key))

@@ -73,8 +73,20 @@ def _chunks(hidden: Array, targets: Array) -> tuple[Array, Array]:
 
 
 def _cross_entropy(logits: Array, targets: Array) -> Array:
+    return jnp.where(targets < 0, 0, jax.nn.logsumexp(logits, axis=-1) - _of_targets(logits, targets))
+
+
+@jax.custom_jvp
+def _of_targets(logits: Array, targets: Array) -> Array:
+    return jnp.take_along_axis(logits, targets[:, None], axis=-1, mode="clip")[:, 0]
+
+
+@_of_targets.defjvp
+def _of_targets_by_mask(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """A mask fuses into the softmax's gradient, where a gather's would be a scatter into zeros of the logits' size."""
+    logits, targets = primals
     is_target = targets[:, None] == jnp.arange(logits.shape[-1])
-    return jnp.where(targets < 0, 0, jax.nn.logsumexp(logits, axis=-1) - jnp.sum(logits, axis=-1, where=is_target))
+    return _of_targets(logits, targets), jnp.sum(tangents[0], axis=-1, where=is_target)
 
 
 def _chunk_total(head: Head, hidden: Array, targets: Array) -> Array:

@@ -28,7 +28,7 @@ def test_the_pattern_leaves_the_fewest_layers_to_compile(kinds, pattern):
 def test_prefix_pattern_and_remainder_run_as_a_plain_list_of_layers_would():
     kinds = [{"s": "sliding_attention", "f": "full_attention"}[letter] for letter in "ffsfsfss"]
     architecture = Gemma2(**SIZES | {"num_hidden_layers": 8, "layer_types": kinds, "sliding_window": 3, "head_dim": 8})
-    new_layer, key = partial(make_layer, architecture, "float32"), jax.random.key(0)
+    new_layer, key = partial(make_layer, architecture), jax.random.key(0)
     stack = LayerStack(kinds, new_layer, key)
     assert [len(stack.prefix), len(stack.pattern), len(stack.remainder)] == [1, 2, 1]
 

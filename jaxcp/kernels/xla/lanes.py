@@ -61,7 +61,8 @@ class XlaKernel:
     def _cut(self, queries: Queries, keys: Keys) -> "_Cut":
         (batch, query_length, heads, _), (_, key_length, key_heads, _) = queries.q.shape, keys.k.shape
         group = heads // key_heads
-        query_tile = _even_tile(query_length, ceil_div(self.max_tile, min(group, 4)))
+        # Only ever halved, since the matrix products are a quarter slower on tiles such as 171.
+        query_tile = _even_tile(query_length, ceil_div(self.max_tile, 4 if group >= 4 else min(group, 2)))
         key_tile = _even_tile(key_length, self.max_tile)
         fitting = max(1, self.scores_per_step // (group * query_tile * key_tile))
         lane_heads = max(count for count in range(1, min(fitting, key_heads) + 1) if key_heads % count == 0)
