@@ -62,8 +62,9 @@ def absent_mesh(card: str, count: int = 1) -> Mesh:
 
 
 def compile_for(mesh: Mesh, function: Callable, *shapes: Any, **options: Any) -> jax.stages.Compiled:
+    jitted = function if isinstance(function, jax.stages.Wrapped) else jax.jit(function)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # Pallas learns the card from this
-        return jax.jit(function).lower(*shapes).compile({"xla_backend_optimization_level": 3} | options)
+        return jitted.lower(*shapes).compile({"xla_backend_optimization_level": 3} | options)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from flax import nnx
 
 import jaxcp
 from tests.cases import cpu_mesh
+from tests.hf.helpers import logits_of, random_tokens, tiny_model
 
 
 def examples(page):
@@ -38,3 +39,12 @@ def test_the_attention_pages_examples_agree_with_each_other():
     np.testing.assert_allclose(ordered["out"], plain["out"], atol=1e-5)
     np.testing.assert_allclose(varlen["out"], plain["out"][0], atol=1e-5)
     assert flax["layer"](np.ones((1, 50, 32), np.float32)).shape == (1, 50, 32)
+
+
+def test_the_long_context_pages_example_goes_there_and_back(tmp_path):
+    (original := tiny_model()).save_pretrained(tmp_path)
+    names = {"jaxcp": jaxcp, "source": tmp_path, "mesh": cpu_mesh(2), "tokens": random_tokens(1, 20)}
+    (example,) = examples("docs/long-context.md")
+    exec(example, names)
+    np.testing.assert_allclose(names["logits"], logits_of(original, names["tokens"]), atol=1e-4)
+    np.testing.assert_array_equal(names["back"](names["tokens"]), names["logits"])

@@ -1,12 +1,10 @@
 import re
 
-import jax
-import numpy as np
 import pytest
 
-from benchmarks.cards import absent_devices, compile_for
+from benchmarks.cards import absent_devices
+from benchmarks.full_size import compile_step
 from benchmarks.schedule import exchanges
-from jaxcp.data.batches import Batch
 from jaxcp.models.families import read_architecture
 from jaxcp.models.llama import Llama
 from tests.training.helpers import SIZES, make_trainer
@@ -25,11 +23,7 @@ WIDE = Llama(**SIZES | {"hidden_size": 1024, "num_attention_heads": 8, "intermed
 def test_the_train_step_compiles_for_four_h100s(architecture, length, dtype):
     overrides = f"data.seq_len={length}", f"train.dtype={dtype}"
     trainer, mesh = make_trainer(*overrides, architecture=architecture, devices=absent_devices("h100", 4))
-    batch = trainer.layout.reorder(Batch(*np.zeros((4, 2, length), np.int32)))
-    batch = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=trainer.layout.batch_sharding), batch
-    )
-    program = compile_for(mesh, trainer.step, trainer.abstract_state, batch).as_text()
+    program = compile_step(trainer, mesh, 2, length).as_text()
 
     assert all(f"jaxcp_{name}" in program for name in ("forward", "query_gradient", "key_gradients"))
     gathered = re.findall(r"= (.*) all-gather", program)  # weights may be, but no row of tokens

@@ -1,3 +1,4 @@
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -12,6 +13,11 @@ from tests.training.helpers import SIZES
 
 SHIPPED = "configs/llama_cp4.yaml"
 LEAST = "output_dir: run\nmodel:\n  source: m.yaml\ntrain:\n  steps: 5\n"
+
+
+@pytest.mark.parametrize("path", sorted(Path(__file__).parents[2].glob("configs/*.yaml")), ids=lambda path: path.stem)
+def test_a_shipped_config_is_valid_and_has_a_folder_of_its_own(path):
+    assert load_config(str(path)).output_dir == f"runs/{path.stem}"
 
 
 def test_values_take_the_type_of_their_key():
