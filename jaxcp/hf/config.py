@@ -81,4 +81,7 @@ def config_of(architecture: Architecture, original: Config, dtype: str) -> Confi
     """The original's keys under the architecture's, in version 4's spelling, which version 5 reads too."""
     kept = {key: value for key, value in text_config(original).items() if key not in _OUTDATED_BY_EXPORT}
     stated = {"architectures": [architecture.class_in_transformers], "dtype": dtype, "torch_dtype": dtype}
-    return kept | architecture.as_json() | stated
+    # Where a source leaves an id out, transformers has a default, which a null would undo.
+    unstated = {"bos_token_id", "eos_token_id"} - kept.keys() if original else ()
+    own = {key: value for key, value in architecture.as_json().items() if value is not None or key not in unstated}
+    return kept | own | stated

@@ -19,6 +19,7 @@ from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Weights
 
 SHARD_BYTES = 5 * 10**9
+_MARK = {"exported_by": "jaxcp"}
 
 
 class Description(NamedTuple):
@@ -40,7 +41,9 @@ class Description(NamedTuple):
         if architecture.eos_token_id is None:
             architecture = architecture.model_copy(update={"eos_token_id": tokenizer.end_of_text})
         config, length = config_of(architecture, self.config, dtype), architecture.max_position_embeddings
-        ids = {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if config[key] is not None}
+        ids = {
+            key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if config.get(key) is not None
+        }
         generation = dict(self.generation or ids)
         if "max_length" in generation and generation["max_length"] == self.config.get("max_position_embeddings"):
             generation["max_length"] = length
@@ -54,7 +57,7 @@ def write_weights(folder: Path, architecture: Architecture, weights: Weights, dt
     total_size = 0
     for shard in _shards(_converted(named_arrays(architecture, weights), dtype)):
         path = folder / f"{len(shards)}.safetensors"  # the final name needs the count of shards
-        safetensors.numpy.save_file(shard, path, metadata={"format": "pt"})
+        safetensors.numpy.save_file(shard, path, metadata={"format": "pt"} | _MARK)
         path.chmod(folder.stat().st_mode & 0o666)  # the library makes it private
         shards[path] = list(shard)
         total_size += sum(array.nbytes for array in shard.values())
@@ -67,6 +70,15 @@ def write_weights(folder: Path, architecture: Architecture, weights: Weights, dt
     if len(shards) > 1:
         index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
         write_json(folder / f"{SAFETENSORS}.index.json", index)
+
+
+def was_exported(path: Path) -> bool:
+    """Whether `write_weights` wrote this file."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return (file.metadata() or {}).items() >= _MARK.items()
+    except safetensors.SafetensorError:
+        return False
 
 
 def _converted(arrays: Iterable[tuple[str, np.ndarray]], dtype: str) -> Iterator[tuple[str, np.ndarray]]:

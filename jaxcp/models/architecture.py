@@ -45,6 +45,7 @@ class Architecture(Section):
     """A family is a subclass, with the keys that transformers reads for it."""
 
     class_in_transformers: ClassVar[str]
+    heads_must_divide_width: ClassVar = False  # transformers insists for some families, whatever `head_dim` is
 
     model_type: str
     vocab_size: PositiveInt
@@ -116,10 +117,9 @@ class Architecture(Section):
                 f"num_key_value_heads={self.key_heads} does not divide num_attention_heads={heads}; "
                 f"use one of {divisors}."
             )
-        if self.head_dim is None and self.hidden_size % heads:
-            raise ValueError(
-                f"num_attention_heads={heads} does not divide hidden_size={self.hidden_size}; set head_dim."
-            )
+        if self.hidden_size % heads and (self.head_dim is None or self.heads_must_divide_width):
+            remedy = "change one of them" if self.heads_must_divide_width else "set head_dim"
+            raise ValueError(f"num_attention_heads={heads} does not divide hidden_size={self.hidden_size}; {remedy}.")
         if self.dim % 2:
             raise ValueError(f"head_dim={self.dim} is odd, but RoPE turns pairs; set head_dim={self.dim + 1}.")
         if len(self.kinds) != self.num_hidden_layers:

@@ -1,6 +1,7 @@
 """From a description's keys, as transformers 4 or 5 spells them, to its family's `Architecture`."""
 
 import reprlib
+import warnings
 from typing import Any
 
 from jaxcp._errors import InputError
@@ -14,6 +15,7 @@ FAMILIES: dict[str, type[Architecture]] = {
     family.model_fields["model_type"].default: family
     for family in (Llama, Mistral, Qwen2, Qwen3, Gemma, Gemma2, Gemma3)
 }
+_KINDS = {"full_attention", "sliding_attention"}
 
 
 def family_of(model_type: Any, origin: str) -> type[Architecture]:
@@ -36,6 +38,8 @@ def read_architecture(source: str) -> Architecture:
 def _with_flat_rope(values: dict[str, Any], family: type[Architecture], origin: str) -> dict[str, Any]:
     """Version 5's `rope_parameters` becomes version 4's `rope_theta`, `rope_scaling` and `rope_local_base_freq`."""
     values = dict(values)
+    if has_two_ropes := "rope_local_base_freq" in family.model_fields:
+        _refuse_disputed_spellings(values, origin)
     parameters = values.pop("rope_parameters", None)
     if not values.get("rope_scaling"):
         values.pop("rope_scaling", None)
@@ -45,8 +49,7 @@ def _with_flat_rope(values: dict[str, Any], family: type[Architecture], origin: 
         return values
 
     spelled = {}
-    has_two_ropes = "rope_local_base_freq" in family.model_fields
-    if has_two_ropes and isinstance(parameters, dict) and parameters.keys() & {"full_attention", "sliding_attention"}:
+    if has_two_ropes and isinstance(parameters, dict) and parameters.keys() & _KINDS:
         spelled["rope_local_base_freq"], local_scaling = _split(parameters.get("sliding_attention"), origin)
         if local_scaling:
             raise InputError(
@@ -66,6 +69,17 @@ def _with_flat_rope(values: dict[str, Any], family: type[Architecture], origin: 
     return values | {key: value for key, value in spelled.items() if value is not None}
 
 
+def _refuse_disputed_spellings(values: dict[str, Any], origin: str) -> None:
+    """For Gemma 3, transformers 5 passes over these in silence."""
+    scaling, parameters = values.get("rope_scaling"), values.get("rope_parameters")
+    if isinstance(scaling, dict) and "type" in scaling and "rope_type" not in scaling:
+        raise InputError(
+            f"{origin}: transformers 4 reads Gemma 3's rope_scaling.type, and 5 does not; write rope_type."
+        )
+    if parameters and isinstance(parameters, dict) and not parameters.keys() & _KINDS:
+        raise InputError(f"{origin}: Gemma 3's rope_parameters go by layer type; put them under full_attention.")
+
+
 def _split(parameters: Any, origin: str) -> tuple[Any, dict[str, Any] | None]:
     """The theta, and the scaling if there is one."""
     if not isinstance(parameters or {}, dict):
@@ -74,6 +88,10 @@ def _split(parameters: Any, origin: str) -> tuple[Any, dict[str, Any] | None]:
     theta = scaling.pop("rope_theta", None)
     if scaling.get("partial_rotary_factor") == 1:
         del scaling["partial_rotary_factor"]
+    if scaling.get("truncate", True) is None:  # as transformers reads it
+        scaling["truncate"] = False
+    for key in scaling.keys() & {"attn_factor", "finetuned"}:  # of other libraries' YaRN
+        warnings.warn(f"{origin}: RoPE's {key}={scaling.pop(key)} is left out, as in transformers.", stacklevel=2)
     if "type" in scaling and scaling.setdefault("rope_type", scaling["type"]) == scaling["type"]:
         del scaling["type"]
     return theta, None if scaling in ({}, {"rope_type": "default"}) else scaling

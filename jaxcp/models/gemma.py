@@ -40,6 +40,8 @@ class Gemma(_Gemmas):
 class _Alternating(_Gemmas):
     """Windows in all but every few layers, and norms on both sides of attention and the MLP."""
 
+    heads_must_divide_width: ClassVar = True
+
     num_key_value_heads: PositiveInt | None = 4
     hidden_activation: Activation = "gelu_pytorch_tanh"
     query_pre_attn_scalar: PositiveInt = 256

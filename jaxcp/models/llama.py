@@ -9,6 +9,7 @@ from jaxcp.models.architecture import ATTENTION, MLP, QKV, Activation, Architect
 
 class Llama(Architecture):
     class_in_transformers: ClassVar = "LlamaForCausalLM"
+    heads_must_divide_width: ClassVar = True
 
     model_type: str = "llama"
     hidden_act: Activation = "silu"

@@ -50,5 +50,8 @@ def rescaled(architecture: Architecture, config: ModelConfig) -> Architecture:
 
 
 def lengthened(architecture: Architecture, length: int) -> Architecture:
-    longest = max(length, architecture.max_position_embeddings)
+    longest, scaling = max(length, architecture.max_position_embeddings), architecture.scaling
+    if scaling and scaling.rope_type == "yarn":
+        # transformers 4.53 takes YaRN's factor from the two lengths, whatever the config says it is.
+        longest = round((scaling.original_max_position_embeddings or longest) * (scaling.factor or 1))
     return validate(type(architecture), architecture.as_json() | {"max_position_embeddings": longest})

@@ -1,6 +1,6 @@
 """A run as a Hugging Face folder."""
 
-from fnmatch import fnmatch
+import warnings
 from pathlib import Path
 
 import jax
@@ -8,23 +8,23 @@ import numpy as np
 from safetensors import SafetensorError
 
 from jaxcp._errors import InputError, RunError
-from jaxcp._files import user_path, whole_or_nothing
-from jaxcp.hf.export import write_weights
+from jaxcp._files import read_json, user_path, whole_or_nothing
+from jaxcp.hf.export import was_exported, write_weights
 from jaxcp.hf.repository import TOKENIZER_FILES
 from jaxcp.models.decoder import Decoder
 from jaxcp.train.folder import MODEL
 from jaxcp.train.source import open_run
 
-_EXPORTED = ("config.json", "generation_config.json", "model*.safetensors", "model*.index.json", *TOKENIZER_FILES)
+_BESIDE_WEIGHTS = ("config.json", "generation_config.json", "model.safetensors.index.json", *TOKENIZER_FILES)
 
 
 def export(run: str, destination: str, step: int | None = None, dtype: str = "float32", overwrite: bool = False) -> str:
     """Returns what was exported."""
     source, folder = open_run(run, step), user_path(destination)
     try:
-        _check_destination(folder, overwrite)
         if user_path(run).resolve() / MODEL == folder.resolve():
             raise InputError(f"{destination!r} is a part of the run; export to another folder.")
+        _check_destination(folder, overwrite)
         with whole_or_nothing(folder) as partial:
             source.description.write(partial, source.tokenizer(), dtype)
             # NumPy arrays as the shapes make Orbax read to the host, whatever mesh the run had.
@@ -36,6 +36,7 @@ def export(run: str, destination: str, step: int | None = None, dtype: str = "fl
         raise RunError(
             f"writing {destination!r} failed ({error}), so it is as it was. Make room or get access."
         ) from None
+    _warn_of_a_replaced_tokenizer(folder, source.architecture.model_type)
     return source.name
 
 
@@ -50,9 +51,21 @@ def _check_destination(folder: Path, overwrite: bool) -> None:
         raise InputError(
             f"{str(folder)!r} is not empty; choose a new folder, or pass --overwrite to replace an export."
         )
-    for name in (path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir()):
-        if not any(fnmatch(name, pattern) for pattern in _EXPORTED):
-            raise InputError(
-                f"{str(folder)!r} holds {name}, which is no part of an export and would be lost; move it away, or "
-                "choose a new folder."
-            )
+    files = {path for path in folder.rglob("*") if not path.is_dir()}
+    weights = {path for path in folder.glob("*.safetensors") if was_exported(path)}
+    ours = weights and weights | {path for pattern in _BESIDE_WEIGHTS for path in folder.glob(pattern)}
+    if foreign := sorted(files - ours):
+        raise InputError(
+            f"{str(folder)!r} holds {foreign[0].relative_to(folder)}, which is no part of an export and would be "
+            "lost; move it away, or choose a new folder."
+        )
+
+
+def _warn_of_a_replaced_tokenizer(folder: Path, model_type: str) -> None:
+    kind = str(read_json(folder / "tokenizer_config.json").get("tokenizer_class"))
+    if model_type == "qwen2" and not kind.startswith("Qwen2"):
+        warnings.warn(
+            "transformers 5's AutoTokenizer takes any qwen2 model's tokenizer for Qwen's own, and this one is not; "
+            "load it with PreTrainedTokenizerFast.from_pretrained.",
+            stacklevel=2,
+        )

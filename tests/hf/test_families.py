@@ -151,6 +151,6 @@ def test_the_shipped_models_have_their_published_sizes():
     sizes = {
         path.stem: sum(x.size for x in jax.tree.leaves(Decoder.blank(read_architecture(str(path)))))
         for path in folder.glob("*.yaml")
-        if "tiny" not in path.stem
+        if not path.stem.endswith(("_tiny", "_small"))
     }
     assert sizes == PUBLISHED_SIZES

@@ -9,7 +9,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from jaxcp._errors import InputError
 from jaxcp._schema import validate
-from jaxcp.hf.config import architecture_of
+from jaxcp.hf.config import architecture_of, config_of
 from jaxcp.models.families import read_architecture
 from jaxcp.models.stretch import ModelConfig, lengthened, rescaled
 from tests.hf.helpers import LLAMA3, SIZES, YARN
@@ -93,7 +93,7 @@ def test_naming_the_scaling_that_a_model_has_changes_nothing():
     [
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type='dynamic' should be 'default', 'linear'"),
         ({"rope_parameters": {"rope_type": "longrope", "long_factor": [1]}}, "rope_type='longrope' should be"),
-        ({"rope_scaling": YARN | {"finetuned": True}}, "'rope_scaling.finetuned' is not a setting"),
+        ({"rope_scaling": YARN | {"alpha": True}}, "'rope_scaling.alpha' is not a setting"),
         ({"rope_scaling": {"type": "linear", "factor": 2, "beta_fast": 3}}, "beta_fast=3.0 has no effect on linear"),
         ({"rope_scaling": {"type": "llama3", "factor": 2}}, "needs low_freq_factor and high_freq_factor"),
         ({"rope_scaling": YARN | {"factor": 0.5}}, "factor=0.5 should be greater than or equal to 1"),
@@ -104,9 +104,29 @@ def test_naming_the_scaling_that_a_model_has_changes_nothing():
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_scaling": YARN, "original_max_position_embeddings": 8}, "original_max_position_embeddings=8 changes"),
         (GEMMA3 | {"rope_parameters": {"sliding_attention": YARN}}, "sliding_attention=.* is not implemented"),
+        (GEMMA3 | {"rope_scaling": {"type": "linear", "factor": 8}}, "and 5 does not; write rope_type"),
+        (GEMMA3 | {"rope_parameters": YARN}, "put them under full_attention"),
         (GEMMA3 | {"rope_scaling": YARN | {"truncate": False}}, "read for Gemma 3 by transformers 4 but not by 5"),
     ],
 )
 def test_a_rope_that_is_unknown_or_unclear_is_named(keys, message):
     with pytest.raises(InputError, match=message):
         architecture_of(LLAMA | keys, "config.json")
+
+
+def test_keys_of_other_libraries_and_a_null_are_read_as_transformers_reads_them():
+    given = SIZES | {"model_type": "llama", "rope_scaling": YARN | {"attn_factor": 0.8, "truncate": None}}
+    with pytest.warns(UserWarning, match="attn_factor=0.8 is left out"):
+        assert architecture_of(given, "").scaling.as_json() == YARN | {"truncate": False}
+
+
+@pytest.mark.parametrize("length", [8, 1000])
+def test_yarns_maximum_length_always_gives_its_factor(length):
+    source = architecture_of(SIZES | {"model_type": "llama", "rope_scaling": YARN | {"factor": 2.5}}, "")
+    assert lengthened(source, length).max_position_embeddings == 40
+
+
+def test_an_id_that_the_source_leaves_to_transformers_stays_so():
+    source = SIZES | {"model_type": "llama"}
+    assert "bos_token_id" not in config_of(architecture_of(source, ""), source, "float32")
+    assert config_of(architecture_of(source, ""), {}, "float32")["bos_token_id"] is None
