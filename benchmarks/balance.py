@@ -5,9 +5,8 @@ python -m benchmarks.balance
 
 import numpy as np
 
+from benchmarks.data import standard_library
 from jaxcp import TokenOrder
-from jaxcp.data.batches import PackedRows, shuffled_batches
-from jaxcp.data.documents import read_corpus
 from jaxcp.mask import Labels, Mask
 from jaxcp.tiles import tile_map
 
@@ -15,7 +14,7 @@ LENGTH, DEVICES, ROWS = 65_536, 8, 64
 
 
 def standard_library_rows(length: int, rows: int) -> np.ndarray:
-    return shuffled_batches(PackedRows(read_corpus(None).documents, length), rows, seed=0)[0].segment_ids
+    return standard_library(seq_len=length, batch_size=rows).batches(seed=0).read(1).segment_ids
 
 
 def imbalance(order: TokenOrder, ids: np.ndarray, tile: int = 128) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

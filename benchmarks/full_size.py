@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from benchmarks.cards import absent_devices, compile_for
-from jaxcp.data.batches import Batch
+from jaxcp.data.rows import Batch
 from jaxcp.models.families import read_architecture
 from jaxcp.models.stretch import rescaled
 from jaxcp.train.config import load_config

@@ -12,7 +12,9 @@ import torch
 import transformers
 
 from benchmarks.timing import race
-from jaxcp.data.batches import Batch, PackedRows, shuffled_batches
+from jaxcp.data.config import DataConfig
+from jaxcp.data.corpus import Corpus
+from jaxcp.data.rows import Batch, Rows
 from jaxcp.train.config import load_config
 from jaxcp.train.devices import make_mesh
 from jaxcp.train.source import open_source
@@ -61,7 +63,8 @@ def in_transformers(batch: Batch, losses: list[float]) -> Callable[[], None]:
 
 
 def random_batch(length: int) -> Batch:
-    return shuffled_batches(PackedRows([np.random.default_rng(0).integers(0, 49_152, length)], length), 1, seed=0)[0]
+    corpus = Corpus.of([np.random.default_rng(0).integers(0, 49_152, length)])
+    return Batch.stack([Rows(corpus, DataConfig(seq_len=length))[0]])
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxcp._errors import InputError
+from jaxcp._text import MAX_CHARACTERS, text_blocks, whole_text
 
 _PACKAGE = Path(__file__).parent
 # A wheel holds `configs/` and `models/` inside the package, and a checkout holds them beside it.
@@ -44,7 +45,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8", "backslashreplace")
 
 
 @contextlib.contextmanager
@@ -65,20 +66,9 @@ def whole_or_nothing(folder: Path) -> Iterator[Path]:
                 old.rename(folder)
 
 
-def read_text(path: Path) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. Every line end becomes a newline."""
+def read_text(path: Path, limit: int = MAX_CHARACTERS) -> str:
     try:
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content))
+        with path.open("rb") as file:
+            return whole_text(text_blocks(file, str(path)), str(path), limit)
     except OSError as error:
         raise InputError(f"{str(path)!r} cannot be read: {error.strerror}; give a readable file.") from None
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise InputError(
-            f"{str(path)!r}, line {line}: byte {error.object[error.start]:#04x} is not valid {error.encoding}; "
-            "save the file as UTF-8 text."
-        ) from None
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise InputError(f"{str(path)!r}, line {line}: a zero byte, which text never holds; save it as UTF-8 text.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -13,6 +13,7 @@ from jaxcp._errors import InputError
 from jaxcp._files import read_text
 
 MAX_NESTING = 32
+MAX_CHARACTERS = 2**22
 
 
 class Section(pydantic.BaseModel):
@@ -62,7 +63,7 @@ def parse_yaml(text: str, origin: str) -> Any:
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
-    content = parse_yaml(read_text(path), repr(str(path)))
+    content = parse_yaml(read_text(path, MAX_CHARACTERS), repr(str(path)))
     if not isinstance(content, dict):
         found = "is empty" if content is None else f"holds {reprlib.repr(content)}"
         raise InputError(f"{str(path)!r} {found}, but must hold settings; write them as `key: value` lines.")
@@ -105,8 +106,8 @@ def _keys(schema: type[Section], prefix: str = "") -> dict[str, Any]:
     return keys
 
 
-def _suggest(schema: type[Section], location: tuple[str, ...]) -> str:
-    section, _, name = ".".join(map(str, location)).rpartition(".")
+def _suggest(schema: type[Section], location: tuple[str | int, ...]) -> str:
+    section, _, name = ".".join(part for part in location if isinstance(part, str)).rpartition(".")
     known = [key.rpartition(".") for key in _keys(schema)]
     siblings = {leaf: parent + dot + leaf for parent, dot, leaf in known if parent == section}
     elsewhere = [parent + dot + leaf for parent, dot, leaf in known if leaf == name]

@@ -1,5 +1,6 @@
 import importlib.util
 import os
+from pathlib import Path
 
 # Set before JAX is imported, and inherited by the processes that tests start.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -29,6 +30,16 @@ if importlib.util.find_spec("jaxtyping") and importlib.util.find_spec("beartype"
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs an NVIDIA GPU and JAX_PLATFORMS=cuda,cpu")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def data_cache_of_its_own(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        # Models stay where the hub's client keeps them.
+        hub = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface").expanduser()
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(hub)))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -9,15 +9,13 @@ from typer import Argument, Option
 
 from jaxcp._errors import InputError
 from jaxcp._terminal import say
+from jaxcp.cli import data
 from jaxcp.cli.errors import plain_errors
+from jaxcp.cli.options import PLAIN, ConfigFile, Overrides
 
-_PLAIN: dict[str, Any] = {
-    "add_completion": False,
-    "pretty_exceptions_enable": False,
-    "rich_markup_mode": None,
-}
-app = typer.Typer(no_args_is_help=True, **_PLAIN)
-train_app = typer.Typer(**_PLAIN)
+app = typer.Typer(no_args_is_help=True, **PLAIN)
+app.add_typer(data.app, name="data")
+train_app = typer.Typer(**PLAIN)
 
 _MAX_TOKENS = 2**30
 _MODEL_HELP = (
@@ -34,12 +32,7 @@ def _main() -> None:
 
 @app.command()
 @train_app.command()
-def train(
-    config: Annotated[str, Option(metavar="FILE", help="A YAML file, such as configs/llama_cp4.yaml.")],
-    overrides: Annotated[
-        list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=100. Values are YAML.")
-    ] = None,
-) -> None:
+def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train a model, or resume the run in output_dir."""
     with plain_errors():
         from jaxcp.train.config import load_config
@@ -78,6 +71,7 @@ def compare(
         list[str] | None,
         Option(metavar="FILE", help="A path or glob to take samples from. With no prompt either, Python's source."),
     ] = None,
+    column: Annotated[str | None, Option(metavar="NAME", help="Of the records in --text.")] = None,
     samples: Annotated[int, Option(min=1, max=10_000, metavar="N", help="How many to take.")] = 4,
     tokens: Annotated[int, Option(min=2, max=_MAX_TOKENS, metavar="N", help="In each sample.")] = 512,
     tolerance: Annotated[float, Option(metavar="X", help="Exit with 1 if a logit differs by more.")] = 1e-3,
@@ -87,13 +81,13 @@ def compare(
     with plain_errors():
         takes_samples = bool(text or not prompt)
         _refuse_idle(options, takes_samples, "--text", "samples", "tokens")
+        _refuse_idle(options, bool(text), "--text", "column")
         if not 0 <= tolerance < math.inf:
             raise InputError(f"--tolerance={tolerance} must be a number from 0 on; try 1e-3.")
         from jaxcp.eval.compare import Samples, compare
 
-        compare(
-            ours, theirs, prompt or (), Samples(text, samples, tokens) if takes_samples else None, tolerance, context
-        )
+        sampling = Samples(text, column or None, samples, tokens) if takes_samples else None
+        compare(ours, theirs, prompt or (), sampling, tolerance, context)
 
 
 @app.command("eval")

@@ -1,57 +1,66 @@
-"""Packs documents into rows, and rows into batches that depend only on the seed and the step."""
+"""Which rows each step trains on: a pure function of the seed and the step."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import TypeVar
 
 import grain
 import numpy as np
 
 from jaxcp._arrays import ceil_div
-from jaxcp._errors import InputError
-from jaxcp.mask import PADDING
+from jaxcp.data.config import HeldOut
+from jaxcp.data.rows import Batch, Rows
+
+Loaded = TypeVar("Loaded")
+
+_BATCHES_AHEAD = 2
 
 
-class Batch(NamedTuple):
-    """int32 arrays of `[batch, seq]`, or `[seq]` for one row. A train step takes each as an `Ordered`."""
+class Batches:
+    """Endless. Each source is shuffled anew in each of its epochs, and gives its share of the rows."""
 
-    tokens: Any
-    targets: Any  # the next token of the same document and row; negative where there is none
-    positions: Any  # within the document, or from the start of the row if the document began earlier
-    segment_ids: Any
+    def __init__(self, sources: Sequence[Rows], shares: Sequence[float], batch_size: int, seed: int) -> None:
+        self.size, self._sources = batch_size, sources
+        streams = [
+            _shuffled(len(rows), seed, index).repeat().map(partial(lambda index, row: (index, row), index))
+            for index, rows in enumerate(sources)
+        ]
+        self._order = grain.MapDataset.mix(streams, shares)
 
+    def place(self, step: int, index: int) -> tuple[int, int]:
+        """The source, and the row in it, of a batch's row. Steps count from 1."""
+        return self._order[(step - 1) * self.size + index]
 
-class PackedRows:
-    """The documents end to end, cut into rows. Only the last row has padding."""
-
-    def __init__(self, documents: Sequence[Any], seq_len: int) -> None:
-        """A document is an array of token ids, or `bytes`."""
-        self.stream = np.concatenate([np.asarray(memoryview(document)) for document in documents])
-        self.bounds = np.cumsum([0, *map(len, documents)])
-        self.seq_len = seq_len
-        # A last row of one token would hold no target.
-        self.rows = ceil_div(len(self.stream) - 1, seq_len)
-        if not any(self[row].targets.max() >= 0 for row in range(self.rows)):
-            raise InputError(
-                f"data.files hold {len(self.stream)} tokens, and none follows another in its file and row, so there "
-                "is nothing to predict; give longer text."
-            )
-
-    def __len__(self) -> int:
-        return self.rows
-
-    def __getitem__(self, row: int) -> Batch:
-        place = np.arange(self.seq_len)
-        offset = row * self.seq_len + place
-        is_real = offset < len(self.stream)
-        document = np.searchsorted(self.bounds, offset, side="right") - 1
-        tokens = np.where(is_real, self.stream.take(offset, mode="clip").astype(np.int32), 0)
-        has_next = is_real & (offset + 1 < self.bounds.take(document + 1, mode="clip")) & (place + 1 < self.seq_len)
-        targets = np.where(has_next, np.roll(tokens, -1), PADDING)
-        positions = np.minimum(offset - self.bounds[document], place)
-        segment = np.where(is_real, document - document[0], PADDING)
-        return Batch(*(x.astype(np.int32) for x in (tokens, targets, positions, segment)))
+    def read(self, step: int, indices: Iterable[int] | None = None) -> Batch:
+        """Those of the batch's rows, or all."""
+        places = (self.place(step, index) for index in (range(self.size) if indices is None else indices))
+        return Batch.stack(self._sources[source][row] for source, row in places)
 
 
-def shuffled_batches(rows: PackedRows, batch_size: int, seed: int) -> grain.MapDataset:
-    """An endless sequence of batches with random access, shuffled anew in each epoch."""
-    return grain.MapDataset.source(rows).shuffle(seed).repeat().batch(batch_size)
+class HeldOutBatches:
+    """Each row once, or the same `config.rows` of them in every run. Blank rows fill the last batch."""
+
+    def __init__(self, rows: Rows, batch_size: int, config: HeldOut) -> None:
+        self.size, self.every, self.rows_scored = batch_size, config.every, min(len(rows), config.rows or len(rows))
+        self.steps = range(1, ceil_div(self.rows_scored, batch_size) + 1)
+        self._rows, self._order = rows, _shuffled(len(rows), 0, 0)
+
+    def read(self, step: int, indices: Iterable[int]) -> Batch:
+        places = ((step - 1) * self.size + index for index in indices)
+        return Batch.stack(
+            self._rows[self._order[place]] if place < self.rows_scored else self._rows.blank() for place in places
+        )
+
+
+def _shuffled(rows: int, seed: int, source: int) -> grain.MapDataset:
+    # Grain adds the epoch to its seed, so with seeds as given, seed 1 would replay the second epoch of seed 0.
+    return grain.MapDataset.range(rows).shuffle(int(np.random.SeedSequence([seed, source]).generate_state(1)[0]))
+
+
+@contextlib.contextmanager
+def prefetched(load: Callable[[int], Loaded], steps: range) -> Iterator[Iterator[Loaded]]:
+    """Loads the steps' batches in a thread, while the devices work on earlier ones."""
+    options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=_BATCHES_AHEAD)
+    with contextlib.closing(iter(grain.MapDataset.source(steps).map(load).to_iter_dataset(options))) as batches:
+        yield batches

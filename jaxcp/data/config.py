@@ -1,18 +1,73 @@
 """The `data` section of a run's config."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
 from jaxcp._schema import Section
 
 
-def _as_list(files: Any) -> Any:
-    return [files] if isinstance(files, str) else files
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | dict) else value
 
 
-class DataConfig(Section):
-    files: Annotated[tuple[str, ...] | None, BeforeValidator(_as_list)] = None
+Paths = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+PackingMethod = Literal["best_fit", "concatenate"]
+LongDocuments = Literal["split", "truncate", "drop"]
+
+
+class Reading(Section):
+    """Which files, and how to take their records."""
+
+    files: Annotated[tuple[str, ...] | None, BeforeValidator(_as_list)] = None  # None is Python's standard library
+    column: str | None = Field(None, min_length=1)
+    parse_special_tokens: bool = False
+
+
+class Weighted(Reading):
+    files: Paths
+    weight: float = Field(ge=1e-9, le=1e18)
+
+
+class HeldOut(Reading):
+    files: Paths
+    every: PositiveInt = 100
+    rows: PositiveInt | None = None
+
+
+class DataConfig(Reading):
+    sources: Annotated[tuple[Weighted, ...], BeforeValidator(lambda value: _as_list(value or ()))] = ()
+    held_out: HeldOut | None = None
     tokenizer: str | None = Field(None, min_length=1)
+    chat_template: str | None = Field(None, min_length=1)
+    cache_dir: str | None = Field(None, min_length=1)
     seq_len: int = Field(1024, ge=2, le=2**30)
     batch_size: int = Field(1, ge=1, le=2**20)
+    packing: PackingMethod = "best_fit"
+    long_documents: LongDocuments = "split"
+    document_mask: bool = True
+
+    @field_validator("held_out", mode="before")
+    @classmethod
+    def _take_paths_alone(cls, value: Any) -> Any:
+        return {"files": value} if isinstance(value, str | list) else value
+
+    @model_validator(mode="after")
+    def _refuse_two_spellings(self) -> Self:
+        for key, field in Reading.model_fields.items():
+            if self.sources and getattr(self, key) != field.default:
+                raise ValueError(f"data.{key} has no effect beside data.sources; move it into one of those.")
+        if self.files is None and self.column is not None:
+            raise ValueError(f"data.column={self.column!r} has no effect without data.files; set them, or remove it.")
+        return self
+
+    @property
+    def training(self) -> dict[str, Reading]:
+        """By the key that names their files."""
+        return {f"data.sources.{index}.files": each for index, each in enumerate(self.sources)} or {"data.files": self}
+
+    @property
+    def shares(self) -> list[float]:
+        """Of the rows, for each of `training`."""
+        weights = [source.weight for source in self.sources] or [1]
+        return [weight / sum(weights) for weight in weights]

@@ -7,8 +7,10 @@ import numpy as np
 
 from jaxcp._errors import InputError, RunError
 from jaxcp._terminal import say
-from jaxcp.data.documents import read_corpus
-from jaxcp.eval.position import opening_tokens
+from jaxcp.data.config import Reading
+from jaxcp.data.corpus import ids_of
+from jaxcp.data.dataset import tokenised
+from jaxcp.data.listing import list_files
 from jaxcp.eval.subject import Subject, SubjectConfig
 from jaxcp.hf.config import architecture_of, read_config
 from jaxcp.hf.repository import open_repository
@@ -21,6 +23,7 @@ _COLUMNS = ("tokens", "max diff", "mean diff", "loss", "their loss", "perplexity
 
 class Samples(NamedTuple):
     files: Sequence[str] | None  # None is Python's standard library
+    column: str | None
     number: int
     length: int
 
@@ -32,6 +35,7 @@ def compare(
     subject = Subject(SubjectConfig.parse(ours), make_mesh(ParallelConfig(context=context), "--context"), "float32")
     texts = [_prompt(subject, prompt) for prompt in prompts] + (_sampled(subject, samples) if samples else [])
     oracle = _open_in_transformers(theirs, subject.architecture.vocab_size)
+    _note_other_tokens(subject, theirs, subject.tokenizer.decode(texts[0][len(subject.opening) :]))
 
     say(f"{subject.name} in jaxcp, beside {theirs} in transformers; float32")
     say("".join(f"{column:>12}" for column in _COLUMNS) + "  text")
@@ -63,25 +67,16 @@ def _prompt(subject: Subject, text: str) -> np.ndarray:
 
 
 def _sampled(subject: Subject, samples: Samples) -> list[np.ndarray]:
-    """Stretches of the documents, evenly spread over their text, and shorter only where a document is."""
-    documents, opening = read_corpus(samples.files, "--text").documents, opening_tokens(subject)
-    ends = np.cumsum([len(document) for document in documents])
-    encoded: dict[int, np.ndarray] = {}
-    texts = {}
-    for offset in np.arange(samples.number) * ends[-1] // samples.number:
-        index = int(np.searchsorted(ends, offset, side="right"))
-        if index not in encoded:
-            encoded[index] = subject.encode(documents[index].decode(errors="surrogateescape"), special_tokens=False)
-        ids, own, share = (
-            encoded[index],
-            samples.length - len(opening),
-            1 - (ends[index] - offset) / len(documents[index]),
-        )
-        start = max(0, min(int(share * len(ids)), len(ids) - own))
-        texts[index, start] = np.concatenate([opening, ids[start : start + own]])
-    if short := [ids for ids in texts.values() if len(ids) < 2]:
-        raise InputError(
-            f"--text: the document {subject.tokenizer.decode(short[0])!r} is under 2 tokens; leave it out."
+    """Stretches of the documents, evenly spread over their tokens, and shorter only where a document is."""
+    listing, vocab_size = list_files(samples.files, "--text"), subject.architecture.vocab_size
+    corpus = tokenised(listing, Reading(column=samples.column), subject.tokenizer, vocab_size, None).cache.corpus
+    bounds, texts = np.append(0, corpus.documents["end"]), {}
+    for offset in np.arange(samples.number) * bounds[-1] // samples.number:
+        first, end = bounds[bounds.searchsorted(offset, side="right") - 1 :][:2]
+        start = max(first, min(offset, end - samples.length))
+        opening = subject.opening if start > first else subject.opening[:0]
+        texts[start] = np.append(
+            opening, ids_of(corpus.tokens[start : min(start + samples.length - len(opening), end)])
         )
     if len(texts) < samples.number:
         say(f"note: the text is too short for {samples.number} different samples, and gives {len(texts)}.")
@@ -97,16 +92,30 @@ def _open_in_transformers(name: str, vocab_size: int) -> Any:
         raise InputError(f"{name!r} has vocab_size={size} and ours has {vocab_size}; compare with its own export.")
     open_tensors(repository)  # fetches the weights, and names a damaged file
     transformers.logging.disable_progress_bar()
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        repository.folder,
-        dtype=torch.float32,
-        attn_implementation="eager",
-        trust_remote_code=False,
-        ignore_mismatched_sizes=True,  # so that they are in the report
-        output_loading_info=True,
-    )
+    try:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            repository.folder,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,  # so that they are in the report
+            output_loading_info=True,
+        )
+    except Exception as error:  # its checks of a config raise types of their own
+        raise InputError(f"transformers cannot load {name!r} ({' '.join(str(error).split())[:300]}).") from None
     if unfit := sorted(map(str, (*report["missing_keys"], *report["mismatched_keys"]))):
         raise InputError(
             f"{name!r} has no fitting tensor for {unfit[0]}, so transformers made one up; export it again."
         )
     return model
+
+
+def _note_other_tokens(subject: Subject, name: str, text: str) -> None:
+    """Both sides are given jaxcp's tokens, so the logits cannot show this."""
+    import transformers
+
+    folder = open_repository(name).folder
+    if (folder / "tokenizer.json").is_file():
+        theirs = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)(text, verbose=False)
+        if theirs.input_ids != subject.tokenizer.encode([text], parse=True)[0].tolist():
+            say(f"note: AutoTokenizer cuts the first text into other tokens; use the tokenizer.json of {subject.name}.")

@@ -13,7 +13,8 @@ import numpy as np
 from jaxcp._errors import InputError, RunError
 from jaxcp._files import user_path, write_json
 from jaxcp._terminal import say
-from jaxcp.data.documents import matching_files, read_document
+from jaxcp.data.listing import list_files
+from jaxcp.data.records import read_document
 from jaxcp.eval.passkey import make_trial, passkey_grid, passkeys
 from jaxcp.eval.picture import draw
 from jaxcp.eval.position import loss_by_position, windows_of
@@ -40,8 +41,8 @@ class Settings:
 
 def evaluate(models: Sequence[str], settings: Settings, output: str, overwrite: bool) -> None:
     files = _output_files(output, overwrite)
-    paths = [path for entry in settings.texts for path in matching_files(entry, "--text")]
-    texts = {str(path): read_document(path, "--text") for path in paths}
+    paths = list_files(settings.texts, "--text").paths if settings.texts else []
+    texts = {str(path): read_document(path) for path in paths}
     mesh = make_mesh(ParallelConfig(context=settings.context), "--context")
     subjects = [Subject(SubjectConfig.parse(model), mesh, settings.dtype) for model in models]
     length = settings.tokens or max(subject.architecture.max_position_embeddings for subject in subjects)

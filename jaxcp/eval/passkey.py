@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcp._errors import InputError
-from jaxcp.eval.position import opening_tokens
 from jaxcp.eval.subject import Scorer, Subject
 
 _TASK = "A pass key is hidden somewhere in this text. Keep it in mind, for you will be asked for it."
@@ -32,7 +31,7 @@ def make_trial(subject: Subject, length: int, depth: float, key: int, special_to
         start, whole = (subject.encode(each, special_tokens=False) for each in (before, before + text))
         return whole[np.cumprod(whole[: len(start)] == start[: len(whole)]).sum() :]
 
-    opening = opening_tokens(subject) if special_tokens else np.zeros(0, np.int32)
+    opening = subject.opening if special_tokens else np.zeros(0, np.int32)
     task, needle = subject.encode(_TASK, special_tokens=False), continuation(_NEEDLE.format(key=key))
     ending, sentences = continuation(f"{_QUESTION} {key}"), continuation(_FILLER)
     room = length - (least := len(opening) + len(task) + len(needle) + len(ending))

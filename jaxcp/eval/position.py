@@ -13,7 +13,7 @@ def windows_of(
     subject: Subject, name: str, text: str, length: int, count: int, special_tokens: bool
 ) -> tuple[np.ndarray, int]:
     """The first `count` stretches of `length` tokens, and how many tokens the text has in all."""
-    opening = opening_tokens(subject) if special_tokens else np.zeros(0, np.int32)
+    opening = subject.opening if special_tokens else np.zeros(0, np.int32)
     ids, own = subject.encode(text, special_tokens=False), length - len(opening)
     if len(ids) < count * own:
         raise InputError(
@@ -21,12 +21,6 @@ def windows_of(
             f"--tokens={length}; lower them, or give a longer text."
         )
     return np.hstack([np.tile(opening, (count, 1)), ids[: count * own].reshape(count, own)]), len(ids)
-
-
-def opening_tokens(subject: Subject) -> np.ndarray:
-    """What the tokenizer puts before a text, such as BOS."""
-    marked, plain = subject.encode("a"), subject.encode("a", special_tokens=False)
-    return marked[: np.argmax(marked == plain[0])] if len(plain) else marked
 
 
 def loss_by_position(score: Scorer, rows: Iterable[np.ndarray], bucket: int) -> dict[str, Any]:

@@ -10,8 +10,7 @@ from pydantic import Field, PositiveInt
 
 from jaxcp._errors import InputError
 from jaxcp._schema import parse_yaml, validate
-from jaxcp.data.batches import Batch
-from jaxcp.data.tokens import check_vocabulary
+from jaxcp.data.rows import Batch
 from jaxcp.mask import PADDING
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.loss import Scores, token_scores
@@ -51,9 +50,18 @@ class Subject:
         self.name, self.origin = config.name or source.name + scaling, source.name
 
     def encode(self, text: str, special_tokens: bool = True) -> np.ndarray:
-        ids = self.tokenizer.encode([text], special_tokens)
-        check_vocabulary(ids, self.tokenizer, self.architecture.vocab_size)
-        return ids[0].astype(np.int32)
+        (ids,), vocab_size = self.tokenizer.encode([text], special_tokens), self.architecture.vocab_size
+        if (largest := int(ids.max(initial=0))) >= vocab_size:
+            raise InputError(
+                f"the text has token {largest} in {self.tokenizer.name}, but the model has vocab_size={vocab_size}; "
+                "use the model's own tokenizer."
+            )
+        return ids.astype(np.int32)
+
+    @property
+    def opening(self) -> np.ndarray:
+        """What the tokenizer puts before a text, such as BOS."""
+        return np.array(self.tokenizer.opening, np.int32)
 
     @contextmanager
     def running(self) -> Iterator[Decoder]:

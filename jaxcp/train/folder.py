@@ -10,6 +10,7 @@ from jaxcp._errors import InputError
 from jaxcp._files import user_path
 
 CHECKPOINTS, METRICS = "checkpoints", "metrics.jsonl"
+DIGESTS = "data_digests.json"  # of each file, so that a refused resume can say which one changed
 MODEL = "model"  # a Hugging Face folder with no weights, so that the run needs nothing of its source
 
 

@@ -1,10 +1,12 @@
 """Picks each layer's strategy and the one token order that serves them all."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, NamedSharding, P
 from jax.sharding import Mesh
 
@@ -13,9 +15,8 @@ from jaxcp.api.attention import attention
 from jaxcp.api.options import Options
 from jaxcp.api.ordered import TokenOrder
 from jaxcp.api.plan import Plan, Rows, make_plan
-from jaxcp.data.batches import Batch
+from jaxcp.data.rows import FILLS, Batch
 from jaxcp.layout.orders import LARGEST_DEALT_TILE, dealt_tile
-from jaxcp.mask import PADDING
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.sharding import MESH_AXES
@@ -35,7 +36,21 @@ class Layout:
         return NamedSharding(self.options["mesh"], P(MESH_AXES["batch"], MESH_AXES["seq"]))
 
     def distribute(self, batch: Batch) -> Batch:
-        return jax.device_put(self.reorder(batch), self.batch_sharding)
+        return self.fetch(lambda rows: Batch(*(x[rows] for x in batch)), len(batch.tokens))
+
+    def fetch(self, read: Callable[[list[int]], Batch], batch_size: int) -> Batch:
+        """A batch on its devices. Each host asks `read` only for the rows that its own devices hold."""
+        sharding, rows = self.batch_sharding, np.arange(batch_size)
+        shards: Any = sharding.addressable_devices_indices_map((batch_size, self.devices)).values()
+        own = np.unique([rows[shard[0]] for shard in shards])
+
+        def place(x: np.ndarray) -> Array:
+            def part(shard: Any) -> np.ndarray:
+                return x[:, shard[1]][own.searchsorted(rows[shard[0]])]
+
+            return jax.make_array_from_callback((batch_size, x.shape[1]), sharding, part)
+
+        return jax.tree.map(place, self.reorder(read(own.tolist())))
 
     def hidden(self, model: Decoder, batch: Batch, remat: bool = True) -> Array:
         """The model's last hidden state for a distributed batch, in that batch's order."""
@@ -53,8 +68,7 @@ class Layout:
             order = TokenOrder.dealt(batch.segment_ids, self.devices, is_causal=True, local_window_size=self.window)
         else:
             order = getattr(TokenOrder, self.order)(batch.tokens.shape[1], self.devices)
-        fills = Batch(tokens=0, targets=PADDING, positions=0, segment_ids=PADDING)
-        return Batch(*map(order.reorder, batch, fills))
+        return Batch(*map(order.reorder, batch, FILLS))
 
     def describe_strategy(self) -> str:
         def name(plan: Plan) -> str:

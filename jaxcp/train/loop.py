@@ -1,41 +1,39 @@
 """A run from start to end."""
 
 import contextlib
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import jax
 
 from jaxcp._errors import RunError
-from jaxcp._files import user_path, whole_or_nothing
+from jaxcp._files import whole_or_nothing, write_json
 from jaxcp._terminal import say
-from jaxcp.data.batches import PackedRows, shuffled_batches
-from jaxcp.data.documents import read_corpus
-from jaxcp.data.tokens import tokenize
-from jaxcp.hf.tokenizer import Tokenizer
-from jaxcp.models.stretch import lengthened, rescaled
+from jaxcp.data.batches import Batches, HeldOutBatches, prefetched
+from jaxcp.data.dataset import Dataset, list_sources
+from jaxcp.data.rows import Batch
 from jaxcp.train import devices
 from jaxcp.train.checkpoint import Saver, find_checkpoint
 from jaxcp.train.config import Config
-from jaxcp.train.folder import CHECKPOINTS, METRICS, MODEL, claim
+from jaxcp.train.folder import CHECKPOINTS, DIGESTS, METRICS, MODEL, claim
+from jaxcp.train.inputs import dataset_of, source_of
 from jaxcp.train.metrics import MetricsFile, StepMetrics
 from jaxcp.train.progress import progress
 from jaxcp.train.resume import accepted_changes, settings_of
-from jaxcp.train.source import Source, is_file_of_sizes, open_run, open_source
+from jaxcp.train.source import Source
 from jaxcp.train.step import State, Trainer
 
 
 def train(config: Config) -> None:
-    corpus = read_corpus(config.data.files)
+    files = list_sources(config.data)
     mesh = devices.make_mesh(config.parallel)
-    source = _source_of(config)
-    architecture, tokenizer = source.architecture, source.tokenizer(config.data.tokenizer)
-    trainer = Trainer(config, architecture, mesh)
-    rows = PackedRows(tokenize(corpus.documents, tokenizer, architecture.vocab_size), config.data.seq_len)
-    batches = shuffled_batches(rows, config.data.batch_size, config.seed)
-    settings = settings_of(config, architecture, corpus, tokenizer)
+    source = source_of(config)
+    trainer = Trainer(config, source.architecture, mesh)
+    dataset = dataset_of(config, source, files)
+    settings, held_out = settings_of(config, source.architecture, dataset), dataset.held_out_batches()
 
     with (
         claim(config.output_dir) as folder,
@@ -45,12 +43,12 @@ def train(config: Config) -> None:
     ):
         checkpoint = find_checkpoint(folder / CHECKPOINTS)
         done, last = checkpoint.step if checkpoint else 0, config.train.stop_after or config.train.steps
-        changes = accepted_changes(checkpoint.settings(), settings, config.output_dir) if checkpoint else []
+        changes = accepted_changes(checkpoint.settings(), settings, folder, dataset) if checkpoint else []
         say(f"mesh:     {devices.describe(mesh)}")
         say(f"strategy: {trainer.layout.describe_strategy()}")
         say(f"kernel:   {trainer.layout.describe_kernel()}")
         say(f"model:    {_describe_model(source, trainer)}")
-        say(f"data:     {corpus.description}, as {len(rows):,} rows of {rows.seq_len:,} tokens in {tokenizer.name}")
+        say("\n".join(dataset.describe()))
         if done >= last:
             say(f"{folder} is at step {done} already; raise train.steps, or set output_dir to a new folder.")
             return
@@ -59,28 +57,20 @@ def train(config: Config) -> None:
             state = checkpoint.state(trainer.abstract_state)
         else:
             state = trainer.initial_state(source.read_weights and source.read_weights(trainer.abstract_state.weights))
-            _keep_a_copy(source, tokenizer, folder / MODEL)
+            _record_inputs(source, dataset, folder)
 
         metrics_file = MetricsFile(folder / METRICS, done)
-        with progress(done, last) as show:
-            for new_state, metrics in _steps(trainer, state, batches, range(done + 1, last + 1)):
+        steps = _steps(trainer, state, dataset.batches(config.seed), range(done + 1, last + 1))
+        with progress(done, last) as show, contextlib.closing(steps):
+            for new_state, metrics in steps:
+                if held_out and (metrics.step % held_out.every == 0 or metrics.step == config.train.steps):
+                    metrics = _with_held_out(metrics, trainer, new_state, held_out)
                 metrics_file.append(metrics)
                 show(metrics)
                 saver.raise_if_a_save_failed()
                 if metrics.step % config.checkpoint.every == 0 or metrics.step == last:
                     saver.save(metrics.step, new_state, settings)
     say(f"{'finished' if last == config.train.steps else 'stopped'} at step {last}; saved in {folder}")
-
-
-def _source_of(config: Config) -> Source:
-    """A resume needs only the run's own folder, though the hub is out of reach or an earlier stage is deleted."""
-    if not is_file_of_sizes(config.model.source) and find_checkpoint(user_path(config.output_dir) / CHECKPOINTS):
-        return open_run(config.output_dir)
-    source, length = open_source(config.model.source), config.data.seq_len
-    architecture = rescaled(source.architecture, config.model)
-    if source.read_weights and length > (known := architecture.max_position_embeddings):
-        say(f"note: data.seq_len={length} is past the model's {known} tokens; model.rope_scaling stretches it.")
-    return source.with_architecture(lengthened(architecture, length))
 
 
 def _describe_model(source: Source, trainer: Trainer) -> str:
@@ -91,26 +81,47 @@ def _describe_model(source: Source, trainer: Trainer) -> str:
     return f"{architecture.model_type}, {weights}, {architecture.num_hidden_layers} layers, {trainer.model.dtype}{rope}"
 
 
-def _keep_a_copy(source: Source, tokenizer: Tokenizer, folder: Path) -> None:
+def _record_inputs(source: Source, dataset: Dataset, folder: Path) -> None:
     try:
-        with whole_or_nothing(folder) as partial:
-            source.description.write(partial, tokenizer)
+        with whole_or_nothing(folder / MODEL) as model:
+            source.description.write(model, dataset.tokenizer)
+        write_json(folder / DIGESTS, dataset.file_digests())
     except OSError as error:
-        raise RunError(f"writing {folder} failed ({error}). Make room or restore access, and run again.") from error
+        raise RunError(f"writing in {folder} failed ({error}). Make room or restore access, and run again.") from error
 
 
-def _steps(trainer: Trainer, state: State, batches: Any, steps: range) -> Iterator[tuple[State, StepMetrics]]:
-    batch = trainer.layout.distribute(batches[steps.start - 1])
-    started = time.perf_counter()
-    for step in steps:
-        state, outcome = trainer.step(state, batch)
-        batch = trainer.layout.distribute(batches[step])  # while the devices work
-        loss, grad_norm, rate, tokens, is_finite = (x.item() for x in jax.device_get(outcome))
-        if not is_finite:
-            raise RunError(
-                f"step {step} is not finite (loss {loss}, gradient norm {grad_norm}), so its update was dropped and "
-                "nothing was saved. Lower optimizer.learning_rate and run again."
-            )
-        now = time.perf_counter()
-        yield state, StepMetrics(step, loss, grad_norm, rate, tokens, tokens / (now - started))
-        started = now
+def _on_devices(
+    trainer: Trainer, batches: Batches | HeldOutBatches, steps: range
+) -> contextlib.AbstractContextManager[Iterator[Batch]]:
+    return prefetched(lambda step: trainer.layout.fetch(partial(batches.read, step), batches.size), steps)
+
+
+def _steps(
+    trainer: Trainer, state: State, batches: Batches, steps: range
+) -> Generator[tuple[State, StepMetrics], None, None]:
+    with _on_devices(trainer, batches, steps) as ready:
+        for step in steps:
+            started = time.perf_counter()
+            batch = next(ready)
+            waited = time.perf_counter() - started
+            state, outcome = trainer.step(state, batch)
+            loss, grad_norm, rate, tokens, is_finite = (x.item() for x in jax.device_get(outcome))
+            if not is_finite:
+                raise RunError(
+                    f"step {step} is not finite (loss {loss}, gradient norm {grad_norm}), so its update was dropped "
+                    "and nothing was saved. Lower optimizer.learning_rate and run again."
+                )
+            seconds = time.perf_counter() - started
+            yield state, StepMetrics(step, loss, grad_norm, rate, tokens, tokens / seconds, seconds, waited)
+
+
+def _with_held_out(metrics: StepMetrics, trainer: Trainer, state: State, batches: HeldOutBatches) -> StepMetrics:
+    with _on_devices(trainer, batches, batches.steps) as ready:
+        scores = [jax.device_get(trainer.score(state.weights, batch)) for batch in ready]
+    total, tokens = (sum(x.item() for x in column) for column in zip(*scores, strict=True))
+    if not math.isfinite(total):
+        raise RunError(
+            f"the held-out loss after step {metrics.step} is {total}, so nothing was saved. Lower "
+            "optimizer.learning_rate and run again."
+        )
+    return metrics._replace(held_out_loss=total / tokens, held_out_tokens=tokens)

@@ -14,6 +14,10 @@ class StepMetrics(NamedTuple):
     learning_rate: float
     tokens: int
     tokens_per_second: float
+    seconds: float
+    data_wait_seconds: float
+    held_out_loss: float | None = None
+    held_out_tokens: int | None = None
 
 
 class MetricsFile:
@@ -33,9 +37,10 @@ class MetricsFile:
             file.truncate(kept)
 
     def append(self, metrics: StepMetrics) -> None:
+        fields = {name: value for name, value in metrics._asdict().items() if value is not None}
         try:
             with self._path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(metrics._asdict(), allow_nan=False) + "\n")
+                file.write(json.dumps(fields, allow_nan=False) + "\n")
         except OSError as error:
             raise RunError(
                 f"writing {self._path} failed ({error.strerror}). Make room or restore access, and run again to resume."

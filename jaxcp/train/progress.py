@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -10,9 +9,8 @@ from datetime import timedelta
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from jaxcp._terminal import SECONDS_BETWEEN_LINES, can_show
 from jaxcp.train.metrics import StepMetrics
-
-_SECONDS_BETWEEN_LINES = 5
 
 
 @contextlib.contextmanager
@@ -29,7 +27,7 @@ def progress(steps_done: int, last_step: int) -> Iterator[Callable[[StepMetrics]
     )
     bar = Progress(*columns, refresh_per_second=2)
     task = bar.add_task("compiling", total=last_step, completed=steps_done)
-    on_terminal = sys.stdout.isatty() and bar.console.is_interactive
+    on_terminal = can_show(bar)
 
     def show(metrics: StepMetrics) -> None:
         nonlocal printed_at
@@ -38,9 +36,11 @@ def progress(steps_done: int, last_step: int) -> Iterator[Callable[[StepMetrics]
         if len(recent_ends) > 1:
             seconds_per_step = (now - recent_ends[0]) / (len(recent_ends) - 1)
             status += f"  {timedelta(seconds=round(seconds_per_step * (last_step - metrics.step)))} left"
+        if metrics.held_out_loss is not None:
+            print(f"step {metrics.step}/{last_step}  held-out loss {metrics.held_out_loss:.4f}", flush=True)
         if on_terminal:
             bar.update(task, completed=metrics.step, description=status)
-        elif now - printed_at >= _SECONDS_BETWEEN_LINES or metrics.step == last_step:
+        elif now - printed_at >= SECONDS_BETWEEN_LINES or metrics.step == last_step:
             printed_at = now
             print(f"step {metrics.step}/{last_step}  {status}", flush=True)
 

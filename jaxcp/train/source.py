@@ -32,13 +32,17 @@ class Source:
     def with_architecture(self, architecture: Architecture) -> "Source":
         return replace(self, description=self.description._replace(architecture=architecture))
 
-    def tokenizer(self, choice: str | None = None) -> Tokenizer:
+    def tokenizer(self, choice: str | None = None, chat_template: str | None = None) -> Tokenizer:
         """The one chosen, else the model's own, else bytes."""
         if choice is not None:
-            return open_tokenizer(choice)
-        if self.files is None:
-            return Bytes()
-        return own_tokenizer(self.files) or Bytes(f"bytes, since {self.name} has no tokenizer")
+            tokenizer = open_tokenizer(choice)
+        elif self.files is None:
+            tokenizer = Bytes()
+        else:
+            tokenizer = own_tokenizer(self.files) or Bytes(f"bytes, since {self.name} has no tokenizer")
+        if chat_template is not None:
+            tokenizer.use_chat_template(chat_template)
+        return tokenizer
 
     def weights(self, shapes: Weights) -> Weights:
         if self.read_weights is None:

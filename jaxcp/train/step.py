@@ -8,7 +8,7 @@ import optax
 from jax import Array, NamedSharding, P
 from jax.sharding import Mesh
 
-from jaxcp.data.batches import Batch
+from jaxcp.data.rows import Batch
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder, Weights
 from jaxcp.models.loss import total_loss
@@ -48,6 +48,7 @@ class Trainer:
         self.abstract_state = placed(State(weights, jax.eval_shape(self._optimizer.init, weights)), mesh)
         self._shardings = jax.tree.map(lambda x: x.sharding, self.abstract_state)
         self.step = jax.jit(self._step, out_shardings=(self._shardings, NamedSharding(mesh, P())), donate_argnums=0)
+        self.score = jax.jit(self._score)
 
     def initial_state(self, weights: Weights | None = None) -> State:
         """With no weights, fresh ones. All is born on its shards."""
@@ -61,6 +62,10 @@ class Trainer:
     def _total_loss(self, weights: Weights, batch: Batch) -> Array:
         model = self.model.with_weights(weights)
         return total_loss(self.layout.hidden(model, batch, self._remat), model.head, batch.targets.array)
+
+    def _score(self, weights: Weights, batch: Batch) -> tuple[Array, Array]:
+        """The sum of the losses, and their count."""
+        return self._total_loss(weights, batch), jnp.sum(batch.targets.array >= 0)
 
     def _step(self, state: State, batch: Batch) -> tuple[State, Outcome]:
         # One sum over one count: a mean of the devices' means would depend on the layout.

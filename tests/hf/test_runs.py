@@ -14,7 +14,6 @@ import transformers
 
 import jaxcp
 from jaxcp._errors import InputError, RunError
-from jaxcp.data.batches import PackedRows, shuffled_batches
 from jaxcp.hf import export as writing
 from jaxcp.train.export import export
 from jaxcp.train.source import open_source
@@ -32,12 +31,12 @@ from tests.hf.helpers import (
     tiny_tokenizer,
     train,
 )
-from tests.training.helpers import column, read_metrics
+from tests.training.helpers import batches_of, column, read_metrics
 
 
 def loss_in_transformers(model, documents, length, step):
     """Of the batch that the trainer took at that step, from rows that each hold one document."""
-    batch = shuffled_batches(PackedRows(documents, length), 2, seed=0)[step - 1]
+    batch = batches_of(documents, length, 2).read(step)
     logits = torch.tensor(logits_of(model, batch.tokens)).flatten(0, 1)
     return torch.nn.functional.cross_entropy(
         logits, torch.tensor(batch.targets).flatten().long(), ignore_index=-1
@@ -63,7 +62,7 @@ def exported(stretched):
 def test_a_run_starts_from_the_sources_weights_and_tokenizer_with_the_new_rope(stretched):
     folder, output = stretched
     assert "strategy: halo for sliding_attention" in output
-    assert "tokens in the tokenizer of base" in output
+    assert "tokens:   the tokenizer of base" in output
     config = transformers.AutoConfig.from_pretrained(folder / "base")
     config.rope_parameters["full_attention"] |= YARN | {"original_max_position_embeddings": 32}
     expected = loss_in_transformers(from_folder(folder / "base", config=config), book_in(folder / "base"), 64, step=1)
@@ -113,6 +112,14 @@ def test_an_export_overwrites_only_an_export_and_only_when_asked(stretched, expo
     assert export(run, str(folder), overwrite=True).endswith("at step 4")
     assert contents(folder).keys() == contents(exported).keys()
     assert contents(folder) != contents(exported)
+
+
+def test_overwriting_spares_weights_that_jaxcp_did_not_write(stretched, exported, tmp_path):
+    nested = shutil.copytree(exported, tmp_path / "nested")
+    shutil.copytree(exported, nested / "model_backup", ignore=shutil.ignore_patterns("*.json", "*.jinja"))
+    for folder in (nested, shutil.copytree(stretched[0] / "base", tmp_path / "released")):
+        with pytest.raises(InputError, match="which is no part of an export"):
+            export(str(stretched[0] / "run"), str(folder), overwrite=True)
 
 
 def test_a_failed_export_leaves_what_was_there(stretched, exported, tmp_path, monkeypatch):
@@ -194,6 +201,18 @@ def test_a_model_trained_from_scratch_exports_with_a_tokenizer_of_bytes(tmp_path
     assert tokenizer.decode(tokenizer(text).input_ids) == text
     expected = loss_in_transformers(from_folder(tmp_path / "out"), [TEXT.encode()], 300, step=3)
     assert read_metrics(tmp_path / "run")[2]["loss"] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_tokenizer_that_transformers_would_replace_is_pointed_out(tmp_path):
+    (tmp_path / "book.txt").write_text(TEXT)
+    tiny_model("qwen2").save_pretrained(tmp_path / "base")
+    train(tmp_path, "train.steps=1", "parallel={data: 1, context: 1}")
+    with pytest.warns(UserWarning, match="load it with PreTrainedTokenizerFast"):
+        export(str(tmp_path / "run"), str(tmp_path / "out"))
+    assert transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "out")("12").input_ids == [*b"12"]
+    output = succeed("compare", "run", "out", "--prompt", "12 and 12", cwd=tmp_path, with_torch=True)
+    assert "AutoTokenizer cuts the first text into other tokens" in output
 
 
 @pytest.mark.slow

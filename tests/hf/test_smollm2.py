@@ -15,7 +15,7 @@ from tests.hf.helpers import from_folder, logits_of, succeed
 from tests.training.helpers import read_metrics, users_environment
 
 pytestmark = pytest.mark.slow
-NAME, TEXT = "HuggingFaceTB/SmolLM2-135M", inspect.getsource(textwrap)
+NAME, TEXT = "HuggingFaceTB/SmolLM2-135M", inspect.getsource(textwrap) + "price:    2.00"
 
 
 def test_logits_on_four_devices():

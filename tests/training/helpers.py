@@ -7,6 +7,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxcp.data.batches import Batches
+from jaxcp.data.config import DataConfig
+from jaxcp.data.corpus import Corpus
+from jaxcp.data.rows import Rows
 from jaxcp.models.llama import Llama
 from jaxcp.train.config import load_config
 from jaxcp.train.step import Trainer
@@ -27,6 +31,10 @@ def make_trainer(*overrides, architecture=None, devices=None):
     shape = config.parallel.data, config.parallel.context
     mesh = Mesh(np.reshape((devices or jax.devices("cpu"))[: np.prod(shape)], shape), ("data", "sequence"))
     return Trainer(config, architecture or Llama(**SIZES), mesh), mesh
+
+
+def batches_of(documents, seq_len, batch_size):
+    return Batches([Rows(Corpus.of(documents), DataConfig(seq_len=seq_len))], [1], batch_size, seed=0)
 
 
 def train_command(*overrides):

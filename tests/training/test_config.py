@@ -81,9 +81,10 @@ def test_a_bad_override_is_named(override, message):
         (LEAST + "  steps: 6\n", "line 6: key 'steps' is repeated"),
         (LEAST + "data:\n\tseq_len: 4\n", r"line 7: .*character '\\t'"),
         (LEAST + "seed: " + "[" * 5000, "over 32 levels of nesting"),
+        (LEAST + "#" * 2**22, "has over 4,194,304 characters"),
         (LEAST + "seed: !!python/object/apply:os.getpid []", "could not determine a constructor"),
     ],
-    ids=["missing", "empty", "list", "incomplete", "dotted", "repeated", "tab", "nested", "code"],
+    ids=["missing", "empty", "list", "incomplete", "dotted", "repeated", "tab", "nested", "huge", "code"],
 )
 def test_a_bad_file_is_named(tmp_path, text, message):
     if text is not None:
@@ -96,7 +97,8 @@ def test_a_bad_file_is_named(tmp_path, text, message):
     ("change", "message"),
     [
         ({"num_key_value_heads": 3}, r"num_key_value_heads=3 does not divide num_attention_heads=4; .*\[1, 2, 4\]"),
-        ({"hidden_size": 30}, "does not divide hidden_size=30; set head_dim"),
+        ({"hidden_size": 30, "model_type": "qwen2"}, "does not divide hidden_size=30; set head_dim"),
+        ({"hidden_size": 30, "head_dim": 8}, "does not divide hidden_size=30; change one of them"),
         ({"head_dim": 7}, "head_dim=7 is odd"),
         ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "has 1 entries, but num_hidden_layers=2"),
         ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 2}, "there is no window; set sliding_window"),

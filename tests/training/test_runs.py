@@ -73,7 +73,7 @@ def test_a_short_run(unbroken):
     metrics = read_metrics(folder / "my run")
     assert column(metrics, "step") == [1, 2, 3, 4, 5, 6]
     assert column(metrics, "learning_rate") == pytest.approx([6e-3 * step / 20 for step in range(1, 7)], rel=1e-4)
-    assert max(column(metrics, "tokens")) == 2 * 49
+    assert max(column(metrics, "tokens")) == 2 * 50
     assert min(column(metrics, "tokens_per_second")) > 0
     assert metrics[-1]["loss"] < metrics[0]["loss"]
     assert saved_steps(folder) == [4, 6]
@@ -169,14 +169,6 @@ def test_a_save_that_fails_ends_the_run_soon_and_says_why(finished):
     assert re.search(r"error: saving a checkpoint .* failed .*File too large", result.stderr)
     assert 100 <= len(history(finished)) < 200
     assert saved_steps(finished) == [4, 6]
-
-
-@pytest.mark.slow
-def test_a_resume_goes_by_the_text_and_not_by_its_path(finished):
-    (finished / "book.txt").rename(finished / "moved.txt")
-    assert "is at step 6 already" in succeed(finished, *SHORT, "data.files=moved.txt")
-    (finished / "book.txt").write_text("Something else entirely.")
-    assert "holds another run: data.files='24 bytes with digest" in fail(finished, *SHORT)
 
 
 @pytest.mark.slow

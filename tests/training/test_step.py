@@ -10,7 +10,6 @@ import optax
 import pytest
 
 from jaxcp._errors import InputError
-from jaxcp.data.batches import PackedRows, shuffled_batches
 from jaxcp.layout.orders import zigzag_order
 from jaxcp.models import sharding, stack
 from jaxcp.models.decoder import Decoder
@@ -18,13 +17,13 @@ from jaxcp.models.llama import Llama, Qwen2
 from jaxcp.models.loss import token_scores
 from jaxcp.train.config import OptimizerConfig
 from jaxcp.train.optimizer import learning_rate_schedule, make_optimizer
-from tests.training.helpers import SIZES, make_trainer
+from tests.training.helpers import SIZES, batches_of, make_trainer
 
 LENGTH = 61
 # Adam would hide a gradient that is off by a factor, and so would clipping.
 PLAIN_SGD = "optimizer={name: sgd, learning_rate: 1, warmup_steps: 0, clip_norm: null, weight_decay: 0}"
 rng = np.random.default_rng(0)
-BATCHES = shuffled_batches(PackedRows([rng.bytes(size) for size in rng.integers(1, 70, 20)], LENGTH), 8, seed=0)
+BATCHES = batches_of([rng.bytes(size) for size in rng.integers(2, 70, 20)], LENGTH, 8)
 
 
 @cache
@@ -69,7 +68,7 @@ def assert_is_plain_step(layout, batch, tolerance=1e-5):
     "layout", [(2, 4), *(pytest.param(layout, marks=pytest.mark.slow) for layout in [(1, 1), (8, 1), (1, 8), (1, 3)])]
 )
 def test_every_layout_makes_the_same_update(layout):
-    assert_is_plain_step(layout, BATCHES[0])
+    assert_is_plain_step(layout, BATCHES.read(1))
 
 
 @pytest.mark.parametrize(
@@ -82,7 +81,7 @@ def test_every_layout_makes_the_same_update(layout):
     ],
 )
 def test_every_strategy_and_order_makes_the_same_update(parallel):
-    assert_is_plain_step((2, 4, f"parallel={parallel}"), BATCHES[0])
+    assert_is_plain_step((2, 4, f"parallel={parallel}"), BATCHES.read(1))
 
 
 @pytest.mark.parametrize(
@@ -105,7 +104,7 @@ def test_auto_gives_windowed_layers_the_halo_and_one_order_serves_all():
     def update(*overrides):
         trainer, mesh = make_trainer(PLAIN_SGD, f"data.seq_len={LENGTH}", *overrides, architecture=mixed)
         with jax.set_mesh(mesh):
-            state, _ = trainer.step(trainer.initial_state(), trainer.layout.distribute(BATCHES[0]))
+            state, _ = trainer.step(trainer.initial_state(), trainer.layout.distribute(BATCHES.read(1)))
         return trainer.layout.describe_strategy(), jax.device_get(state.weights)
 
     description, weights = update("parallel={context: 3, strategy: auto}")
@@ -128,21 +127,21 @@ def test_a_strategy_that_cannot_be_is_refused_in_the_configs_terms(parallel, mes
 
 
 def test_without_remat_the_update_is_the_same():
-    assert_is_plain_step((1, 2, "train.remat=none"), BATCHES[0])
+    assert_is_plain_step((1, 2, "train.remat=none"), BATCHES.read(1))
 
 
 @pytest.mark.parametrize("layout", [(2, 2), pytest.param((1, 6), marks=pytest.mark.slow)])
 def test_matrices_split_over_the_devices_get_the_same_update(monkeypatch, layout):
     monkeypatch.setattr(sharding, "SMALLEST_SPLIT_MATRIX", 1)
     layout = *layout, "seed=0"  # not the cached trainer, whose matrices are whole
-    assert_is_plain_step(layout, BATCHES[0])
+    assert_is_plain_step(layout, BATCHES.read(1))
     mlp = trainer_on(*layout)[0].abstract_state.weights["layers"]["pattern"][0]["mlp"]
     for kernel in jax.tree.leaves(mlp):
         assert np.prod(kernel.sharding.shard_shape(kernel.shape)) * layout[1] == kernel.size
 
 
 def test_bfloat16_activations_train_float32_weights():
-    assert_is_plain_step((1, 2, "train.dtype=bfloat16"), BATCHES[0], tolerance=5e-2)
+    assert_is_plain_step((1, 2, "train.dtype=bfloat16"), BATCHES.read(1), tolerance=5e-2)
 
 
 def test_every_token_has_the_loss_that_it_has_on_one_device():
@@ -154,19 +153,21 @@ def test_every_token_has_the_loss_that_it_has_on_one_device():
         return token_scores(trainer.layout.hidden(model, batch), model.head, batch.targets.array).losses
 
     with jax.set_mesh(mesh):
-        losses = token_losses(trainer.initial_state().weights, trainer.layout.distribute(BATCHES[1]))
+        losses = token_losses(trainer.initial_state().weights, trainer.layout.distribute(BATCHES.read(2)))
     restored = np.asarray(losses)[:, np.argsort(zigzag_order(LENGTH, 4))]
-    np.testing.assert_allclose(restored, np.pad(plain_step(BATCHES[1])[0][1], [(0, 0), (0, 3)]), atol=1e-4)
+    np.testing.assert_allclose(restored, np.pad(plain_step(BATCHES.read(2))[0][1], [(0, 0), (0, 3)]), atol=1e-4)
 
 
 def test_devices_with_few_or_no_targets_count_by_their_tokens():
-    targets = np.full_like(BATCHES[0].targets, -1)
+    targets = np.full_like(BATCHES.read(1).targets, -1)
     targets[0, 56:60], targets[7, 30] = 5, 9
-    assert_is_plain_step((2, 4), BATCHES[0]._replace(targets=targets))
+    assert_is_plain_step((2, 4), BATCHES.read(1)._replace(targets=targets))
 
 
 def test_a_batch_with_no_targets_changes_nothing():
-    before, after, outcome = one_step((2, 4), BATCHES[0]._replace(targets=np.full_like(BATCHES[0].targets, -1)))
+    before, after, outcome = one_step(
+        (2, 4), BATCHES.read(1)._replace(targets=np.full_like(BATCHES.read(1).targets, -1))
+    )
     assert (outcome.loss, outcome.tokens, outcome.is_finite) == (0, 0, True)
     jax.tree.map(np.testing.assert_array_equal, before.weights, after.weights)
 
@@ -175,7 +176,7 @@ def test_a_step_that_is_not_finite_leaves_the_state_alone():
     def overflowing(weights):
         return weights | {"lm_head": {"embedding": weights["lm_head"]["embedding"] * 1e38}}
 
-    before, after, outcome = one_step((2, 4), BATCHES[0], overflowing)
+    before, after, outcome = one_step((2, 4), BATCHES.read(1), overflowing)
     assert not outcome.is_finite
     jax.tree.map(np.testing.assert_array_equal, before, after)
 
@@ -184,11 +185,11 @@ def test_a_step_that_is_not_finite_leaves_the_state_alone():
 def test_new_document_boundaries_cause_no_compile(overrides):
     trainer, mesh = trainer_on(2, 4, *overrides)
     with jax.set_mesh(mesh):
-        state, _ = trainer.step(trainer.initial_state(), trainer.layout.distribute(BATCHES[0]))
+        state, _ = trainer.step(trainer.initial_state(), trainer.layout.distribute(BATCHES.read(1)))
         with jax.no_tracing():
             for step in range(1, 20):
-                state, outcome = trainer.step(state, trainer.layout.distribute(BATCHES[step]))
-                assert jax.device_get(outcome).tokens == (BATCHES[step].targets >= 0).sum()
+                state, outcome = trainer.step(state, trainer.layout.distribute(BATCHES.read(step + 1)))
+                assert jax.device_get(outcome).tokens == (BATCHES.read(step + 1).targets >= 0).sum()
 
 
 def count_exchanges(jaxpr):
@@ -204,7 +205,7 @@ def test_remat_does_not_run_the_ring_again(monkeypatch):
     def exchanges_per_layer():
         trainer, mesh = make_trainer(f"data={{seq_len: {LENGTH}, batch_size: 8}}")
         with jax.set_mesh(mesh):
-            traced = trainer.step.trace(trainer.abstract_state, trainer.layout.distribute(BATCHES[0]))
+            traced = trainer.step.trace(trainer.abstract_state, trainer.layout.distribute(BATCHES.read(1)))
         return count_exchanges(traced.jaxpr.jaxpr) / SIZES["num_hidden_layers"]
 
     forward, backward = 3, 5  # on 4 devices: 3 hops of keys each way, and 2 more for their gradients
@@ -215,7 +216,7 @@ def test_remat_does_not_run_the_ring_again(monkeypatch):
 
 def test_activations_stay_split_along_the_sequence():
     trainer, mesh = make_trainer("data={seq_len: 1000, batch_size: 1}")
-    batch = shuffled_batches(PackedRows([bytes(2000)], 1000), 1, seed=0)[0]
+    batch = batches_of([bytes(2000)], 1000, 1).read(1)
     with jax.set_mesh(mesh):
         program = trainer.step.lower(trainer.abstract_state, trainer.layout.distribute(batch)).compile().as_text()
     sizes = {size for shape in re.findall(r"\b[a-z]\w*\[([\d,]+)\]", program) for size in shape.split(",")}

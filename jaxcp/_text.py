@@ -1,0 +1,44 @@
+"""From a file's bytes to its text, a block at a time."""
+
+import codecs
+import io
+import json
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
+
+from jaxcp._errors import InputError
+
+MAX_CHARACTERS = 2**28  # of a document, or of a record
+BLOCK = 2**20
+
+
+def text_blocks(stream: BinaryIO, name: str) -> Iterator[str]:
+    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. Every line end becomes a newline."""
+    content, line = stream.read(BLOCK), 1
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(json.detect_encoding(content))(), True)
+    while True:
+        try:
+            text = decoder.decode(content, final=not content)
+        except UnicodeDecodeError as error:
+            line += error.object[: error.start].decode(error.encoding, "ignore").count("\n")
+            raise InputError(
+                f"{name!r}, line {line}: byte {error.object[error.start]:#04x} is not valid {error.encoding}; "
+                "save the file as UTF-8 text."
+            ) from None
+        if "\0" in text:
+            line += text.count("\n", 0, text.index("\0"))
+            raise InputError(f"{name!r}, line {line}: a zero byte, which text never holds; save it as UTF-8 text.")
+        line += text.count("\n")
+        yield text
+        if not content:
+            return
+        content = stream.read(BLOCK)
+
+
+def whole_text(blocks: Iterable[str], name: str, limit: int = MAX_CHARACTERS) -> str:
+    parts, size = [], 0
+    for block in blocks:
+        parts.append(block)
+        if (size := size + len(block)) > limit:
+            raise InputError(f"{name!r} has over {limit:,} characters, the limit for its kind; give a smaller file.")
+    return "".join(parts)

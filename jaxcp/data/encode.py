@@ -1,0 +1,107 @@
+"""Turns documents into token ids, each marked as a target or not."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxcp.data.chat import ChatTemplate, Marked
+from jaxcp.data.forms import Completion, Conversation, Document, Tokens
+from jaxcp.data.place import RecordError
+from jaxcp.hf.tokenizer import Tokenizer
+
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+
+
+class Draft(NamedTuple):
+    """A document as far as it gets before the tokenizer."""
+
+    content: str | Marked | Tokens
+    is_framed: bool = False  # whether it gets the tokens that start and end a text
+    was_mended: bool = False
+
+    @property
+    def size(self) -> int:
+        return len(self.content if isinstance(self.content, str) else self.content[0])
+
+
+class Encoder:
+    def __init__(self, tokenizer: Tokenizer, parse_special_tokens: bool) -> None:
+        self._tokenizer, self._parses = tokenizer, parse_special_tokens
+        self._template = cache(lambda name: ChatTemplate(tokenizer.chat_templates[name], tokenizer))
+        self._opening, self._closing = list(tokenizer.opening), list(tokenizer.closing)
+        if (end := tokenizer.end_of_text) is not None and end not in self._closing:
+            self._closing.append(end)
+
+    def draft(self, document: Document) -> Draft:
+        if isinstance(document, Tokens):
+            return Draft(document)
+        if isinstance(document, Completion) and self._tokenizer.chat_templates:
+            turns = zip(("user", "assistant"), document, strict=True)
+            document = Conversation([{"role": role, "content": text} for role, text in turns])
+        if isinstance(document, Conversation):
+            text, spans = self._rendered(document)
+        elif isinstance(document, Completion):
+            text = "".join(document)
+            spans = [(len(document.prompt), len(text))] if document.completion else []
+        else:
+            text, spans = document, None
+        # JSON can spell half of an emoji, as a text that was cut at a fixed length often does.
+        text, mended = (text, 0) if text.isascii() else _HALF_A_CHARACTER.subn("\ufffd", text)
+        return Draft(text if spans is None else Marked(text, spans), not isinstance(document, Conversation), mended > 0)
+
+    def _rendered(self, conversation: Conversation) -> Marked:
+        templates = self._tokenizer.chat_templates
+        name = "tool_use" if conversation.tools and "tool_use" in templates else "default"
+        if name not in templates:
+            raise RecordError(
+                f"a conversation, but there is no chat template in {self._tokenizer.name}; set data.chat_template to "
+                "a Jinja file, or data.tokenizer to the model's instruction-tuned sibling."
+            )
+        return self._template(name).mark(conversation)
+
+    def encode(self, drafts: Sequence[Draft]) -> list[np.ndarray]:
+        """A token that is no target is stored as `~id`. The tokenizer spreads each call over the cores."""
+        texts = [draft.content for draft in drafts if isinstance(draft.content, str)]
+        plain = iter(self._tokenizer.encode(texts, special_tokens=False, parse=self._parses))
+        located = {
+            is_framed: iter(
+                self._tokenizer.encode_with_offsets(
+                    [each.text for each, framed, _ in drafts if isinstance(each, Marked) and framed == is_framed],
+                    parse=self._parses or not is_framed,
+                )
+            )
+            for is_framed in (False, True)
+        }
+
+        def encoded(draft: Draft) -> np.ndarray:
+            if isinstance(content := draft.content, str):
+                return self._framed(next(plain), ends_with_target=True)
+            if isinstance(content, Marked):
+                ids, offsets = next(located[draft.is_framed])
+                content = Tokens(ids, _overlaps(offsets, content.spans))
+            stored = np.where(content.is_target, content.ids, ~content.ids)
+            return self._framed(stored, bool(content.is_target.any())) if draft.is_framed else stored
+
+        return list(map(encoded, drafts))
+
+    def _framed(self, stored: np.ndarray, ends_with_target: bool) -> np.ndarray:
+        """A text that spells out its BOS or EOS does not get a second."""
+
+        def unless_there(frame: list[int], edge: np.ndarray) -> list[int]:
+            return [] if self._parses and [max(token, ~token) for token in edge.tolist()] == frame else frame
+
+        opening = unless_there(self._opening, stored[: len(self._opening)])
+        closing = unless_there(self._closing, stored[len(stored) - len(self._closing) :])
+        before, after = [~token for token in opening], [token if ends_with_target else ~token for token in closing]
+        return np.concatenate([before, stored, after], dtype=np.int32, casting="unsafe")
+
+
+def _overlaps(offsets: np.ndarray, spans: Sequence[tuple[int, int]]) -> np.ndarray:
+    """Whether each token has a character in one of the spans, which are in order."""
+    starts, ends = np.array([*(span for span in spans if span[0] < span[1]), (2**62, 2**62)]).T
+    # A tokenizer that trims offsets gives a token of spaces an empty range, at its end.
+    first = np.minimum(offsets[:, 0], offsets[:, 1] - 1)
+    return starts[np.searchsorted(ends, first, side="right")] < offsets[:, 1]

@@ -1,0 +1,147 @@
+"""Streams the records of JSON Lines and of JSON arrays, so that memory holds one at a time."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from jaxcp._errors import InputError
+from jaxcp._text import MAX_CHARACTERS
+from jaxcp.data.place import Place, Record
+
+_BLANK = " \t\n\ufeff"  # files joined with `cat` keep their byte-order marks
+_NOT_BLANK = re.compile(f"[^{_BLANK}]")
+_LONGEST_WORD = len("\\ud83d\\ude00")
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        seen: set[str] = set()
+        repeated = next(key for key, _ in pairs if key in seen or seen.add(key))  # type: ignore[func-returns-value]
+        raise ValueError(f"key {repeated[:100]!r} is repeated")
+    return fields
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+
+
+def json_records(blocks: Iterator[str], name: str, one_per_line: bool) -> Iterator[Record]:
+    """Either suffix is in use for either form, so an opening bracket decides."""
+    cursor = _Cursor(blocks, name)
+    if cursor.peek() == "[":
+        yield from _elements(cursor)
+    elif one_per_line:
+        yield from _lines(cursor.rest(), cursor.line, name)
+    else:  # objects one after another, on any number of lines
+        while cursor.peek():
+            yield cursor.take_record()
+
+
+def _lines(blocks: Iterator[str], line: int, name: str) -> Iterator[Record]:
+    pending: list[str] = []
+    numbers = itertools.count(1)
+    for block in itertools.chain(blocks, "\n"):
+        *ends, rest = block.split("\n")
+        if sum(map(len, pending)) + len(ends[0] if ends else rest) > MAX_CHARACTERS:
+            raise _too_long(Place(line), name)
+        for end in ends:
+            if text := "".join([*pending, end]).strip(_BLANK):
+                place = Place(line, next(numbers))
+                try:
+                    yield place, _DECODER.decode(text)
+                except (ValueError, RecursionError) as error:
+                    column = f" at column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
+                    raise InputError(
+                        f"{place.within(name)}: {_cause(error)}{column}; each line must be one whole JSON record."
+                    ) from None
+            line, pending = line + 1, []
+        pending.append(rest)
+
+
+def _elements(cursor: "_Cursor") -> Iterator[Record]:
+    cursor.take("[")
+    if cursor.peek() == "]":
+        cursor.take("]")
+    else:
+        yield cursor.take_record()
+        while cursor.take(",", "]") == ",":
+            yield cursor.take_record()
+    cursor.take("")
+
+
+class _Cursor:
+    """A position in a text of which only the part around it is in memory."""
+
+    def __init__(self, blocks: Iterator[str], name: str) -> None:
+        self._blocks, self._name = blocks, name
+        self._text, self._at, self.line, self._records = "", 0, 1, 0
+
+    def rest(self) -> Iterator[str]:
+        return itertools.chain([self._text[self._at :]], self._blocks)
+
+    def peek(self) -> str:
+        """Moves to the next character that is not blank. At the end there is none."""
+        while not (found := _NOT_BLANK.search(self._text, self._at)):
+            self._move_to(len(self._text))
+            if not self._read_more():
+                return ""
+        self._move_to(found.start())
+        return found[0]
+
+    def take(self, *allowed: str) -> str:
+        if (found := self.peek()) not in allowed:
+            wanted, seen = (" or ".join(repr(c) if c else "the file's end" for c in cs) for cs in (allowed, [found]))
+            raise InputError(
+                f"{self._name!r}, line {self.line}: expected {wanted}, but found {seen}; correct the JSON."
+            )
+        self._at += len(found)
+        return found
+
+    def take_record(self) -> Record:
+        self.peek()
+        self._records += 1
+        place = Place(self.line, self._records)
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+            except (ValueError, RecursionError) as error:
+                if isinstance(error, json.JSONDecodeError):
+                    if self._may_be_cut_short(error):
+                        if len(self._text) - self._at > MAX_CHARACTERS:
+                            raise _too_long(place, self._name) from None
+                        if self._read_more():
+                            continue
+                    place = place._replace(line=self.line + error.doc.count("\n", self._at, error.pos))
+                raise InputError(f"{place.within(self._name)}: {_cause(error)}; correct the JSON there.") from None
+            self._move_to(end)
+            return place, value
+
+    def _may_be_cut_short(self, error: json.JSONDecodeError) -> bool:
+        return error.msg.startswith("Unterminated") or error.pos >= len(self._text) - _LONGEST_WORD
+
+    def _move_to(self, at: int) -> None:
+        self.line += self._text.count("\n", self._at, at)
+        self._at = at
+
+    def _read_more(self) -> bool:
+        """Doubles what is held, so that all tries at a long record add up to twice its length."""
+        held = len(self._text) - self._at
+        more, size = [], 0
+        for block in self._blocks:
+            more.append(block)
+            if (size := size + len(block)) > min(held, MAX_CHARACTERS - held):
+                break
+        if size:
+            self._text, self._at = "".join([self._text[self._at :], *more]), 0
+        return size > 0
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return "nested too deeply"
+    return error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else str(error).partition(";")[0]
+
+
+def _too_long(place: Place, name: str) -> InputError:
+    return InputError(f"{place.within(name)}: over {MAX_CHARACTERS:,} characters, the limit for a record; split it.")

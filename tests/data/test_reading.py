@@ -1,0 +1,241 @@
+"""Files as people save them give the same documents as clean ones, or a message with the file, line and cause."""
+
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxcp._errors import InputError
+from jaxcp._text import text_blocks, whole_text
+from jaxcp.data import json_records as json_module
+from jaxcp.data import table_records
+from jaxcp.data.json_records import json_records
+from tests.data.helpers import as_lines, dataset, documents, texts, write_lines
+
+TEXTS = ["Ça va?\n日本語 😀\n", 'a "quote", \\ and\u2028a separator', "last"]
+RECORDS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
+LINES = as_lines(RECORDS, ensure_ascii=False)
+
+
+def table_as(write, records=RECORDS):
+    write(pa.Table.from_pylist(records), buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def zstd(content):
+    return pa.compress(content, "zstd", asbytes=True)
+
+
+PARQUET = table_as(pyarrow.parquet.write_table)
+SAVED = {
+    "clean.jsonl": LINES.encode(),
+    "escaped.ndjson": as_lines(RECORDS).encode(),
+    "Notepad [1].JSONL": LINES.replace("\n", "\r\n").encode("utf-8-sig"),
+    "powershell.jsonl": LINES.replace("\n", "\r\n").encode("utf-16"),
+    "no mark.jsonl": LINES.encode("utf-16-be"),
+    "loose.jsonl": ("\n \n" + LINES.replace("\n", " \n\n").rstrip()).encode(),
+    "joined.jsonl": b"".join(line.encode("utf-8-sig") + b"\n" for line in LINES.split("\n")),
+    "strings.jsonl": as_lines(TEXTS).encode(),
+    "lines.json": LINES.encode(),
+    "array.json": json.dumps(RECORDS).encode(),
+    "array.jsonl": json.dumps(RECORDS, indent=2).encode("utf-16"),
+    "from jq.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
+    "packed.jsonl.gz": gzip.compress(LINES.encode("utf-16")),
+    "members.json.gz": gzip.compress(LINES.encode()[:30]) + gzip.compress(LINES.encode()[30:]),
+    "frames.jsonl.zst": zstd(LINES.encode()[:30]) + zstd(LINES.encode()[30:]),
+    "unpacked.jsonl.gz": LINES.encode(),
+    "table.parquet": PARQUET,
+    "pandas.parquet.gzip": PARQUET,
+    "binary.parquet": table_as(pyarrow.parquet.write_table, [{"text": text.encode()} for text in TEXTS]),
+    "table.feather": table_as(pyarrow.feather.write_feather),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_records_read_the_same_however_they_were_saved(tmp_path, name):
+    (tmp_path / name).write_bytes(SAVED[name])
+    data = dataset(tmp_path / name)
+    assert [bytes(ids).decode() for ids, _ in documents(data)] == TEXTS
+    assert data.training[0].notes() == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_text_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, encoding, line_end):
+    monkeypatch.setattr("jaxcp._text.BLOCK", 5)  # so that blocks part characters and line ends
+    content = (TEXTS[0] * 3).replace("\n", line_end).encode(encoding)
+    (tmp_path / "my book [1].txt").write_bytes(content)
+    (tmp_path / "packed.txt.gz").write_bytes(gzip.compress(content))
+    assert texts([tmp_path / "my book [1].txt", tmp_path / "packed.txt.gz"]) == [TEXTS[0] * 3] * 2
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.floats() | st.integers() | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.fixed_dictionaries({"x": VALUES}), max_size=4), st.integers(1, 30), st.sampled_from([None, 1]))
+def test_streamed_json_is_what_a_whole_parse_gives(records, size, indent):
+    for text, one_per_line in [(json.dumps(records, indent=indent), False), (as_lines(records), True)]:
+        blocks = (text[start : start + size] for start in range(0, len(text), size))
+        assert json.dumps([record for _, record in json_records(blocks, "f", one_per_line)]) == json.dumps(records)
+
+
+def test_what_datasets_saves(tmp_path):
+    import datasets
+
+    rows = datasets.Dataset.from_list(RECORDS)
+    datasets.DatasetDict(train=rows, test=rows).save_to_disk(tmp_path / "set", num_shards={"train": 2, "test": 1})
+    datasets.load_from_disk(tmp_path / "set/train").map(lambda row: {"text": "left in a cache file"})
+    assert texts(tmp_path / "set/train") == TEXTS
+    assert texts(tmp_path / "set/t*/") == TEXTS * 2
+    rows.to_json(tmp_path / "rows.json")
+    rows.to_parquet(tmp_path / "rows.parquet")
+    assert texts(tmp_path / "rows.*") == TEXTS * 2
+    with pytest.raises(InputError, match=r"holds a data set's splits; choose among '.*set/test', '.*set/train'"):
+        dataset(tmp_path / "set")
+
+
+def test_folders_and_globs_take_each_file_once_and_account_for_the_rest(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (folder := tmp_path / "my books/part").mkdir(parents=True)
+    (folder / "up").symlink_to(folder)
+    names = {"b.txt": "two", "a.txt": "one", "c.txt": "", "part/d.md": "three", "README.md": "no", ".DS_Store": "\0"}
+    for name, text in names.items():
+        (folder.parent / name).write_text(text)
+    assert texts("~/my books/*.txt") == ["one", "two"]
+    assert texts(["~/my books/b.txt", "~/my books"]) == ["two", "one", "three"]
+    passed_over, again, empty = dataset(["~/my books", "~/my books/part/../a.txt"]).training[0].notes()
+    assert "2 passed over as no data" in passed_over
+    assert "1 named again, and read once" in again
+    assert empty == f"records: 1 empty, and left out; the first is '{folder.parent}/c.txt'"
+
+
+def test_records_that_are_left_out_or_mended_are_counted(tmp_path):
+    records = {"text": "kept"}, {"text": ""}, {"text": None}, {}, {"text": " \n"}, {"text": "x"}, {"text": "cut \ud83d"}
+    path = write_lines(tmp_path / "a.jsonl", *records)
+    assert texts(path) == ["kept", "cut \ufffd"]
+    notes = sorted(note.replace(str(path), "a") for note in dataset(path).training[0].notes())
+    assert [(note[:21], note[-11:]) for note in notes] == [
+        ("records: 1 left out f", "'a', line 6"),
+        ("records: 1 with half ", "'a', line 7"),
+        ("records: 4 empty, and", "'a', line 2"),
+    ]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_column_can_be_chosen(tmp_path, name):
+    records = [{"text": "summary", "body": "all of it", "ids": [7, 300]}]
+    content = as_lines(records).encode() if "json" in name else table_as(pyarrow.parquet.write_table, records)
+    (tmp_path / name).write_bytes(content)
+    assert texts(tmp_path / name, column="body") == ["all of it"]
+    assert documents(dataset(tmp_path / name, column="ids")) == [([7, 300], [False, True])]
+    with pytest.raises(InputError, match=r"(line|row) 1: no column 'bdoy', but it has 'text', 'body', 'ids'"):
+        dataset(tmp_path / name, column="bdoy")
+
+
+def test_ready_ids_keep_their_masks(tmp_path):
+    path = write_lines(
+        tmp_path / "ids.jsonl",
+        {"input_ids": [0, 0, 5, 6, 0], "attention_mask": [0, 0, 1, 1, 1]},
+        {"input_ids": [5, 6, 0, 8], "labels": [-100, -100, 0, -100]},
+        {"input_ids": [5, 6, 7], "completion_mask": [False, False, True], "labels": None},
+    )
+    assert documents(dataset(path)) == [
+        ([5, 6, 0], [False, True, True]),
+        ([5, 6, 0, 8], [False, False, True, False]),
+        ([5, 6, 7], [False, False, True]),
+    ]
+
+
+GOOD = b'{"text": "fine"}\n'
+BAD = [
+    ("gone.txt", None, "gone.txt' matches no file"),
+    (".", None, "is a folder with no data"),
+    ("empty.txt", b"", "empty.txt' is empty"),
+    ("empty.parquet", b"", "empty.parquet' is empty"),
+    ("empty.json", b"[ ]", "empty.json' is empty"),
+    ("blank.jsonl", b"\xef\xbb\xbf\r\n", "blank.jsonl' is empty"),
+    ("short.txt", b"a", "short.txt' has no targets"),
+    ("old.txt", "one\ncaf\xe9".encode("cp1252"), "old.txt', line 2: byte 0xe9 is not valid utf-8; save"),
+    ("late.jsonl", GOOD * 70_000 + b"\xe9\n", "late.jsonl', line 70001: byte 0xe9"),
+    ("binary.txt", b"ELF\n\0\0", "binary.txt', line 2: a zero byte"),
+    ("a.jsonl", GOOD + b'\n{"text": "open\n' + GOOD, "a.jsonl', line 3: Unterminated string starting at column 10"),
+    ("a.jsonl", GOOD + b"{'text': 'Python'}", "line 2: Expecting property name enclosed in double quotes"),
+    ("a.jsonl", b'{"text": "a", "text": "b"}', "line 1: key 'text' is repeated"),
+    ("a.jsonl", b'{"text":' + b"[" * 100_000, "line 1: nested too deeply"),
+    ("a.json", b"[\n" + GOOD + b',\n{"text": oops}\n]', "a.json', line 4: Expecting value"),
+    ("a.json", b'[{"text": "ab"}, {"text": 3}]', r"line 1 \(record 2\): text=3 must be a text"),
+    ("a.json", b"[\n" + GOOD + GOOD + b"]", "line 3: expected ',' or ']', but found '{'"),
+    ("a.json", b"[" + GOOD, "line 2: expected ',' or ']', but found the file's end"),
+    ("a.json", b"[" + GOOD + b"][" + GOOD + b"]", "line 2: expected the file's end"),
+    ("a.json", b'{"data": [{"text": "ab"}]}', "no column of input_ids, messages, .* but it has 'data'"),
+    ("a.jsonl", b"[1, 2]\n[3, 4]", 'line 1: 1 is no record; write {"text"'),
+    ("a.jsonl", GOOD + b'{"content": "ab"}', "line 2: no column of .* it has 'content'; set `column`"),
+    ("a.jsonl", b'{"text": ["a", "b"]}', r"text=\['a', 'b'\] must be a text"),
+    ("a.jsonl", b'{"text": "ab", "input_ids": [1, 2]}', "both input_ids and text"),
+    ("a.jsonl", GOOD + b'{"input_ids": [1, 50000]}', "line 2 has token 50000 in bytes, but .* vocab_size=50000"),
+    ("a.jsonl", b'{"input_ids": [50001, 1]}', "line 1 has token 50001"),
+    ("a.jsonl", b'{"input_ids": [1, -100]}', "line 1: input_ids holds -100, which is outside"),
+    ("a.jsonl", b'{"input_ids": [1, 99999999999999999999]}', "outside any vocabulary"),
+    ("a.jsonl", b'{"input_ids": [1, 2.5]}', "holds 2.5, but must be a flat list of whole numbers"),
+    ("a.jsonl", b'{"input_ids": [1, 2], "labels": [2, -100]}', r"labels\[0\] is neither its token nor -100"),
+    ("a.jsonl", b'{"input_ids": [1, 2], "labels": [1]}', "labels has 1 entries for 2 tokens"),
+    ("a.jsonl", b'{"input_ids": [1, 2], "labels": [1, -100]}', "has no targets"),
+    ("a.jsonl", b'{"instruction": "Hi", "output": "Ho"}', "no chat template in bytes; set data.chat_template"),
+    ("a.jsonl.gz", gzip.compress(GOOD * 1000)[:-20], "a.jsonl.gz' is truncated"),
+    ("a.jsonl.zst", zstd(GOOD * 1000)[:-4], "a.jsonl.zst' is truncated"),
+    ("a.parquet", PARQUET[:-20], "a.parquet' is truncated"),
+    ("a.arrow", GOOD, "a.arrow' is truncated, damaged or not what its name says"),
+    ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
+    ("a.csv", b"text\nab\n", "is a .csv file, which is not read; save its rows"),
+    ("a.tar.gz", gzip.compress(b"ab"), "is a .tar file"),
+    ("shard-00001", GOOD, "looks like JSON Lines"),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"), BAD, ids=[f"{index}-{bad[0]}" for index, bad in enumerate(BAD)]
+)
+def test_a_file_that_cannot_be_used_is_named(tmp_path, name, content, message):
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        dataset(tmp_path / name)
+
+
+def test_a_column_is_not_ignored_for_a_text_file(tmp_path):
+    (tmp_path / "a.txt").write_text("text")
+    with pytest.raises(InputError, match="column='body' does not apply"):
+        dataset(tmp_path / "a.txt", column="body")
+
+
+@pytest.mark.parametrize(("start", "one_per_line"), [('{"text": "', True), ('[{"text": "', False)])
+def test_a_record_past_the_limit_is_refused_before_its_end(monkeypatch, start, one_per_line):
+    def blocks():
+        yield "\n" + start
+        yield from ["a" * 100] * 12
+        raise AssertionError("it read on")
+
+    monkeypatch.setattr(json_module, "MAX_CHARACTERS", 1000)
+    with pytest.raises(InputError, match="line 2: over 1,000 characters, the limit for a record"):
+        list(json_records(blocks(), "f", one_per_line))
+
+
+def test_texts_and_table_rows_have_a_limit_too(tmp_path, monkeypatch):
+    with pytest.raises(InputError, match="'f' has over 10 characters"):
+        whole_text(text_blocks(io.BytesIO(b"a" * 11), "f"), "f", limit=10)
+    for name in ("MAX_CHARACTERS", "BLOCK"):
+        monkeypatch.setattr(table_records, name, 1000)
+    (tmp_path / "a.feather").write_bytes(table_as(pyarrow.feather.write_feather, [*RECORDS, {"text": "a" * 2000}]))
+    with pytest.raises(InputError, match="row 4: over 1,000 bytes"):
+        dataset(tmp_path / "a.feather")

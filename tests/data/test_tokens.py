@@ -1,0 +1,234 @@
+"""Texts and conversations get the tokens that transformers gives them."""
+
+import json
+import random
+import re
+
+import numpy as np
+import pytest
+import tokenizers
+import transformers
+
+from jaxcp._errors import InputError
+from jaxcp.hf import long_text
+from jaxcp.hf.tokenizer import Bytes, open_tokenizer
+from tests.data.helpers import dataset, documents, write_lines
+from tests.hf.helpers import TEXT, tiny_tokenizer
+
+# Between « and » is what the assistant writes. The oracle gets generation tags there, and jaxcp gets none.
+TEMPLATES = {
+    "headers": """{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}
+{% if m.role == 'assistant' %}<pad>assistant\n«{{ m.content | trim }}{% for call in m.tool_calls %}{{ call | tojson }}{% endfor %}</s>»{{ '\n' }}
+{%- else %}<pad>{{ m.role }}\n{{ m.content | trim }}</s>{{ '\n' }}{% endif %}{% endfor %}""",  # noqa: E501
+    "brackets": """{% for m in messages %}{% if m.role == 'assistant' %}«{{ m.content + eos_token }}»
+{%- elif m.role == 'user' %}{{ bos_token }}[Q] {{ m.content }} [/Q] {% else %}({{ m.content }})
+{%- endif %}{% endfor %}""",
+    "reasoning only in the last turn": """{% for m in messages %}<pad>{{ m.role }}:{% if m.role != 'assistant' %}
+{{ m.content }}</s>{% elif loop.last %}«{{ '<think></think>' + m.content }}</s>»
+{%- else %}«{{ m.content.split('</think>')[-1] }}</s>»{% endif %}{% endfor %}<s>""",
+    "no special tokens": """{% for m in messages %}### {{ m.role }}: {% if m.role == 'assistant' %}«{{ m.content }}
+
+»{% else %}{{ m.content }}
+
+{% endif %}{% endfor %}""",
+}
+SYSTEM, QUESTION, ANSWER = (
+    {"role": role, "content": content}
+    for role, content in [("system", "Be brief."), ("user", "1 and 1?\n\nÇa va?"), ("assistant", "They make 2. 日本")]
+)
+QUOTES = "<pad>assistant\n or [/Q] or <pad>assistant: or ### assistant: and </s> so on"
+CONVERSATIONS = [
+    [QUESTION, ANSWER],
+    [SYSTEM, QUESTION, ANSWER | {"content": "<think>hm</think>2"}, QUESTION, ANSWER, QUESTION],
+    [
+        QUESTION | {"content": QUOTES},
+        ANSWER | {"content": QUOTES},
+        QUESTION | {"content": "a"},
+        ANSWER | {"content": "a"},
+    ],
+    [QUESTION, ANSWER | {"content": ""}, QUESTION, ANSWER],
+]
+
+
+def tagged(template):
+    return template.replace("«", "{% generation %}").replace("»", "{% endgeneration %}{{ '' }}")
+
+
+def untagged(template):
+    return template.replace("«", "").replace("»", "{{ '' }}")
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    return tiny_tokenizer()
+
+
+@pytest.fixture
+def with_template(oracle, tmp_path):
+    def open_with(template):
+        oracle.chat_template = template
+        oracle.save_pretrained(tmp_path / "tokenizer")
+        return open_tokenizer(str(tmp_path / "tokenizer"))
+
+    return open_with
+
+
+def in_transformers(oracle, template, messages, **options):
+    result = oracle.apply_chat_template(messages, chat_template=template, return_assistant_tokens_mask=True, **options)
+    return result["input_ids"], [bool(x) for x in result["assistant_masks"]]
+
+
+@pytest.mark.parametrize("ours", [untagged, tagged])
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_conversation_has_transformers_tokens_and_mask(oracle, with_template, tmp_path, name, ours):
+    path = write_lines(tmp_path / "chat.jsonl", *({"messages": messages} for messages in CONVERSATIONS))
+    expected = [in_transformers(oracle, tagged(TEMPLATES[name]), messages) for messages in CONVERSATIONS]
+    assert documents(dataset(path, with_template(ours(TEMPLATES[name])))) == expected
+
+
+def test_tools_and_their_calls(oracle, with_template, tmp_path):
+    tools, call = [{"name": "añadir"}], {"role": "assistant", "content": None, "tool_calls": [{"name": "<add>"}]}
+    messages = [QUESTION, call, {"role": "tool", "content": "2"}, ANSWER]
+    path = write_lines(tmp_path / "chat.jsonl", {"messages": messages, "tools": json.dumps(tools)})
+    expected = in_transformers(oracle, tagged(TEMPLATES["headers"]), messages, tools=tools)
+    assert documents(dataset(path, with_template(untagged(TEMPLATES["headers"])))) == [expected]
+
+
+def test_every_form_gives_the_same_conversation(oracle, with_template, tmp_path):
+    system, question, answer = (message["content"] for message in (SYSTEM, QUESTION, ANSWER))
+    shared = [
+        {"from": "system", "value": system},
+        {"from": "human", "value": question},
+        {"from": "gpt", "value": answer},
+    ]
+    records = [
+        {"conversations": shared},
+        {"conversations": shared[1:], "system": system, "messages": None},
+        {"messages": json.dumps([SYSTEM, QUESTION, ANSWER]), "prompt": "left alone"},
+        {"messages": [SYSTEM, QUESTION, ANSWER | {"content": [{"type": "text", "text": answer}], "name": None}]},
+        {"system": system, "instruction": "1 and 1?", "input": "Ça va?", "output": answer, "text": "left alone"},
+        {"system": system, "instruction": question, "input": "", "output": answer},
+        {"system": system, "prompt": question, "completion": answer},
+        {"prompt": [SYSTEM, QUESTION], "completion": [ANSWER]},
+    ]
+    path = write_lines(tmp_path / "chat.jsonl", *records, {"prompt": question, "completion": answer})
+    template = TEMPLATES["headers"]
+    long, short = (in_transformers(oracle, tagged(template), [*start, QUESTION, ANSWER]) for start in ([SYSTEM], []))
+    assert documents(dataset(path, with_template(untagged(template)))) == [long] * len(records) + [short]
+    assert long[0].count(oracle.bos_token_id) == 1
+
+
+def targets_as_text(data):
+    return [data.tokenizer.decode(np.array(ids)[is_target]) for ids, is_target in documents(data)]
+
+
+@pytest.mark.parametrize("ours", [untagged, tagged])
+def test_answers_in_a_prompt_or_of_weight_zero_are_no_targets(with_template, tmp_path, ours):
+    last = ANSWER | {"content": "last"}
+    path = write_lines(
+        tmp_path / "chat.jsonl",
+        {"prompt": [QUESTION, ANSWER, QUESTION], "completion": [last]},
+        {"messages": [QUESTION, ANSWER | {"weight": 0}, QUESTION, last]},
+        {"instruction": "Q", "output": "last", "history": [["Q", "first"]]},
+    )
+    data = dataset(path, with_template(ours(TEMPLATES["headers"])))
+    assert targets_as_text(data) == ["last</s>", "last</s>", "first</s>last</s>"]
+
+
+def test_with_no_template_a_completion_follows_its_prompt(oracle, with_template, tmp_path):
+    path = write_lines(tmp_path / "pairs.jsonl", {"prompt": "Ça et 1", "completion": " make é."})
+    data = dataset(path, with_template(None))
+    assert documents(data)[0][0] == [*oracle("Ça et 1 make é.").input_ids, oracle.eos_token_id]
+    assert targets_as_text(data) == [" make é.</s>"]
+    assert targets_as_text(dataset(path)) == [" make é."]
+
+
+def test_bos_and_eos_come_once(oracle, with_template, tmp_path):
+    path, tokenizer = write_lines(tmp_path / "a.jsonl", "1 and 1", "<s>1 and 1</s>"), with_template(None)
+    expected = [*oracle("1 and 1").input_ids, oracle.eos_token_id]
+    assert [ids for ids, _ in documents(dataset(path, tokenizer, parse_special_tokens=True))] == [expected] * 2
+    spelled = documents(dataset(path, tokenizer))[1][0]
+    assert [spelled.count(token) for token in (oracle.bos_token_id, oracle.eos_token_id)] == [1, 1]
+    assert tokenizer.decode(np.array(spelled)) == "<s><s>1 and 1</s></s>"
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "message"),
+    [
+        ("{{ raise_exception('no system turn') }}", None, r"line 1: the chat template refuses it \(no system turn\)"),
+        ("{{ messages.append(1) }}", None, "refuses it .*unsafe"),
+        ("\n{% if %}", None, "the chat template, line 2"),
+        ("{% for m in messages %}{{ m.content }}{% endfor %}", None, "does not set the assistant's turns apart"),
+        ("{% for m in messages %}{{ m.content }}\n{% endfor %}", None, "cannot be told from the rest"),
+        (TEMPLATES["brackets"], [QUESTION, ANSWER, ANSWER], "cannot be told from the rest .* {% generation %}"),
+        (TEMPLATES["headers"], [SYSTEM, QUESTION], "has no targets"),
+        (TEMPLATES["headers"], [{"from": "narrator", "value": "a"}], r"messages\[0\] is from 'narrator'; use one of"),
+        (TEMPLATES["headers"], [QUESTION, ANSWER | {"role": "Assistant"}], "has role 'Assistant'.*write 'assistant'"),
+        (TEMPLATES["headers"], [{"role": "user", "text": "a"}], "must have role and content, or from and value"),
+        (TEMPLATES["headers"], ["a", "b"], r"messages\[0\]='a' must have role"),
+        (TEMPLATES["headers"], [QUESTION | {"content": [{"type": "image"}]}], "has a part that is no text"),
+    ],
+    ids=lambda value: value[:24] if isinstance(value, str) else "",
+)
+def test_a_conversation_that_cannot_be_used_is_named(with_template, tmp_path, template, messages, message):
+    path = write_lines(tmp_path / "chat.jsonl", {"messages": messages or [QUESTION, ANSWER]})
+    with pytest.raises(InputError, match=message):
+        dataset(path, with_template(untagged(template)))
+
+
+def test_a_given_template_is_saved_with_the_tokenizer(with_template, tmp_path):
+    (tmp_path / "own.jinja").write_bytes("own é\r\n{{ messages[0].content }}".encode("utf-16"))
+    for tokenizer in (Bytes(), with_template({"default": "theirs", "tool_use": "tools"})):
+        tokenizer.use_chat_template(str(tmp_path / "own.jinja"))
+        (folder := tmp_path / type(tokenizer).__name__).mkdir()
+        tokenizer.save(folder, 64)
+        saved = transformers.AutoTokenizer.from_pretrained(folder)
+        assert saved.apply_chat_template([SYSTEM], tools=[{}], tokenize=False) == "own é\nBe brief."
+        assert open_tokenizer(str(folder)).behaviour == tokenizer.behaviour
+
+
+def sentencepiece_like():
+    """As Llama 2's: a space is put before the text, which is then one word."""
+    core = tokenizers.Tokenizer(tokenizers.models.BPE())
+    core.normalizer = tokenizers.normalizers.Sequence(
+        [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+    )
+    return core
+
+
+def digits_in_threes():
+    core = tokenizers.Tokenizer(tokenizers.models.BPE())
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"\d{1,3}| ?[^\d\s]+|\s+(?!\S)"), "isolated")
+    return core
+
+
+@pytest.mark.parametrize("make", [sentencepiece_like, digits_in_threes])
+def test_a_long_text_is_cut_without_a_change_to_its_tokens(tmp_path, monkeypatch, make):
+    rng = random.Random(0)
+    runs = [
+        "a" * 3001,
+        " " * 2000,
+        "".join(rng.choices("123", k=3000)),
+        "".join(rng.choices("日本語", k=3000)),
+        "\n" * 999,
+    ]
+    text = "".join(part for run in runs for part in (TEXT, run))
+    core = make()
+    core.train_from_iterator(re.findall("(?s).{1,60}", text), tokenizers.trainers.BpeTrainer(vocab_size=300))
+    core.save(str(tmp_path / "tokenizer.json"))
+    monkeypatch.setattr(long_text, "STRETCH", 700)
+    assert open_tokenizer(str(tmp_path)).encode([text])[0].tolist() == core.encode(text).ids
+    assert len(list(long_text.stretches(text, lambda texts: [core.encode(each).ids for each in texts]))) > 25
+
+
+@pytest.mark.slow
+def test_smollm2s_own_template(tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    path = write_lines(tmp_path / "chat.jsonl", *({"messages": messages} for messages in CONVERSATIONS))
+    data, oracle = dataset(path, open_tokenizer(name)), transformers.AutoTokenizer.from_pretrained(name)
+    assert [ids for ids, _ in documents(data)] == [
+        oracle.apply_chat_template(each)["input_ids"] for each in CONVERSATIONS
+    ]
+    assert targets_as_text(data) == [
+        "".join(m["content"] + "<|im_end|>" for m in messages if m["role"] == "assistant") for messages in CONVERSATIONS
+    ]
