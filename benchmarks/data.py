@@ -18,11 +18,11 @@ import numpy as np
 import tokenizers
 
 from benchmarks.timing import race
-from jaxcp.data.batches import prefetched
 from jaxcp.data.config import DataConfig
 from jaxcp.data.dataset import Dataset, list_sources
 from jaxcp.data.listing import list_files
 from jaxcp.data.packing import pack
+from jaxcp.data.prefetch import Prefetch
 from jaxcp.data.stats import shares
 from jaxcp.hf.repository import open_repository
 from jaxcp.hf.tokenizer import Bytes, Tokenizer, open_tokenizer
@@ -103,8 +103,8 @@ def packing() -> Iterator[str]:
 
 def resuming() -> Iterator[str]:
     def first_batch(step: int) -> None:
-        with prefetched(standard_library(batch_size=8).batches(seed=0).read, range(step, 2**31 - 1)) as ready:
-            next(ready)
+        with Prefetch(standard_library(batch_size=8).batches(seed=0).read, range(step, 2**31 - 1)) as ready:
+            ready.take()
 
     seconds = race({"early": partial(first_batch, 10), "late": partial(first_batch, 10**6)}, 21)
     ratio = seconds["late"] / seconds["early"]

@@ -16,7 +16,7 @@ parallel:
   strategy: ring
 
 train:
-  steps: 320
+  steps: 420
   dtype: float32
 
 optimizer:

@@ -1,9 +1,7 @@
 """Which rows each step trains on: a pure function of the seed and the step."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import TypeVar
 
 import grain
 import numpy as np
@@ -11,10 +9,6 @@ import numpy as np
 from jaxcp._arrays import ceil_div
 from jaxcp.data.config import HeldOut
 from jaxcp.data.rows import Batch, Rows
-
-Loaded = TypeVar("Loaded")
-
-_BATCHES_AHEAD = 2
 
 
 class Batches:
@@ -56,11 +50,3 @@ class HeldOutBatches:
 def _shuffled(rows: int, seed: int, source: int) -> grain.MapDataset:
     # Grain adds the epoch to its seed, so with seeds as given, seed 1 would replay the second epoch of seed 0.
     return grain.MapDataset.range(rows).shuffle(int(np.random.SeedSequence([seed, source]).generate_state(1)[0]))
-
-
-@contextlib.contextmanager
-def prefetched(load: Callable[[int], Loaded], steps: range) -> Iterator[Iterator[Loaded]]:
-    """Loads the steps' batches in a thread, while the devices work on earlier ones."""
-    options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=_BATCHES_AHEAD)
-    with contextlib.closing(iter(grain.MapDataset.source(steps).map(load).to_iter_dataset(options))) as batches:
-        yield batches

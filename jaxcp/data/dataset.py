@@ -81,8 +81,8 @@ class Part(Tokenised):
         forms, rows = self.cache.summary["forms"], self.rows
         read_as = ", ".join(f"{count:,} as {form}" for form, count in forms.items())
         return (
-            f"{self.listing.description}; records: {read_as}; {len(rows.corpus.tokens):,} tokens in {len(rows):,} "
-            f"rows of {rows.seq_len:,}"
+            f"{self.listing.description} (records: {read_as}), {len(rows.corpus.tokens):,} tokens, packed as "
+            f"{len(rows):,} x {rows.seq_len:,}"
         )
 
     def notes(self) -> list[str]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxcp.data.chat import ChatTemplate, Marked
+from jaxcp.data.corpus import ids_of
 from jaxcp.data.forms import Completion, Conversation, Document, Tokens
 from jaxcp.data.place import RecordError
 from jaxcp.hf.tokenizer import Tokenizer
@@ -31,9 +32,9 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer, parse_special_tokens: bool) -> None:
         self._tokenizer, self._parses = tokenizer, parse_special_tokens
         self._template = cache(lambda name: ChatTemplate(tokenizer.chat_templates[name], tokenizer))
-        self._opening, self._closing = list(tokenizer.opening), list(tokenizer.closing)
-        if (end := tokenizer.end_of_text) is not None and end not in self._closing:
-            self._closing.append(end)
+        closing, end = list(tokenizer.closing), tokenizer.end_of_text
+        self._opening = ~np.array(tokenizer.opening, np.int32)
+        self._closing = np.array(closing if end is None or end in closing else [*closing, end], np.int32)
 
     def draft(self, document: Document) -> Draft:
         if isinstance(document, Tokens):
@@ -89,14 +90,12 @@ class Encoder:
 
     def _framed(self, stored: np.ndarray, ends_with_target: bool) -> np.ndarray:
         """A text that spells out its BOS or EOS does not get a second."""
-
-        def unless_there(frame: list[int], edge: np.ndarray) -> list[int]:
-            return [] if self._parses and [max(token, ~token) for token in edge.tolist()] == frame else frame
-
-        opening = unless_there(self._opening, stored[: len(self._opening)])
-        closing = unless_there(self._closing, stored[len(stored) - len(self._closing) :])
-        before, after = [~token for token in opening], [token if ends_with_target else ~token for token in closing]
-        return np.concatenate([before, stored, after], dtype=np.int32, casting="unsafe")
+        opening, closing = self._opening, self._closing if ends_with_target else ~self._closing
+        if self._parses and np.array_equal(ids_of(stored[: len(opening)]), ids_of(opening)):
+            opening = opening[:0]
+        if self._parses and np.array_equal(ids_of(stored[len(stored) - len(closing) :]), ids_of(closing)):
+            closing = closing[:0]
+        return np.concatenate((opening, stored, closing))
 
 
 def _overlaps(offsets: np.ndarray, spans: Sequence[tuple[int, int]]) -> np.ndarray:

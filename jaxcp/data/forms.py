@@ -2,6 +2,7 @@
 
 import json
 import reprlib
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,13 +58,8 @@ def document_of(record: Any, column: str | None) -> tuple[str, Document] | None:
     if not isinstance(record, dict):
         raise RecordError(f'{reprlib.repr(record)} is no record; write {{"text": ...}} or {{"input_ids": [...]}}.')
 
-    forms = [form for form in (_FORMS if column is None else [(column,)]) if all(name in record for name in form)]
-    if record and not forms:
-        wanted = repr(column) if column else "of " + ", ".join(" with ".join(form) for form in _FORMS)
-        found = ", ".join(repr(name[:40]) for name in list(record)[:20])
-        raise RecordError(f"no column {wanted}, but it has {found}; set `column` beside `files` to the one to read.")
     # A table gives each row every column, with nulls in those that it does not use.
-    forms = [form for form in forms if not all(_is_blank(record[name]) for name in form)]
+    forms = [form for form in _forms_with(tuple(record), column) if not all(map(_is_blank, map(record.get, form)))]
     if not forms:
         return None
     if forms[0] == ("input_ids",) and len(forms) > 1:
@@ -73,8 +69,18 @@ def document_of(record: Any, column: str | None) -> tuple[str, Document] | None:
     return " and ".join(forms[0]), _read(record, *forms[0])
 
 
+@lru_cache
+def _forms_with(names: tuple[str, ...], column: str | None) -> list[tuple[str, ...]]:
+    forms = [form for form in (_FORMS if column is None else [(column,)]) if all(name in names for name in form)]
+    if names and not forms:
+        wanted = repr(column) if column else "of " + ", ".join(" with ".join(form) for form in _FORMS)
+        found = ", ".join(repr(name[:40]) for name in names[:20])
+        raise RecordError(f"no column {wanted}, but it has {found}; set `column` beside `files` to the one to read.")
+    return forms
+
+
 def _is_blank(value: Any) -> bool:
-    return value is None or value == [] or (isinstance(value, str | bytes) and (not value or value.isspace()))
+    return not value or value.isspace() if isinstance(value, (str, bytes)) else value is None or value == []
 
 
 def _read(record: Fields, first: str, second: str | None = None) -> Document:

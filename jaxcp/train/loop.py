@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from functools import partial
 from pathlib import Path
 
@@ -12,8 +12,9 @@ import jax
 from jaxcp._errors import RunError
 from jaxcp._files import whole_or_nothing, write_json
 from jaxcp._terminal import say
-from jaxcp.data.batches import Batches, HeldOutBatches, prefetched
+from jaxcp.data.batches import Batches, HeldOutBatches
 from jaxcp.data.dataset import Dataset, list_sources
+from jaxcp.data.prefetch import Prefetch
 from jaxcp.data.rows import Batch
 from jaxcp.train import devices
 from jaxcp.train.checkpoint import Saver, find_checkpoint
@@ -90,10 +91,8 @@ def _record_inputs(source: Source, dataset: Dataset, folder: Path) -> None:
         raise RunError(f"writing in {folder} failed ({error}). Make room or restore access, and run again.") from error
 
 
-def _on_devices(
-    trainer: Trainer, batches: Batches | HeldOutBatches, steps: range
-) -> contextlib.AbstractContextManager[Iterator[Batch]]:
-    return prefetched(lambda step: trainer.layout.fetch(partial(batches.read, step), batches.size), steps)
+def _on_devices(trainer: Trainer, batches: Batches | HeldOutBatches, steps: range) -> Prefetch[Batch]:
+    return Prefetch(lambda step: trainer.layout.fetch(partial(batches.read, step), batches.size), steps)
 
 
 def _steps(
@@ -102,9 +101,10 @@ def _steps(
     with _on_devices(trainer, batches, steps) as ready:
         for step in steps:
             started = time.perf_counter()
-            batch = next(ready)
+            batch = ready.take()
             waited = time.perf_counter() - started
             state, outcome = trainer.step(state, batch)
+            ready.top_up()
             loss, grad_norm, rate, tokens, is_finite = (x.item() for x in jax.device_get(outcome))
             if not is_finite:
                 raise RunError(
@@ -116,9 +116,12 @@ def _steps(
 
 
 def _with_held_out(metrics: StepMetrics, trainer: Trainer, state: State, batches: HeldOutBatches) -> StepMetrics:
+    total, tokens = 0.0, 0
     with _on_devices(trainer, batches, batches.steps) as ready:
-        scores = [jax.device_get(trainer.score(state.weights, batch)) for batch in ready]
-    total, tokens = (sum(x.item() for x in column) for column in zip(*scores, strict=True))
+        for _ in batches.steps:
+            loss, count = trainer.score(state.weights, ready.take())
+            ready.top_up()
+            total, tokens = total + loss.item(), tokens + count.item()
     if not math.isfinite(total):
         raise RunError(
             f"the held-out loss after step {metrics.step} is {total}, so nothing was saved. Lower "

@@ -62,7 +62,7 @@ def data(tmp_path, monkeypatch):
 
 def test_prepare_and_stats_account_for_every_source(data):
     output = data("prepare")
-    assert "25.0% from 'book.txt'; records: 1 as text; 200 tokens in 5 rows of 48" in output
+    assert "25.0% from 'book.txt' (records: 1 as text), 200 tokens, packed as 5 x 48" in output
     assert "documents: 1 longer than a row, and split" in output
     assert "records: 1 empty, and left out; the first is 'chat 1.jsonl', line 10" in output
     assert output.count("is ready in") == 3

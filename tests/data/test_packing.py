@@ -8,10 +8,11 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from jaxcp.data.batches import Batches, HeldOutBatches, prefetched
+from jaxcp.data.batches import Batches, HeldOutBatches
 from jaxcp.data.config import DataConfig, HeldOut
 from jaxcp.data.corpus import Corpus
 from jaxcp.data.packing import pack
+from jaxcp.data.prefetch import Prefetch
 from jaxcp.data.rows import Rows
 from jaxcp.data.stats import histogram, mixed, shares
 from tests.data.helpers import dataset
@@ -119,8 +120,10 @@ def test_a_batch_depends_on_the_seed_and_the_step_alone():
     # Stored runs resume by this order, so no new version of jaxcp or of grain may change it.
     assert first[:6] == [72, 220, 200, 28, 80, 180]
     batches = Batches([rows], [1], 6, 0)
-    with prefetched(lambda step: batches.read(step, [1, 4]), range(8, 11)) as ready:
-        assert [batch.tokens[:, 0].tolist() for batch in ready] == [first[at + 1 : at + 6 : 3] for at in (42, 48, 54)]
+    with Prefetch(lambda step: batches.read(step, [1, 4]), range(8, 11)) as ready:
+        for at in (42, 48, 54):
+            assert ready.take().tokens[:, 0].tolist() == first[at + 1 : at + 6 : 3]
+            ready.top_up()
 
 
 def test_sources_are_mixed_by_weight_and_each_goes_through_its_own_epochs():

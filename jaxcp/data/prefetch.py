@@ -1,0 +1,36 @@
+"""Loads batches in a thread, while the devices work on earlier ones."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Generic, Self, TypeVar
+
+Loaded = TypeVar("Loaded")
+
+_AHEAD = 2
+
+
+class Prefetch(Generic[Loaded]):
+    """Call `top_up` once the devices have their work.
+
+    Grain's iterators wake their thread as a batch is taken, and it then holds Python's lock while the devices idle.
+    """
+
+    def __init__(self, load: Callable[[int], Loaded], steps: Iterable[int]) -> None:
+        self._load, self._steps, self._thread = load, iter(steps), ThreadPoolExecutor(1)
+        self._loading: deque[Future[Loaded]] = deque()
+
+    def __enter__(self) -> Self:
+        self.top_up()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    def take(self) -> Loaded:
+        return self._loading.popleft().result()
+
+    def top_up(self) -> None:
+        for step in itertools.islice(self._steps, _AHEAD - len(self._loading)):
+            self._loading.append(self._thread.submit(self._load, step))
