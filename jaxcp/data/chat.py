@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
@@ -22,6 +22,9 @@ Span = tuple[int, int]
 # Unicode keeps these code points out of text, for a program's own use.
 _OPEN, _CLOSE = "\ufdd0\ufdd1", "\ufdd1\ufdd2"
 _PROBE = [{"role": role, "content": "\ufdd3"} for role in ("user", "assistant", "user", "assistant")]
+_REASONING = "reasoning_content", "thinking", "reasoning"  # data sets and templates have three names for it
+_USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "function", "ipython"}
+_PLAIN_WORDS = re.compile(r"(?<![<\w])\w[\w ]{1,40}\w", re.ASCII)
 _ADD_TAGS = "give data.chat_template a copy with {% generation %} and {% endgeneration %} around them"
 
 
@@ -67,7 +70,7 @@ class ChatTemplate:
         text, messages = self._render(*conversation), conversation.messages
         answers = [message for message in messages if message["role"] == "assistant"]
         text, spans = _untagged(text) if self._has_tags else (text, self._find_answers(text, messages))
-        if all(is_trained := [answer.get("weight", 1) for answer in answers]):
+        if all(is_trained := [answer.get("weight", 1) and not is_blank(answer) for answer in answers]):
             return Marked(text, spans)
         if len(spans) != len(answers):
             raise RecordError(
@@ -105,23 +108,51 @@ class ChatTemplate:
         """In one pass. Rendering each prefix would take quadratic time, and some templates rewrite earlier turns."""
         header, ending = self._delimiters
         starts = [match.end() for match in re.finditer(re.escape(header), text)]
-        spans, passed = [], 0
+        answers, headers = [], 0
         for message in messages:
-            content = message.get("content", "").strip()
-            if message["role"] == "assistant":
-                own = passed, (passed := passed + 1 + content.count(header))
-                if passed <= len(starts):
-                    start, limit = starts[own[0]], starts[passed] if passed < len(starts) else len(text)
-                    found = text.find(content, start, limit)  # a template may leave out the reasoning in it
-                    end = text.find(ending, start if found < 0 else found + len(content), limit)
-                    spans.append((start, end + len(ending) if end >= 0 else -1))
-            else:
-                passed += content.count(header)
+            content, is_answer = message.get("content", "").strip(), message["role"] == "assistant"
+            following = headers + is_answer + content.count(header)  # a message may quote the header
+            if is_answer:
+                answers.append((content, headers, following))
+            headers = following
         # After a last question, some templates open the answer unasked.
-        unanswered = text.endswith(header) and messages[-1]["role"] != "assistant"
-        if len(starts) not in (passed, passed + unanswered) or any(end < 0 for _, end in spans):
-            raise RecordError(f"the assistant's turns cannot be told from the rest in this template; {_ADD_TAGS}.")
+        is_left_open = text.endswith(header) and messages[-1]["role"] != "assistant"
+        unclear = RecordError(f"the assistant's turns cannot be told from the rest in this template; {_ADD_TAGS}.")
+        if len(starts) not in (headers, headers + is_left_open):
+            raise unclear
+
+        starts, spans = [*starts, len(text)], []
+        for content, own, following in answers:
+            start, limit = starts[own], starts[following]
+            found = text.find(content, start, limit)  # a template may leave out the reasoning in it
+            if (end := text.find(ending, start if found < 0 else found + len(content), limit)) < 0:
+                raise unclear
+            spans.append((start, end + len(ending)))
         return spans
+
+
+def remarks(conversation: Conversation, text: str) -> Iterator[str]:
+    """What a user would want to know of how the conversation became this text."""
+    messages = conversation.messages
+    if any(message["role"] == "assistant" and is_blank(message) for message in messages):
+        yield "blank_answer"
+    if any(message["role"] not in _USUAL_ROLES for message in messages):
+        yield "unusual_role"
+    # A template may trim or escape a text, so only its first plain words are looked for.
+    parts = (part for message in messages for part in _texts_in(message))
+    if any((words := _PLAIN_WORDS.search(part)) and words[0] not in text for part in parts):
+        yield "cut_by_template"
+
+
+def is_blank(answer: Fields) -> bool:
+    return not any(part.strip() for part in _texts_in(answer))
+
+
+def _texts_in(message: Fields) -> list[str]:
+    """Its content, its reasoning, and the names of the tools that it calls."""
+    texts = [message[key] for key in ("content", *_REASONING) if isinstance(message.get(key), str)]
+    calls = [message[key] for key in ("tool_calls", "function_call") if message.get(key)]
+    return texts + (re.findall(r'"name": "([^"]*)"', json.dumps(calls, default=str)) or ["call"] if calls else [])
 
 
 def _shared_start(*texts: str) -> str:
@@ -129,8 +160,7 @@ def _shared_start(*texts: str) -> str:
 
 
 def _with_reasoning_aliased(message: Fields) -> Fields:
-    """Data sets and templates have three names for it."""
-    reasoning = next((message[key] for key in ("reasoning_content", "thinking", "reasoning") if key in message), None)
+    reasoning = next((message[key] for key in _REASONING if key in message), None)
     return message if reasoning is None else {"thinking": reasoning} | message | {"reasoning_content": reasoning}
 
 

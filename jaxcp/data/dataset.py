@@ -7,6 +7,7 @@ import numpy as np
 from jaxcp._errors import InputError
 from jaxcp.data.batches import Batches, HeldOutBatches
 from jaxcp.data.cache import Cached, cached
+from jaxcp.data.chat import ChatTemplate
 from jaxcp.data.config import DataConfig, Reading
 from jaxcp.data.listing import Listing, list_files
 from jaxcp.data.place import Place
@@ -19,6 +20,9 @@ HELD_OUT = "data.held_out.files"
 _NOTES = {
     "empty": "empty, and left out",
     "no_targets": "left out for having no target, such as an assistant's turn or a second token",
+    "blank_answer": "with a blank answer, which is not trained",
+    "unusual_role": "with a role that is not a usual one; only `assistant` is trained",
+    "cut_by_template": "of which the chat template leaves out some text, reasoning or tool call",
     "mended": "with half of a surrogate pair, which became U+FFFD",
 }
 
@@ -42,10 +46,13 @@ class Tokenised:
         return f"{summary['documents']} documents, {summary['tokens']} tokens, digest {summary['digest'][:16]}"
 
     def notes(self) -> list[str]:
-        return [f"files: {note}" for note in self.listing.notes] + [
-            f"records: {count:,} {_NOTES[kind]}; the first is {self._where(*first)}"
-            for kind, (count, first) in self.cache.summary["notes"].items()
-        ]
+        summary = self.cache.summary
+        notes = [f"files: {note}" for note in self.listing.notes]
+        if summary["unread"]:
+            notes.append(f"columns not read: {', '.join(summary['unread'])}")
+        for kind, (count, first) in summary["notes"].items():
+            notes.append(f"records: {count:,} {_NOTES[kind]}; the first is {self._where(*first)}")
+        return notes
 
 
 def tokenised(
@@ -105,6 +112,8 @@ def list_sources(config: DataConfig) -> Sources:
 class Dataset:
     def __init__(self, config: DataConfig, sources: Sources, tokenizer: Tokenizer, vocab_size: int) -> None:
         self.config, self.tokenizer = config, tokenizer
+        if config.chat_template:  # it is exported even if no record needs it
+            ChatTemplate(tokenizer.chat_templates["default"], tokenizer)
         self.parts = {
             key: _packed(tokenised(*source, tokenizer, vocab_size, config.cache_dir), config)
             for key, source in sources.items()

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxcp.data.chat import ChatTemplate, Marked
+from jaxcp.data.chat import ChatTemplate, Marked, remarks
 from jaxcp.data.corpus import ids_of
 from jaxcp.data.forms import Completion, Conversation, Document, Tokens
 from jaxcp.data.place import RecordError
 from jaxcp.hf.tokenizer import Tokenizer
 
+MAX_MARKED = 2**24  # such a text is tokenised in one piece, at about 200 bytes for each character
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -21,7 +22,7 @@ class Draft(NamedTuple):
 
     content: str | Marked | Tokens
     is_framed: bool = False  # whether it gets the tokens that start and end a text
-    was_mended: bool = False
+    remarks: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:
@@ -46,12 +47,20 @@ class Encoder:
             text, spans = self._rendered(document)
         elif isinstance(document, Completion):
             text = "".join(document)
-            spans = [(len(document.prompt), len(text))] if document.completion else []
+            spans = [(len(document.prompt), len(text))] if document.completion.strip() else []
         else:
             text, spans = document, None
+        if spans is not None and len(text) > MAX_MARKED:
+            raise RecordError(
+                f"over {MAX_MARKED:,} characters, the limit for a conversation or a completion; split it."
+            )
+        found = list(remarks(document, text)) if isinstance(document, Conversation) else []
         # JSON can spell half of an emoji, as a text that was cut at a fixed length often does.
-        text, mended = (text, 0) if text.isascii() else _HALF_A_CHARACTER.subn("\ufffd", text)
-        return Draft(text if spans is None else Marked(text, spans), not isinstance(document, Conversation), mended > 0)
+        if not text.isascii() and _HALF_A_CHARACTER.search(text):
+            text, found = _HALF_A_CHARACTER.sub("\ufffd", text), [*found, "mended"]
+        return Draft(
+            text if spans is None else Marked(text, spans), not isinstance(document, Conversation), tuple(found)
+        )
 
     def _rendered(self, conversation: Conversation) -> Marked:
         templates = self._tokenizer.chat_templates

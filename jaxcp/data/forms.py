@@ -1,7 +1,9 @@
 """Tells what a record holds: a text, a conversation or ready token ids."""
 
 import json
+import re
 import reprlib
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ Fields = dict[str, Any]
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "observation": "tool"}
 _ROLES |= {role: role for role in ("system", "user", "assistant", "tool")}
+_TURNS_AS_JSON = re.compile(r'\[\s*\{\s*"(role|content|from|value)"')
 _MASKS = ("assistant_masks", "completion_mask", "loss_mask")
 # A record that has the columns of several forms is read as the first.
 _FORMS = (
@@ -70,13 +73,19 @@ def document_of(record: Any, column: str | None) -> tuple[str, Document] | None:
 
 
 @lru_cache
-def _forms_with(names: tuple[str, ...], column: str | None) -> list[tuple[str, ...]]:
+def _forms_with(names: tuple[str, ...], column: str | None) -> Sequence[tuple[str, ...]]:
     forms = [form for form in (_FORMS if column is None else [(column,)]) if all(name in names for name in form)]
     if names and not forms:
         wanted = repr(column) if column else "of " + ", ".join(" with ".join(form) for form in _FORMS)
         found = ", ".join(repr(name[:40]) for name in names[:20])
         raise RecordError(f"no column {wanted}, but it has {found}; set `column` beside `files` to the one to read.")
     return forms
+
+
+@lru_cache
+def unread_columns(names: tuple[str, ...], form: str, column: str | None) -> set[str]:
+    read = {*form.split(" and "), *_COMPANIONS, column}
+    return set(names) - read - ({"input", "history"} if "instruction" in read else set())
 
 
 def _is_blank(value: Any) -> bool:
@@ -92,11 +101,17 @@ def _read(record: Fields, first: str, second: str | None = None) -> Document:
             prompt = [turn | {"weight": 0} for turn in _turns(record, first, "user")]
             return _conversation(record, prompt + _turns(record, second, "assistant"))
         return Completion(_text(record, first), _text(record, second))
-    if first in ("messages", "conversations") or (isinstance(value, list) and isinstance(value[0], dict)):
+    if first in ("messages", "conversations") or _holds_turns(value, first):
         return _conversation(record, _turns(record, first))
     if first == "input_ids" or (isinstance(value, list) and not isinstance(value[0], str)):
         return _tokens(record, first)
     return _text(record, first)
+
+
+def _holds_turns(value: Any, name: str) -> bool:
+    if isinstance(value, str):
+        return name != "text" and bool(_TURNS_AS_JSON.match(value))
+    return isinstance(value, list) and isinstance(value[0], dict)
 
 
 def _text(fields: Fields, name: str) -> str:

@@ -40,6 +40,7 @@ def list_files(entries: Sequence[str] | None, key: str) -> Listing:
         if places.setdefault(os.path.abspath(path), len(paths)) == len(paths):  # noqa: PTH100  (it drops `..`)
             paths.append(path)
 
+    passed_over = sorted(set(passed_over) - set(paths))  # a glob may have named some
     notes = [f"{len(passed_over):,} passed over as no data, such as {str(path)!r}" for path in passed_over[:1]]
     if repeats := sum(len(found[entry]) for entry in entries) - len(paths):
         notes.append(f"{repeats:,} named again, and read once; data.sources can give files more weight")
@@ -76,7 +77,7 @@ def _within(path: Path, key: str, passed_over: list[Path], above: tuple[Path, ..
         yield from _saved_shards(path)
     elif path.resolve() not in above:  # a link may lead back up
         for child in sorted(path.iterdir()):
-            if any(fnmatchcase(child.name, pattern) for pattern in _NOT_DATA):
+            if any(fnmatchcase(child.name.lower(), pattern.lower()) for pattern in _NOT_DATA):
                 passed_over.append(child)
             else:
                 yield from _within(child, key, passed_over, (*above, path.resolve()))

@@ -14,7 +14,7 @@ from jaxcp._errors import InputError
 from jaxcp.data.config import Reading
 from jaxcp.data.corpus import DOCUMENT, TOKEN
 from jaxcp.data.encode import Draft, Encoder
-from jaxcp.data.forms import columns_to_read, document_of
+from jaxcp.data.forms import columns_to_read, document_of, unread_columns
 from jaxcp.data.place import Place, RecordError
 from jaxcp.data.records import opened, read_records
 from jaxcp.hf.tokenizer import Tokenizer
@@ -22,6 +22,7 @@ from jaxcp.hf.tokenizer import Tokenizer
 Origin = tuple[int, int, int]  # the file's place in the listing, and the record's `Place` in the file
 
 _CHARACTERS_PER_BATCH = 2**19 * min(os.cpu_count() or 1, 32)
+_MOST_UNREAD = 20
 _CHARACTERS_PER_DOCUMENT = 256  # what a document's objects weigh, beside its text
 
 
@@ -35,6 +36,7 @@ class Preparation:
         self._digests = hashlib.sha256(), hashlib.sha256()
         self._largest: tuple[int, int] = (0, 0)  # a token, and its document
         self._forms: Counter[str] = Counter()
+        self._unread: set[str] = set()
         self._notes: dict[str, tuple[int, Origin]] = {}  # how often, and where first
 
     def run(self, paths: Sequence[Path], show_bytes_read: Callable[[int], None]) -> dict[str, Any]:
@@ -53,6 +55,7 @@ class Preparation:
             "digest": hashlib.sha256(b"".join(digest.digest() for digest in self._digests)).hexdigest(),
             "largest_token": self._largest,
             "forms": self._forms,
+            "unread": sorted(name[:40] for name in self._unread)[:_MOST_UNREAD],
             "notes": self._notes,
         }
 
@@ -84,9 +87,11 @@ class Preparation:
                 draft = self._encoder.draft(found[1])
             except RecordError as error:
                 raise InputError(f"{place.within(path)}: {error}") from None
-            self._forms[found[0]] += 1
-            if draft.was_mended:
-                self._note("mended", origin)
+            self._forms[found[0] if place != Place() else "text files"] += 1
+            if isinstance(record, dict) and len(self._unread) < _MOST_UNREAD:
+                self._unread |= unread_columns(tuple(record), found[0], self._column)
+            for remark in draft.remarks:
+                self._note(remark, origin)
             yield origin, draft
         if place is None:
             self._note("empty", (index, *Place()))

@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-import json
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import BinaryIO, Literal
@@ -27,6 +27,7 @@ _KINDS: dict[str, Kind] = {
     ".arrow": "arrow",
     ".feather": "arrow",
 }
+_STARTS_AS_JSON = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:')
 _COMPRESSED = {".gz", ".gzip", ".zst", ".zstd"}
 # Browsers unpack a download and keep its name, so the first bytes decide. The last is how parallel zstd starts.
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
@@ -73,7 +74,7 @@ def read_records(path: Path, file: BinaryIO, columns: Collection[str]) -> Iterat
         codec = next((codec for magic, codec in _CODECS.items() if start.startswith(magic)), None)
         blocks = text_blocks(pa.CompressedInputStream(_Unclosable(file), codec) if codec else file, str(path))
         if kind == "text":
-            yield Place(), _plain(whole_text(blocks, str(path)), path, columns)
+            yield Place(), _plain(whole_text(blocks, str(path)), path)
         else:
             yield from json_records(blocks, str(path), one_per_line=kind == "jsonl")
 
@@ -86,11 +87,9 @@ def read_document(path: Path) -> str:
         return next(read_records(path, file, ()))[1] or ""
 
 
-def _plain(text: str, path: Path, columns: Collection[str]) -> str:
-    if text.startswith("{") and (path.suffix.lower() != ".txt" or ".json" in path.name):
-        with contextlib.suppress(json.JSONDecodeError, RecursionError):
-            if json.loads(text.partition("\n")[0]).keys() & columns:
-                raise InputError(f"{str(path)!r} looks like JSON Lines; end its name in .jsonl, or in .txt for a text.")
+def _plain(text: str, path: Path) -> str:
+    if _STARTS_AS_JSON.match(text) and (".txt" not in path.name.lower() or ".json" in path.name.lower()):
+        raise InputError(f"{str(path)!r} looks like JSON; end its name in .jsonl, or in .txt if it is one text.")
     return text
 
 

@@ -3,7 +3,7 @@
 import itertools
 import reprlib
 from collections.abc import Collection, Iterable, Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -20,7 +20,7 @@ def parquet_records(file: BinaryIO, name: str, columns: Collection[str]) -> Iter
     present = _present(table.schema_arrow, name, columns)
     size = sum(table.metadata.row_group(group).total_byte_size for group in range(table.num_row_groups))
     rows = min(_MOST_ROWS, 1 + BLOCK * table.metadata.num_rows // (size + 1))
-    return _rows(table.iter_batches(rows, columns=present, use_threads=False), name)
+    return _records(table.iter_batches(rows, columns=present, use_threads=False), table.schema_arrow, present, name)
 
 
 def arrow_records(file: BinaryIO, name: str, columns: Collection[str]) -> Iterator[Record]:
@@ -30,15 +30,32 @@ def arrow_records(file: BinaryIO, name: str, columns: Collection[str]) -> Iterat
     reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
     batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
     present = _present(reader.schema, name, columns)
-    return _rows((batch.select(present) for batch in batches), name)
+    return _records((batch.select(present) for batch in batches), reader.schema, present, name)
 
 
 def _present(schema: pa.Schema, name: str, columns: Collection[str]) -> list[str]:
     present = [column for column in schema.names if column in columns]
     if len(set(present)) < len(present):
         raise InputError(f"{name!r} repeats a name among its columns {reprlib.repr(present)}; rename one.")
-    # With none, the others are read so that the first row's error can name them.
-    return present or schema.names
+    return present
+
+
+def _records(batches: Iterable[pa.RecordBatch], schema: pa.Schema, present: list[str], name: str) -> Iterator[Record]:
+    """The first row has the other columns too, as nulls, so that messages can name them."""
+    rows = _rows(batches, name) if present else iter([(Place(number=1), {})])
+    for place, row in itertools.islice(rows, 1):
+        yield place, dict.fromkeys(schema.names) | row
+    yield from rows
+
+
+def _without_padding(value: Any, is_free_form: bool = False) -> Any:
+    """A table gives each tool, and each call of one, the fields of all others as nulls."""
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return [_without_padding(each, is_free_form) for each in value]
+    if not isinstance(value, dict):
+        return value
+    fields = {key: each for key, each in value.items() if each is not None or not is_free_form}
+    return {key: _without_padding(each, is_free_form or key in ("tools", "tool_calls")) for key, each in fields.items()}
 
 
 def _rows(batches: Iterable[pa.RecordBatch], name: str) -> Iterator[Record]:
@@ -58,6 +75,6 @@ def _rows(batches: Iterable[pa.RecordBatch], name: str) -> Iterator[Record]:
             except UnicodeDecodeError:
                 place = Place(number=next(numbers)).within(name)
                 raise InputError(f"{place} or soon after: a string is not valid UTF-8; write the file again.") from None
-            yield from ((Place(number=next(numbers)), row) for row in rows)
+            yield from ((Place(number=next(numbers)), _without_padding(row)) for row in rows)
 
     return itertools.chain.from_iterable(map(rows_of, batches))

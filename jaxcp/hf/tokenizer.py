@@ -1,8 +1,6 @@
 """From text to token ids: UTF-8 bytes, or a Hugging Face tokenizer."""
 
-import contextlib
 import hashlib
-import json
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -17,6 +15,7 @@ from jaxcp._errors import InputError
 from jaxcp._files import read_json, read_text, user_path, write_json
 from jaxcp.hf.long_text import STRETCH, stretches
 from jaxcp.hf.repository import TOKENIZER_FILES, Repository, open_repository
+from jaxcp.hf.tokenizer_json import as_transformers_reads
 
 _CLASS_IN_BOTH_VERSIONS = "PreTrainedTokenizerFast"
 _TEMPLATE, _MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
@@ -102,9 +101,7 @@ class Pretrained(Tokenizer):
     def __init__(self, repository: Repository) -> None:
         self.name, self._folder = f"the tokenizer of {repository.name}", repository.folder
         settings = self._settings("tokenizer_config.json")
-        self._json = read_text(self._folder / "tokenizer.json")
-        if settings.get("tokenizer_class") in ("GPT2Tokenizer", "GPT2TokenizerFast"):
-            self._json = _without_a_step_for_digits(self._json)
+        self._json = as_transformers_reads(read_text(self._folder / "tokenizer.json"), settings)
         self.fingerprint = f"tokenizer.json with digest {hashlib.sha256(self._json.encode()).hexdigest()[:16]}"
         self._literal = self._load(parse=False)
         self.size = self._literal.get_vocab_size()
@@ -186,18 +183,6 @@ class Pretrained(Tokenizer):
         if isinstance(settings.get("extra_special_tokens"), list):
             settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
         return settings
-
-
-def _without_a_step_for_digits(text: str) -> str:
-    """transformers 5 drops this step from a GPT2Tokenizer, such as SmolLM2's, and so parts the spaces before a number.
-
-    A model should be trained and scored on the tokens that it will be served.
-    """
-    with contextlib.suppress(ValueError):  # the library names what is wrong with the file
-        match content := json.loads(text):
-            case {"pre_tokenizer": {"pretokenizers": [{"type": "Digits"}, {"type": "ByteLevel"} as last]}}:
-                return json.dumps(content | {"pre_tokenizer": last}, ensure_ascii=False)
-    return text
 
 
 def _valid(text: str) -> str:

@@ -113,7 +113,14 @@ def load_config(file: str, overrides: Sequence[str] = ()) -> Config:
     return validate(Config, values)
 
 
-def _overlay(base: Any, change: Any) -> Any:
-    if isinstance(base, dict) and isinstance(change, dict):
-        return base | {key: _overlay(base.get(key), value) for key, value in change.items()}
-    return change
+def _overlay(base: Any, change: Any, key: str = "") -> Any:
+    if not isinstance(change, dict):
+        return change
+    if key == "held_out" and isinstance(base, str | list):
+        base = {"files": base}
+    if isinstance(base, list) and change and all(name.isdecimal() for name in change):
+        if beyond := [name for name in change if int(name) >= len(base)]:
+            raise InputError(f"{key} has no entry {beyond[0]}; they count from 0, and it has {len(base)}.")
+        return [_overlay(each, change.get(str(index), each)) for index, each in enumerate(base)]
+    base = base if isinstance(base, dict) else {}
+    return base | {name: _overlay(base.get(name), value, name) for name, value in change.items()}

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxcp._errors import InputError
 from jaxcp._files import read_json
-from jaxcp.data.dataset import Dataset
+from jaxcp.data.dataset import HELD_OUT, Dataset
 from jaxcp.models.architecture import Architecture
 from jaxcp.train.config import Config
 from jaxcp.train.folder import DIGESTS
@@ -30,7 +30,8 @@ def settings_of(config: Config, architecture: Architecture, dataset: Dataset) ->
         "tokenizer": dataset.tokenizer.fingerprint,
     }
     flat = {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
-    return {"seed": config.seed} | flat
+    held_out = dataset.parts.get(HELD_OUT)
+    return {"seed": config.seed, "held_out": held_out and held_out.fingerprint} | flat
 
 
 def _model_settings(config: Config) -> dict[str, Any]:

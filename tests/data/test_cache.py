@@ -89,7 +89,7 @@ def test_format_1_opens_and_a_newer_one_is_left_alone(tmp_path, made):
     np.array([~1, 2, ~3, ~4, 5], "<i4").tofile(folder / "tokens.bin")
     np.array([[2, 1, 0, 1, 1], [5, 1, 0, 2, 2]], "<i8").tofile(folder / "documents.bin")
     summary = {"tokens": 5, "documents": 2, "digest": "0", "largest_token": [5, 1], "forms": {"text": 2}, "notes": {}}
-    (folder / "summary.json").write_text(json.dumps(summary | {"format": 1}))
+    (folder / "summary.json").write_text(json.dumps(summary | {"format": 1, "unread": []}))
     assert documents(dataset("a.jsonl")) == [([1, 2], [False, True]), ([3, 4, 5], [False, False, True])]
     (folder / "summary.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(InputError, match="has cache format 2, but this jaxcp reads 1; upgrade"):

@@ -62,7 +62,7 @@ def data(tmp_path, monkeypatch):
 
 def test_prepare_and_stats_account_for_every_source(data):
     output = data("prepare")
-    assert "25.0% from 'book.txt' (records: 1 as text), 200 tokens, packed as 5 x 48" in output
+    assert "25.0% from 'book.txt' (records: 1 as text files), 200 tokens, packed as 5 x 48" in output
     assert "documents: 1 longer than a row, and split" in output
     assert "records: 1 empty, and left out; the first is 'chat 1.jsonl', line 10" in output
     assert output.count("is ready in") == 3
@@ -104,6 +104,8 @@ def test_show_marks_boundaries_and_targets_and_text_stays_text(data, tmp_path):
         ("data.sources=[{files: book.txt}]", "data.sources.0.weight is missing"),
         ("data.sources=[{files: book.txt, weight: 0}]", "data.sources.0.weight='0' should be greater"),
         ("data.sources=[{files: book.txt, wieght: 1}]", "did you mean data.sources.weight?"),
+        ("data.sources.1.files=gone.txt", "data.sources.1.files: 'gone.txt' matches no file"),
+        ("data.sources.2.weight=1", "sources has no entry 2"),
         ("data.held_out=gone.txt", "data.held_out.files: 'gone.txt' matches no file"),
         ("data.chat_template=gone.jinja", "'gone.jinja' cannot be read"),
     ],

@@ -62,7 +62,7 @@ def test_records_read_the_same_however_they_were_saved(tmp_path, name):
     (tmp_path / name).write_bytes(SAVED[name])
     data = dataset(tmp_path / name)
     assert [bytes(ids).decode() for ids, _ in documents(data)] == TEXTS
-    assert data.training[0].notes() == []
+    assert data.training[0].notes() in ([], ["columns not read: id"])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
@@ -138,6 +138,7 @@ def test_a_column_can_be_chosen(tmp_path, name):
     content = as_lines(records).encode() if "json" in name else table_as(pyarrow.parquet.write_table, records)
     (tmp_path / name).write_bytes(content)
     assert texts(tmp_path / name, column="body") == ["all of it"]
+    assert dataset(tmp_path / name, column="body").training[0].notes() == ["columns not read: ids, text"]
     assert documents(dataset(tmp_path / name, column="ids")) == [([7, 300], [False, True])]
     with pytest.raises(InputError, match=r"(line|row) 1: no column 'bdoy', but it has 'text', 'body', 'ids'"):
         dataset(tmp_path / name, column="bdoy")
@@ -199,7 +200,8 @@ BAD = [
     ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
     ("a.csv", b"text\nab\n", "is a .csv file, which is not read; save its rows"),
     ("a.tar.gz", gzip.compress(b"ab"), "is a .tar file"),
-    ("shard-00001", GOOD, "looks like JSON Lines"),
+    ("shard-00001", GOOD, "looks like JSON"),
+    ("part.gz", gzip.compress(b'\n[{"content": "ab"}]'), "looks like JSON"),
 ]
 
 

@@ -5,6 +5,8 @@ import random
 import re
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import tokenizers
 import transformers
@@ -46,7 +48,6 @@ CONVERSATIONS = [
         QUESTION | {"content": "a"},
         ANSWER | {"content": "a"},
     ],
-    [QUESTION, ANSWER | {"content": ""}, QUESTION, ANSWER],
 ]
 
 
@@ -133,6 +134,48 @@ def test_answers_in_a_prompt_or_of_weight_zero_are_no_targets(with_template, tmp
     )
     data = dataset(path, with_template(ours(TEMPLATES["headers"])))
     assert targets_as_text(data) == ["last</s>", "last</s>", "first</s>last</s>"]
+
+
+def test_what_is_not_trained_of_a_conversation_is_counted(with_template, tmp_path):
+    call = {"role": "assistant", "tool_calls": [{"name": "add_up"}], "content": "so"}
+    conversations = [
+        [QUESTION, ANSWER | {"content": " "}, QUESTION, ANSWER],
+        [{"role": "ai", "content": "two"}, QUESTION, ANSWER],
+        [QUESTION, call],
+        [QUESTION, ANSWER | {"reasoning": "one and one"}],
+    ]
+    path = write_lines(tmp_path / "chat.jsonl", *({"chat": json.dumps(each)} for each in conversations))
+    data = dataset(path, with_template(untagged(TEMPLATES["brackets"])), column="chat")
+    assert targets_as_text(data)[0].count("</s>") == 1
+    notes = {kind: (count, first[1]) for kind, (count, first) in data.training[0].cache.summary["notes"].items()}
+    assert notes == {"blank_answer": (1, 1), "unusual_role": (1, 2), "cut_by_template": (2, 3)}
+
+
+def test_a_tables_nulls_do_not_get_into_tool_calls(with_template, tmp_path):
+    calls = [{"role": "assistant", "content": "", "tool_calls": [{"arguments": {name: 1}}]} for name in "ab"]
+    pq.write_table(pa.Table.from_pylist([{"messages": [QUESTION, call]} for call in calls]), tmp_path / "a.parquet")
+    data = dataset(tmp_path / "a.parquet", with_template(untagged(TEMPLATES["headers"])))
+    assert targets_as_text(data) == ['{"arguments": {"a": 1}}</s>', '{"arguments": {"b": 1}}</s>']
+
+
+@pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"add_prefix_space": False}])
+def test_llama_2s_spaces_and_tokens_that_only_the_settings_list(tmp_path, settings):
+    core, text = sentencepiece_like(), "<s>1 and</s>1 and <end> 2"
+    core.train_from_iterator(TEXT.split(), tokenizers.trainers.BpeTrainer(special_tokens=["<unk>", "<s>", "</s>"]))
+    core.save(str(tmp_path / "tokenizer.json"))
+    listed = {0: "<unk>", 1: "<s>", 2: "</s>", core.get_vocab_size(): "<end>"}
+    added = {"added_tokens_decoder": {n: {"content": token, "special": True} for n, token in listed.items()}}
+    settings = settings | added | {"tokenizer_class": "LlamaTokenizer", "eos_token": "<end>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    ours, oracle = open_tokenizer(str(tmp_path)), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert ours.encode([text], False, parse=True)[0].tolist() == oracle(text, add_special_tokens=False).input_ids
+    assert ours.end_of_text == oracle.eos_token_id
+
+
+def test_a_conversation_has_a_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxcp.data.encode.MAX_MARKED", 5)
+    with pytest.raises(InputError, match="line 1: over 5 characters, the limit for a conversation"):
+        dataset(write_lines(tmp_path / "a.jsonl", {"prompt": "one", "completion": "two"}))
 
 
 def test_with_no_template_a_completion_follows_its_prompt(oracle, with_template, tmp_path):

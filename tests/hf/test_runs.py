@@ -181,7 +181,7 @@ def test_a_new_stage_starts_from_a_runs_weights(stretched, tmp_path):
 def test_a_round_trip_through_a_run_that_learns_nothing_is_bit_exact(tmp_path):
     (tmp_path / "book.txt").write_text(TEXT)
     tiny_model("gemma2").to(torch.bfloat16).save_pretrained(tmp_path / "base")
-    assert "in bytes, since base has no tokenizer" in train(
+    assert "bytes, since base has no tokenizer" in train(
         tmp_path, "model.rope_scaling=null", "optimizer.learning_rate=0"
     )
     export(str(tmp_path / "run"), str(tmp_path / "out"), dtype="bfloat16")

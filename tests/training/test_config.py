@@ -20,6 +20,11 @@ def test_a_shipped_config_is_valid_and_has_a_folder_of_its_own(path):
     assert load_config(str(path)).output_dir == f"runs/{path.stem}"
 
 
+def test_an_override_adds_to_a_held_out_path():
+    held_out = load_config(SHIPPED, ["data.held_out=a.txt", "data.held_out.every=5"]).data.held_out
+    assert (held_out.files, held_out.every) == (("a.txt",), 5)
+
+
 def test_values_take_the_type_of_their_key():
     overrides = "optimizer.learning_rate=3e-4", "data.seq_len=32_768", "seed=010", "output_dir=1.10", "data.files=no"
     config = load_config(SHIPPED, [*overrides, "optimizer.clip_norm=null", "parallel={data: 2}"])
