@@ -53,8 +53,9 @@ CARDS = {
 
 @cache
 def absent_devices(card: str, count: int = 1) -> list[Any]:
-    description = CARDS[card].description()
-    return topologies.get_topology_desc(card, "cuda", target_config=description, topology=f"1x1x{count}").devices
+    """In machines of 8."""
+    description, topology = CARDS[card].description(), f"1x{max(1, count // 8)}x{min(count, 8)}"
+    return topologies.get_topology_desc(card, "cuda", target_config=description, topology=topology).devices
 
 
 def absent_mesh(card: str, count: int = 1) -> Mesh:

@@ -15,8 +15,8 @@ from benchmarks.timing import race
 from jaxcp.data.config import DataConfig
 from jaxcp.data.corpus import Corpus
 from jaxcp.data.rows import Batch, Rows
+from jaxcp.parallel.mesh import make_mesh
 from jaxcp.train.config import load_config
-from jaxcp.train.devices import make_mesh
 from jaxcp.train.source import open_source
 from jaxcp.train.step import Trainer
 

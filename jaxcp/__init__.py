@@ -1,4 +1,4 @@
-"""Context parallelism for JAX. The names listed here and in `jaxcp.hf` are public; every other module is private."""
+"""Context parallelism for JAX. The names listed here, in `jaxcp.hf` and in `jaxcp.train` are public."""
 
 import importlib
 from types import ModuleType
@@ -20,7 +20,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """`jaxcp.hf` needs Flax, so it is imported when first used."""
-    if name == "hf":
-        return importlib.import_module("jaxcp.hf")
+    """These need Flax, so they are imported when first used."""
+    if name in ("hf", "train"):
+        return importlib.import_module(f"jaxcp.{name}")
     raise AttributeError(f"module 'jaxcp' has no attribute {name!r}")

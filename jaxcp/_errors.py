@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run that had to stop. The message says what was kept."""
+
+
+class Interrupted(BaseException):
+    """A signal ended the work before there was a step to save."""

@@ -21,6 +21,10 @@ def user_path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111  (pathlib's raises on a name like `~notes.txt`)
 
 
+def cache_home() -> Path:
+    return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxcp"
+
+
 def own_or_shipped(text: str, folder: str, key: str) -> Path:
     """The user's file, or else the one that jaxcp ships under that path. `key` is where the user gave it."""
     path = user_path(text)

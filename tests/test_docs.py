@@ -3,11 +3,13 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from flax import nnx
 
 import jaxcp
 from tests.cases import cpu_mesh
 from tests.hf.helpers import logits_of, random_tokens, tiny_model
+from tests.training.helpers import column, read_metrics
 
 
 def examples(page):
@@ -48,3 +50,12 @@ def test_the_long_context_pages_example_goes_there_and_back(tmp_path):
     exec(example, names)
     np.testing.assert_allclose(names["logits"], logits_of(original, names["tokens"]), atol=1e-4)
     np.testing.assert_array_equal(names["back"](names["tokens"]), names["logits"])
+
+
+@pytest.mark.slow
+def test_the_scaling_pages_callback_stops_the_run(tmp_path):
+    names = {"jaxcp": jaxcp, "overrides": [f"output_dir={tmp_path}", "data.seq_len=64", "parallel.context=1"]}
+    exec(*examples("docs/scaling.md"), names)
+    *earlier, last = column(read_metrics(tmp_path), "loss")
+    assert (names["outcome"], names["last_step"]) == ("stopped", len(earlier) + 1)
+    assert min(earlier) >= 5.5 > last

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from jaxcp._errors import InputError
 from jaxcp._terminal import say
 from jaxcp.cli import data
-from jaxcp.cli.errors import plain_errors
+from jaxcp.cli.errors import PREEMPTED, plain_errors
 from jaxcp.cli.options import PLAIN, ConfigFile, Overrides
 
 app = typer.Typer(no_args_is_help=True, **PLAIN)
@@ -35,12 +35,23 @@ def _main() -> None:
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train a model, or resume the run in output_dir."""
     with plain_errors():
+        from jaxcp.train import run
+
+        result = run(config, overrides or ())
+    if result.outcome == "preempted":
+        raise typer.Exit(PREEMPTED)
+
+
+@app.command()
+def verify(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Check that the config's layout gives one device's losses and gradients."""
+    with plain_errors():
         from jaxcp.train.config import load_config
 
         settings = load_config(config, overrides or ())
-        from jaxcp.train import loop
+        from jaxcp.eval.verify import verify
 
-        loop.train(settings)
+        verify(settings)
 
 
 @app.command()

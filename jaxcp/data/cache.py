@@ -15,7 +15,7 @@ import filelock
 import numpy as np
 
 from jaxcp._errors import InputError, RunError
-from jaxcp._files import read_json, user_path, write_json
+from jaxcp._files import cache_home, read_json, user_path, write_json
 from jaxcp._terminal import byte_progress, say
 from jaxcp.data.config import Reading
 from jaxcp.data.corpus import DOCUMENT, TOKEN, Corpus
@@ -38,7 +38,7 @@ class Cached(NamedTuple):
 
 def cached(listing: Listing, reading: Reading, tokenizer: Tokenizer, cache_dir: str | None) -> Cached:
     """Tokenises the files, unless that has been done."""
-    root = user_path(cache_dir) if cache_dir else user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxcp"
+    root = user_path(cache_dir) if cache_dir else cache_home()
     kinds, stamps = list(map(kind_of, listing.paths)), _stamps(listing.paths)
     digests = _file_digests(listing.paths, stamps, root / "digests")
     folder = root / _key(kinds, digests, reading.column, reading.parse_special_tokens, tokenizer.behaviour)

@@ -28,6 +28,9 @@ class Prefetch(Generic[Loaded]):
     def __exit__(self, *_: object) -> None:
         self._thread.shutdown(cancel_futures=True)
 
+    def peek(self) -> Loaded:
+        return self._loading[0].result()
+
     def take(self) -> Loaded:
         return self._loading.popleft().result()
 

@@ -15,8 +15,8 @@ from jaxcp.eval.subject import Subject, SubjectConfig
 from jaxcp.hf.config import architecture_of, read_config
 from jaxcp.hf.repository import open_repository
 from jaxcp.hf.tensors import import_torch, open_tensors
-from jaxcp.train.config import ParallelConfig
-from jaxcp.train.devices import make_mesh
+from jaxcp.parallel.config import ParallelConfig
+from jaxcp.parallel.mesh import make_mesh
 
 _COLUMNS = ("tokens", "max diff", "mean diff", "loss", "their loss", "perplexity", "theirs")
 
@@ -32,7 +32,9 @@ def compare(
     ours: str, theirs: str, prompts: Sequence[str], samples: Samples | None, tolerance: float, context: int
 ) -> None:
     torch = import_torch("compare")
-    subject = Subject(SubjectConfig.parse(ours), make_mesh(ParallelConfig(context=context), "--context"), "float32")
+    subject = Subject(
+        SubjectConfig.parse(ours), make_mesh(ParallelConfig(context=context), flag="--context"), "float32"
+    )
     texts = [_prompt(subject, prompt) for prompt in prompts] + (_sampled(subject, samples) if samples else [])
     oracle = _open_in_transformers(theirs, subject.architecture.vocab_size)
     _note_other_tokens(subject, theirs, subject.tokenizer.decode(texts[0][len(subject.opening) :]))

@@ -19,8 +19,8 @@ from jaxcp.eval.passkey import make_trial, passkey_grid, passkeys
 from jaxcp.eval.picture import draw
 from jaxcp.eval.position import loss_by_position, windows_of
 from jaxcp.eval.subject import Subject, SubjectConfig
-from jaxcp.train.config import ParallelConfig
-from jaxcp.train.devices import make_mesh
+from jaxcp.parallel.config import ParallelConfig
+from jaxcp.parallel.mesh import make_mesh
 
 _BUCKETS = 8
 
@@ -43,7 +43,7 @@ def evaluate(models: Sequence[str], settings: Settings, output: str, overwrite: 
     files = _output_files(output, overwrite)
     paths = list_files(settings.texts, "--text").paths if settings.texts else []
     texts = {str(path): read_document(path) for path in paths}
-    mesh = make_mesh(ParallelConfig(context=settings.context), "--context")
+    mesh = make_mesh(ParallelConfig(context=settings.context), flag="--context")
     subjects = [Subject(SubjectConfig.parse(model), mesh, settings.dtype) for model in models]
     length = settings.tokens or max(subject.architecture.max_position_embeddings for subject in subjects)
     if len({subject.tokenizer.fingerprint for subject in subjects}) > 1:

@@ -13,12 +13,13 @@ from jaxcp._schema import parse_yaml, validate
 from jaxcp.data.rows import Batch
 from jaxcp.mask import PADDING
 from jaxcp.models.decoder import Decoder
-from jaxcp.models.loss import Scores, token_scores
-from jaxcp.models.sharding import MESH_AXES, placed
+from jaxcp.models.loss import Scores
+from jaxcp.models.sharding import placed
 from jaxcp.models.stretch import ModelConfig, rescaled
-from jaxcp.train.config import ParallelConfig
-from jaxcp.train.devices import explaining_lack_of_memory
-from jaxcp.train.layout import choose_layout
+from jaxcp.parallel.config import ParallelConfig
+from jaxcp.parallel.layout import choose_layout
+from jaxcp.parallel.mesh import explaining_lack_of_memory
+from jaxcp.parallel.passes import Passes
 from jaxcp.train.source import is_file_of_sizes, open_source
 
 Scorer = Callable[[np.ndarray], Scores]  # from a row of n tokens to the scores of its n - 1 targets
@@ -75,17 +76,13 @@ class Subject:
             yield model.with_weights(self._source.weights(placed(model.weights(), self._mesh)))
 
     def scorer(self, model: Decoder, length: int) -> Scorer:
-        parallel = ParallelConfig(context=self._mesh.shape[MESH_AXES["seq"]])
-        layout = choose_layout(self.architecture, self._mesh, parallel, length, self._dtype)
-
-        @jax.jit
-        def score_batch(model: Decoder, batch: Batch) -> Scores:
-            return token_scores(layout.hidden(model, batch, remat=False), model.head, batch.targets.array)
+        layout = choose_layout(self.architecture, self._mesh, ParallelConfig(), length, self._dtype)
+        score_batch = jax.jit(Passes(Decoder.blank(self.architecture, self._dtype), layout).scores)
 
         def score(tokens: np.ndarray) -> Scores:
             row = Batch(tokens, np.append(tokens[1:], PADDING), np.arange(length), np.zeros(length))
             batch = layout.distribute(Batch(*(x.astype(np.int32)[None] for x in row)))
-            targets, scores = jax.device_get((batch.targets, score_batch(model, batch)))
+            targets, scores = jax.device_get((batch.targets, score_batch(model.weights(), batch)))
             return Scores(*(targets.with_array(x).restore()[0, :-1] for x in scores))
 
         return score

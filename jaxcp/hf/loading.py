@@ -15,7 +15,7 @@ from jaxcp.hf.tensors import Tensor, open_tensors
 from jaxcp.hf.weights import read_weights
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder
-from jaxcp.models.sharding import MESH_AXES, placed
+from jaxcp.models.sharding import SEQUENCE, placed
 
 FLOAT_TYPES = ("float32", "bfloat16", "float16")
 
@@ -62,6 +62,6 @@ def _checked_mesh(mesh: Mesh | None) -> Mesh | None:
     mesh = jax.sharding.get_mesh() if mesh is None else mesh
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh={mesh!r} is not a mesh; make one with jax.make_mesh((devices,), ('sequence',)).")
-    if mesh.size > 1 and MESH_AXES["seq"] not in mesh.axis_names:
+    if mesh.size > 1 and SEQUENCE not in mesh.axis_names:
         raise ValueError(f"the mesh {dict(mesh.shape)} has no axis 'sequence' to split the tokens over; name one so.")
     return None if mesh.empty else mesh

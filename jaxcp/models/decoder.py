@@ -1,6 +1,5 @@
 """The language model: an embedding, a stack of layers and a head."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,9 +13,11 @@ from jax.typing import DTypeLike
 
 from jaxcp._shapes import Int
 from jaxcp.api.attention import attention
-from jaxcp.models.architecture import Architecture
+from jaxcp.models.architecture import Architecture, LayerKind
 from jaxcp.models.layers import Context, Hidden, Parts, make_layer
 from jaxcp.models.loss import Head
+from jaxcp.models.remat import rematerialised
+from jaxcp.models.rope import Turns
 from jaxcp.models.sharding import by_token, gathered, on_mesh
 from jaxcp.models.stack import LayerStack
 
@@ -50,26 +51,16 @@ class Decoder(nnx.Module):
     def head(self) -> Head:
         return Head(gathered(self.lm_head or self.embed_tokens).embedding[...], self.architecture.traits.logit_cap)
 
-    def hidden(
-        self,
-        tokens: Int[Array, "batch seq"],
-        positions: Int[Array, "batch seq"],
-        attend: Callable[..., Array],
-        remat: bool = True,
-    ) -> Hidden:
-        """The head's input, for tokens in any order."""
-        kinds = dict.fromkeys(self.architecture.kinds)
-        context = Context({kind: self.architecture.rope(kind).turns(by_token(positions)) for kind in kinds}, attend)
-        return self.norm(self.layers(self._embed(tokens), context, remat))
+    def turns(self, positions: Int[Array, "batch seq"]) -> dict[LayerKind, Turns]:
+        return {kind: self.architecture.rope(kind).turns(positions) for kind in dict.fromkeys(self.architecture.kinds)}
 
-    def _embed(self, tokens: Int[Array, "batch seq"]) -> Hidden:
-        # Rows are looked up in float32, so that the gradients of a frequent token add up in it.
-        x, architecture = by_token(gathered(self.embed_tokens)(tokens)), self.architecture
+    def as_input(self, rows: Hidden, tokens: Int[Array, "batch seq"]) -> Hidden:
+        """From the embedding's rows, looked up in float32 so that a frequent token's gradients add up in it."""
+        architecture = self.architecture
         if architecture.pad_token_id is not None:
-            x = jnp.where(
-                tokens[..., None] == architecture.pad_token_id % architecture.vocab_size, lax.stop_gradient(x), x
-            )
-        return (x * architecture.traits.embedding_scale).astype(self.dtype)
+            is_pad = tokens[..., None] == architecture.pad_token_id % architecture.vocab_size
+            rows = jnp.where(is_pad, lax.stop_gradient(rows), rows)
+        return (rows * architecture.traits.embedding_scale).astype(self.dtype)
 
     def __call__(self, tokens: Any, segment_ids: Any = None, positions: Any = None) -> Array:
         """`[batch, seq]` integers in natural order to float32 logits. By default positions restart at each document."""
@@ -90,8 +81,14 @@ def _logits(tokens: Array, segment_ids: Array | None, positions: Array | None, m
         if segment_ids is not None:
             starts = segment_ids != jnp.roll(segment_ids, 1, axis=1)
             positions -= lax.cummax(jnp.where(starts, positions, 0), axis=1)
-    attend = partial(attention, is_causal=True, segment_ids=segment_ids)
-    return model.head.logits(model.hidden(tokens, positions, attend))
+
+    def attend(_: LayerKind, *qkv: Array, **of_layer: Any) -> Array:
+        return attention(*qkv, is_causal=True, segment_ids=segment_ids, **of_layer)
+
+    context = Context(model.turns(by_token(positions)), attend)
+    run = rematerialised(lambda layer, x: by_token(gathered(layer)(by_token(x), context)), "layer")
+    x = model.as_input(by_token(gathered(model.embed_tokens)(tokens)), tokens)
+    return model.head.logits(model.norm(model.layers(run, x)))
 
 
 def _checked_integers(name: str, x: Any, shape: tuple[int, ...] | None) -> Any:

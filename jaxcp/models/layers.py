@@ -1,5 +1,6 @@
 """The layers that model families share, under transformers' names."""
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -24,7 +25,9 @@ class Context(NamedTuple):
     """What a layer needs to know of the batch, in whatever order its tokens are."""
 
     turns: dict[LayerKind, Turns]
-    attend: Callable[..., Array]  # (q, k, v, **options of the layer) -> causal attention within documents
+    attend: Callable[..., Array]  # (kind, q, k, v, **options of the layer) -> causal attention within documents
+    around_attention: Callable[..., Array] = operator.call  # (block, x) -> block(x), however that is spread out
+    around_mlp: Callable[..., Array] = operator.call
 
 
 class RmsNorm(nnx.Module):
@@ -78,7 +81,8 @@ class SelfAttention(nnx.Module):
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         options = {"local_window_size": self.window, "scale": self.scale, "logits_soft_cap": self.soft_cap}
-        return self.o_proj(context.attend(turns.apply(q), turns.apply(k), v, **options).reshape(*tokens, -1))
+        out = context.attend(self.kind, turns.apply(q), turns.apply(k), v, **options)
+        return self.o_proj(out.reshape(*tokens, -1))
 
 
 class GatedMlp(nnx.Module):
@@ -100,8 +104,8 @@ class PreNormLayer(nnx.Module):
         self.mlp = GatedMlp(architecture, parts)
 
     def __call__(self, x: Hidden, context: Context) -> Hidden:
-        x += self.self_attn(self.input_layernorm(x), context)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        x += context.around_attention(partial(self.self_attn, context=context), self.input_layernorm(x))
+        return x + context.around_mlp(self.mlp, self.post_attention_layernorm(x))
 
 
 class SandwichLayer(nnx.Module):
@@ -112,8 +116,9 @@ class SandwichLayer(nnx.Module):
         self.mlp = GatedMlp(architecture, parts)
 
     def __call__(self, x: Hidden, context: Context) -> Hidden:
-        x += self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), context))
-        return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
+        attended = context.around_attention(partial(self.self_attn, context=context), self.input_layernorm(x))
+        x += self.post_attention_layernorm(attended)
+        return x + self.post_feedforward_layernorm(context.around_mlp(self.mlp, self.pre_feedforward_layernorm(x)))
 
 
 def make_layer(architecture: Architecture, kind: LayerKind, key: Array) -> nnx.Module:

@@ -1,16 +1,14 @@
 """The head and its cross-entropy, a chunk of tokens at a time, so that the logits never exist whole."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, P, lax
+from jax import Array, lax
 
-from jaxcp._arrays import ceil_div, pad_to_multiple, vary_together
+from jaxcp._arrays import ceil_div, pad_to_multiple
 from jaxcp._shapes import Float, Int
-from jaxcp.models.sharding import spec
 
 MAX_CHUNK = 1024
 
@@ -20,6 +18,7 @@ MAX_CHUNK = 1024
 class Head:
     matrix: Any  # [vocab, width]
     soft_cap: float | None = field(default=None, metadata={"static": True})
+    axis: str | None = field(default=None, metadata={"static": True})  # of the devices that split the vocabulary
 
     def logits(self, hidden: Float[Array, "*tokens width"]) -> Float[Array, "*tokens vocab"]:
         x = jnp.einsum("...w,vw->...v", hidden, self.matrix.astype(hidden.dtype), preferred_element_type=jnp.float32)
@@ -34,32 +33,19 @@ class Scores(NamedTuple):
 
 
 def token_scores(hidden: Float[Array, "batch seq width"], head: Head, targets: Int[Array, "batch seq"]) -> Scores:
-    def own_scores(hidden: Array, head: Head, targets: Array) -> Scores:
-        def score(chunk: tuple[Array, Array]) -> Scores:
-            logits = head.logits(chunk[0])
-            return Scores(_cross_entropy(logits, chunk[1]), logits.argmax(-1) == chunk[1])
+    """Of one device's tokens, as `total_loss` is."""
 
-        scores = lax.map(score, _chunks(hidden, targets))
-        return jax.tree.map(lambda x: x.ravel()[: targets.size].reshape(targets.shape), scores)
+    def score(chunk: tuple[Array, Array]) -> Scores:
+        logits = head.logits(chunk[0])
+        return Scores(_cross_entropy(logits, chunk[1], head.axis), _likeliest(logits, head.axis) == chunk[1])
 
-    return _on_each_device(own_scores, hidden, head, targets)
+    scores = lax.map(score, _chunks(hidden, targets))
+    return jax.tree.map(lambda x: x.ravel()[: targets.size].reshape(targets.shape), scores)
 
 
 def total_loss(hidden: Float[Array, "batch seq width"], head: Head, targets: Int[Array, "batch seq"]) -> Array:
     """The sum in nats over the targets that are not negative."""
-
-    def own_total(hidden: Array, head: Head, targets: Array) -> Array:
-        # Done here, the head's gradient is summed over devices once and not once per chunk.
-        return _total(*vary_together((head, *_chunks(hidden, targets)))).reshape(1, 1)
-
-    return _on_each_device(own_total, hidden, head, targets).sum()
-
-
-def _on_each_device(function: Callable[..., Any], hidden: Array, head: Head, targets: Array) -> Any:
-    """Each device cuts its own tokens into chunks. A chunk of the whole sequence would lie on one device."""
-    if any(tokens := spec("batch", "seq")):
-        function = jax.shard_map(function, in_specs=(tokens, P(), tokens), out_specs=tokens)
-    return function(hidden, head, targets)
+    return _total(head, *_chunks(hidden, targets))
 
 
 def _chunks(hidden: Array, targets: Array) -> tuple[Array, Array]:
@@ -72,8 +58,21 @@ def _chunks(hidden: Array, targets: Array) -> tuple[Array, Array]:
     return cut(hidden, 0), cut(targets, -1)
 
 
-def _cross_entropy(logits: Array, targets: Array) -> Array:
-    return jnp.where(targets < 0, 0, jax.nn.logsumexp(logits, axis=-1) - _of_targets(logits, targets))
+def _likeliest(logits: Array, axis: str | None) -> Array:
+    if axis is None:
+        return logits.argmax(-1)
+    best = lax.all_gather(logits.max(-1), axis).argmax(0)
+    return lax.psum(jnp.where(best == lax.axis_index(axis), best * logits.shape[-1] + logits.argmax(-1), 0), axis)
+
+
+def _cross_entropy(logits: Array, targets: Array, axis: str | None) -> Array:
+    lse, size = jax.nn.logsumexp(logits, axis=-1), logits.shape[-1]
+    if axis is None:
+        return jnp.where(targets < 0, 0, lse - _of_targets(logits, targets))
+    own = targets - lax.axis_index(axis) * size
+    of_own = jnp.where((own >= 0) & (own < size), _of_targets(logits, own), 0)
+    lses, of_targets = lax.all_gather(jnp.stack([lse, of_own]), axis, axis=1)  # two numbers for each token
+    return jnp.where(targets < 0, 0, jax.nn.logsumexp(lses, axis=0) - of_targets.sum(0))
 
 
 @jax.custom_jvp
@@ -90,7 +89,7 @@ def _of_targets_by_mask(primals: tuple[Array, Array], tangents: tuple[Array, Arr
 
 
 def _chunk_total(head: Head, hidden: Array, targets: Array) -> Array:
-    return _cross_entropy(head.logits(hidden), targets).sum()
+    return _cross_entropy(head.logits(hidden), targets, head.axis).sum()
 
 
 @jax.custom_vjp

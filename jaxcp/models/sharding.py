@@ -11,15 +11,25 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jaxcp._arrays import Tree
 
-MESH_AXES = {"batch": "data", "seq": "sequence", "matrix": "sequence"}
-# Gathering a smaller matrix would cost more time than its memory is worth.
+# From the slowest links to the fastest.
+AXES = DATA, PIPELINE, FSDP, TENSOR, SEQUENCE = "data", "pipeline", "fsdp", "tensor", "sequence"
+MESH_AXES = {
+    "batch": (DATA, FSDP),
+    "seq": (SEQUENCE,),
+    "layers": (PIPELINE,),
+    "features": (TENSOR,),  # heads, the MLP's units and the vocabulary
+    "stored": (FSDP, SEQUENCE),  # a matrix rests split over these, and is gathered for each use
+}
+# These take features in. The other projections give them out.
+FROM_FEATURES = ("o_proj", "down_proj")
+# Without fsdp, gathering a smaller matrix would cost more time than its memory is worth.
 SMALLEST_SPLIT_MATRIX = 2**16
 
 
 def spec(*logical_axes: str) -> P:
     """Axes that the mesh in context lacks are left whole."""
     present = jax.sharding.get_abstract_mesh().auto_axes
-    return P(*(MESH_AXES[name] if MESH_AXES[name] in present else None for name in logical_axes))
+    return P(*(tuple(axis for axis in MESH_AXES[name] if axis in present) or None for name in logical_axes))
 
 
 def by_token(x: Array) -> Array:
@@ -28,37 +38,53 @@ def by_token(x: Array) -> Array:
     return with_sharding_constraint(x, tokens) if any(tokens) else x
 
 
-def placed(shapes: Tree, mesh: Mesh) -> Tree:
+def names_in(path: tuple[Any, ...]) -> list[Any]:
+    """Of a leaf of a module, of its weights, or of a tree that holds copies of those."""
+    return [name for step in path if (name := getattr(step, "key", getattr(step, "name", None))) != "value"]
+
+
+def weight_spec(names: list[Any], shape: tuple[int, ...], mesh: Mesh | AbstractMesh, split_all: bool = False) -> P:
+    """An axis of the mesh that divides no dimension open to it is left out."""
+    splits: list[list[str]] = [[] for _ in shape]
+
+    def split(logical_axis: str, *dims: int) -> None:
+        for axis in (axis for axis in MESH_AXES[logical_axis] if mesh.shape.get(axis, 1) > 1):
+            for dim in dims:
+                if shape[dim] % math.prod(mesh.shape[other] for other in (*splits[dim], axis)) == 0:
+                    splits[dim].append(axis)
+                    break
+
+    if "pattern" in names:
+        split("layers", 0)
+    if names[-1] == "bias" and names[-2] not in FROM_FEATURES:
+        split("features", -1)
+    if names[-1] in ("kernel", "embedding"):
+        features, width = (-2, -1) if names[-1] == "embedding" or names[-2] in FROM_FEATURES else (-1, -2)
+        split("features", features)
+        if split_all or mesh.shape.get(FSDP, 1) > 1 or math.prod(shape[-2:]) >= SMALLEST_SPLIT_MATRIX:
+            split("stored", width, features)
+    return P(*(tuple(axes) or None for axes in splits))
+
+
+def placed(shapes: Tree, mesh: Mesh, split_all: bool = False) -> Tree:
     """Gives shardings to the shapes of weights, or of any tree that holds copies of theirs."""
 
     def place(path: tuple[Any, ...], x: Any) -> jax.ShapeDtypeStruct:
-        is_matrix = getattr(path[-1], "key", None) in ("kernel", "embedding")
-        sharding = NamedSharding(mesh, _matrix_spec(x.shape, mesh) if is_matrix else P())
+        sharding = NamedSharding(mesh, weight_spec(names_in(path), x.shape, mesh, split_all))
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
     return jax.tree.map_with_path(place, shapes)
 
 
 def gathered(layer: Tree) -> Tree:
-    """One layer with its matrices whole, for as long as it runs. Their gradients go back to the shards."""
+    """One layer with its weights whole, for as long as it runs. Their gradients go back to the shards."""
     mesh = jax.sharding.get_abstract_mesh()
 
-    def gather(x: Array) -> Array:
-        split = _matrix_spec(x.shape, mesh)
+    def gather(path: tuple[Any, ...], x: Array) -> Array:
+        split = weight_spec(names_in(path), x.shape, mesh)
         return with_sharding_constraint(with_sharding_constraint(x, split), P()) if any(split) else x
 
-    return jax.tree.map(gather, layer) if any(spec("matrix")) else layer
-
-
-def _matrix_spec(shape: tuple[int, ...], mesh: Mesh | AbstractMesh) -> P:
-    """Split by rows or else by columns, if the devices divide either. A first of three axes counts layers."""
-    axis = MESH_AXES["matrix"]
-    devices = mesh.shape.get(axis, 1)
-    if devices > 1 and len(shape) > 1 and math.prod(shape[-2:]) >= SMALLEST_SPLIT_MATRIX:
-        for dim in (len(shape) - 2, len(shape) - 1):
-            if shape[dim] % devices == 0:
-                return P(*[None] * dim, axis)
-    return P()
+    return jax.tree.map_with_path(gather, layer) if mesh.auto_axes and not mesh.manual_axes else layer
 
 
 def on_mesh(mesh: Mesh | None, function: Callable[..., Array], tokens: Any, *rest: Any) -> Array:

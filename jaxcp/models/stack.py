@@ -9,9 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from jaxcp.models.layers import Context, Hidden
-from jaxcp.models.sharding import by_token, gathered
-from jaxcp.strategies.softmax import SAVED_NAMES
+from jaxcp.models.remat import RunLayer
 
 
 class Pattern(NamedTuple):
@@ -61,19 +59,20 @@ class LayerStack(nnx.Module):
         )
         self.remainder = nnx.List(make(kinds[depth], depth) for depth in range(found.stop, len(kinds)))
 
-    def __call__(self, x: Hidden, context: Context, remat: bool = True) -> Hidden:
-        def run(layer: Any, x: Array) -> Array:
-            return by_token(gathered(layer)(by_token(x), context))
+    def __call__(self, run: RunLayer, x: Array) -> Array:
+        return self.after(run, self.repeat(run, self.before(run, x)))
 
-        if remat:
-            # Keeping attention's output saves the backward pass from going round the forward ring again.
-            run = jax.checkpoint(run, policy=jax.checkpoint_policies.save_only_these_names(*SAVED_NAMES))
+    def before(self, run: RunLayer, x: Array) -> Array:
+        return _in_turn(run, x, self.prefix)
 
-        def run_all(x: Array, layers: Any) -> Array:
-            for layer in layers:
-                x = run(layer, x)
-            return x
+    def repeat(self, run: RunLayer, x: Array) -> Array:
+        return lax.scan(lambda x, layers: (_in_turn(run, x, layers), None), x, list(self.pattern))[0]
 
-        x = run_all(x, self.prefix)
-        x, _ = lax.scan(lambda x, layers: (run_all(x, layers), None), x, list(self.pattern))
-        return run_all(x, self.remainder)
+    def after(self, run: RunLayer, x: Array) -> Array:
+        return _in_turn(run, x, self.remainder)
+
+
+def _in_turn(run: RunLayer, x: Array, layers: Any) -> Array:
+    for layer in layers:
+        x = run(layer, x)
+    return x

@@ -72,7 +72,8 @@ class Problem:
         return self.devices_per_host % size == 0 or size % self.devices_per_host == 0
 
 
-def choose(strategy: str, ulysses_size: int | None, problem: Problem) -> Choice:
+def choose(strategy: str, ulysses_size: int | None, problem: Problem, within_host: bool = False) -> Choice:
+    """`within_host` keeps an all-to-all inside one, unless it is asked for by name or size."""
     if strategy not in get_args(StrategyName):
         raise ValueError(f"strategy={strategy!r} is unknown; use one of {', '.join(get_args(StrategyName))}.")
     sizes = [size for size in range(1, problem.devices + 1) if problem.devices % size == 0]
@@ -97,6 +98,7 @@ def choose(strategy: str, ulysses_size: int | None, problem: Problem) -> Choice:
     whole = [
         size for size in sizes if size * share_of_heads(problem.heads, problem.key_heads, size)[0] == problem.heads
     ]
+    whole = [size for size in whole if not within_host or problem.devices_per_host % size == 0]
     if strategy == "hierarchical":
         return min((Choice(strategy, size) for size in whole), key=problem.cost)
     ends = {problem.devices: Choice("ulysses"), 1: Choice("ring")}

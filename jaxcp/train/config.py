@@ -10,19 +10,12 @@ from jaxcp._files import own_or_shipped
 from jaxcp._schema import Section, parse_yaml, read_mapping, validate
 from jaxcp.data.config import DataConfig
 from jaxcp.kernels.select import Implementation
-from jaxcp.layout.orders import OrderKind
+from jaxcp.models.remat import Remat
 from jaxcp.models.stretch import ModelConfig
-from jaxcp.strategies.choice import StrategyName
+from jaxcp.parallel.config import ParallelConfig
+from jaxcp.parallel.launch import DistributedConfig
 
 _MAX_STEPS = 2**31 - 1  # the optimizer counts in int32
-
-
-class ParallelConfig(Section):
-    data: PositiveInt = 1
-    context: PositiveInt = 1
-    strategy: StrategyName = "auto"
-    ulysses_size: PositiveInt | None = None
-    order: Literal["auto", OrderKind] = "auto"
 
 
 class TrainConfig(Section):
@@ -30,7 +23,11 @@ class TrainConfig(Section):
     stop_after: PositiveInt | None = None
     dtype: Literal["float32", "bfloat16"] = "float32"
     implementation: Implementation = "auto"
-    remat: Literal["layer", "none"] = "layer"
+    microbatches: PositiveInt | None = None
+    gradient_dtype: Literal["float32", "bfloat16"] = "float32"
+    remat: Remat = "layer"
+    mlp_tile: PositiveInt | None = None
+    compile_cache: str | None = Field("auto", min_length=1)
 
     @model_validator(mode="after")
     def _check_stop(self) -> Self:
@@ -64,6 +61,14 @@ class OptimizerConfig(Section):
 class CheckpointConfig(Section):
     every: PositiveInt = 1000
     keep: PositiveInt = 2
+    allow_changes: bool = False
+
+
+class WatchConfig(Section):
+    tensorboard: bool = True
+    wandb: str | None = Field(None, min_length=1)
+    profile: tuple[PositiveInt, PositiveInt] | None = None
+    peak_tflops: PositiveFloat | None = None
 
 
 class Config(Section):
@@ -75,6 +80,8 @@ class Config(Section):
     train: TrainConfig
     optimizer: OptimizerConfig = OptimizerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    distributed: DistributedConfig = DistributedConfig()
+    watch: WatchConfig = WatchConfig()
 
     @model_validator(mode="before")
     @classmethod
@@ -84,16 +91,21 @@ class Config(Section):
         return values | {name: {} for name in sections if values.get(name) is None}
 
     @model_validator(mode="after")
-    def _check_layout(self) -> Self:
-        rows, replicas = self.data.batch_size, self.parallel.data
-        if rows % replicas:
+    def _check_sections_agree(self) -> Self:
+        if self.watch.profile and not self.watch.profile[0] <= self.watch.profile[1] <= self.train.steps:
             raise ValueError(
-                f"parallel.data={replicas} does not divide data.batch_size={rows}; "
-                f"use data.batch_size={rows + -rows % replicas}, or fewer replicas."
+                f"watch.profile={list(self.watch.profile)} must be a first and a last step, up to train.steps="
+                f"{self.train.steps}; try [2, 3]."
             )
         if "://" in self.output_dir:
             raise ValueError(f"output_dir={self.output_dir!r} is a URL, but must be a folder; mount the storage.")
         return self
+
+    def flat(self) -> dict[str, Any]:
+        """As JSON, by dotted key."""
+        whole = self.model_dump(mode="json")
+        sections = {name: whole.pop(name) for name in list(whole) if isinstance(whole[name], dict)}
+        return whole | {f"{name}.{key}": value for name, keys in sections.items() for key, value in keys.items()}
 
 
 def load_config(file: str, overrides: Sequence[str] = ()) -> Config:

@@ -3,11 +3,14 @@
 import contextlib
 import fcntl
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from jaxcp._errors import InputError
 from jaxcp._files import user_path
+from jaxcp._terminal import say
+from jaxcp.parallel.hosts import Hosts
 
 CHECKPOINTS, METRICS = "checkpoints", "metrics.jsonl"
 DIGESTS = "data_digests.json"  # of each file, so that a refused resume can say which one changed
@@ -15,20 +18,24 @@ MODEL = "model"  # a Hugging Face folder with no weights, so that the run needs 
 
 
 @contextlib.contextmanager
-def claim(output_dir: str) -> Iterator[Path]:
-    """Makes the folder and locks it. The lock ends with the process, however that ends."""
+def claim(output_dir: str, hosts: Hosts) -> Iterator[Path]:
+    """Makes the folder and locks it. The lock ends with the first process, however that ends."""
     folder = user_path(output_dir)
+    with contextlib.ExitStack() as stack:
+        with hosts.together(), _writing_in(output_dir):
+            if hosts.is_first:
+                stack.enter_context(_locked(folder, output_dir))
+        _check_all_share(folder, output_dir, hosts)
+        yield folder
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, output_dir: str) -> Iterator[None]:
     if os.path.lexists(folder / MODEL) and not (folder / CHECKPOINTS).is_dir():
         raise InputError(f"output_dir={output_dir!r} holds {MODEL!r}, a name that a run needs; choose another folder.")
-    with contextlib.ExitStack() as stack:
-        try:
-            (folder / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
-            (folder / METRICS).open("a").close()
-            lock = stack.enter_context((folder / ".lock").open("a"))
-        except OSError as error:
-            raise InputError(
-                f"output_dir={output_dir!r} must be a writable folder, but: {error}; choose another."
-            ) from None
+    (folder / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
+    (folder / METRICS).open("a").close()
+    with (folder / ".lock").open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -36,5 +43,26 @@ def claim(output_dir: str) -> Iterator[Path]:
                 f"output_dir={output_dir!r} is in use by another trainer; stop that one, or choose another folder."
             ) from None
         except OSError:
-            print(f"note: {folder} is on a file system with no locks, so take care to run one trainer in it.")
-        yield folder
+            say(f"note: {folder} is on a file system with no locks, so take care to run one trainer in it.")
+        yield
+
+
+def _check_all_share(folder: Path, output_dir: str, hosts: Hosts) -> None:
+    """Each process writes its own shards of a checkpoint, so all must write in a folder that the first has made."""
+    with contextlib.ExitStack() as stack:
+        with hosts.together(), _writing_in(output_dir):
+            made = tempfile.TemporaryDirectory(prefix=".probe-", dir=folder / CHECKPOINTS) if hosts.is_first else None
+            name = Path(stack.enter_context(made)).name if made else None
+        probe = folder / CHECKPOINTS / hosts.exchange(name)[0]
+        with hosts.together(), _writing_in(output_dir, " that all processes share"):
+            (probe / str(hosts.index)).write_text("a disk with no room takes an empty file")
+
+
+@contextlib.contextmanager
+def _writing_in(output_dir: str, rule: str = "") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"output_dir={output_dir!r} must be a writable folder{rule}, but: {error}; choose another."
+        ) from None

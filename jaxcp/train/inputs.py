@@ -1,24 +1,36 @@
 """The model and the data that a config means, for the trainer and for the commands that inspect its data."""
 
+import contextlib
+
 from jaxcp._files import user_path
 from jaxcp._terminal import say
 from jaxcp.data.dataset import Dataset, Sources
 from jaxcp.models.stretch import lengthened, rescaled
-from jaxcp.train.checkpoint import find_checkpoint
+from jaxcp.train.checkpoint import DamagedError, checkpoints_in
 from jaxcp.train.config import Config
 from jaxcp.train.folder import CHECKPOINTS
-from jaxcp.train.source import Source, is_file_of_sizes, open_run, open_source
+from jaxcp.train.resume import refuse_another_model
+from jaxcp.train.source import Source, is_file_of_sizes, model_of_run, open_source
 
 
 def source_of(config: Config) -> Source:
     """A resume needs only the run's own folder, though the hub is out of reach or an earlier stage is deleted."""
-    if not is_file_of_sizes(config.model.source) and find_checkpoint(user_path(config.output_dir) / CHECKPOINTS):
-        return open_run(config.output_dir)
+    if not is_file_of_sizes(config.model.source) and _continues_its_own_model(config):
+        return model_of_run(config.output_dir)
     source, length = open_source(config.model.source), config.data.seq_len
     architecture = rescaled(source.architecture, config.model)
     if source.read_weights and length > (known := architecture.max_position_embeddings):
         say(f"note: data.seq_len={length} is past the model's {known} tokens; model.rope_scaling stretches it.")
     return source.with_architecture(lengthened(architecture, length))
+
+
+def _continues_its_own_model(config: Config) -> bool:
+    checkpoints = checkpoints_in(user_path(config.output_dir) / CHECKPOINTS)
+    for checkpoint in checkpoints:
+        with contextlib.suppress(DamagedError):
+            refuse_another_model(checkpoint.metadata()["settings"], config)
+            break
+    return bool(checkpoints)
 
 
 def dataset_of(config: Config, source: Source, files: Sources) -> Dataset:

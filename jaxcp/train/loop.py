@@ -1,130 +1,152 @@
-"""A run from start to end."""
+"""Steps until the run is finished or asked to stop."""
 
 import contextlib
 import math
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from jaxcp._errors import RunError
-from jaxcp._files import whole_or_nothing, write_json
-from jaxcp._terminal import say
 from jaxcp.data.batches import Batches, HeldOutBatches
-from jaxcp.data.dataset import Dataset, list_sources
+from jaxcp.data.dataset import Dataset
 from jaxcp.data.prefetch import Prefetch
 from jaxcp.data.rows import Batch
-from jaxcp.train import devices
-from jaxcp.train.checkpoint import Saver, find_checkpoint
+from jaxcp.models.decoder import Decoder
+from jaxcp.parallel.hosts import Hosts
+from jaxcp.train.callbacks import Callback, Result, Step
+from jaxcp.train.checkpoint import Saver
 from jaxcp.train.config import Config
-from jaxcp.train.folder import CHECKPOINTS, DIGESTS, METRICS, MODEL, claim
-from jaxcp.train.inputs import dataset_of, source_of
-from jaxcp.train.metrics import MetricsFile, StepMetrics
+from jaxcp.train.folder import METRICS
+from jaxcp.train.metrics import Metrics, MetricsFile
 from jaxcp.train.progress import progress
-from jaxcp.train.resume import accepted_changes, settings_of
-from jaxcp.train.source import Source
 from jaxcp.train.step import State, Trainer
+from jaxcp.train.stop import Signals
+from jaxcp.train.watch import Tracer, dashboards, peak_memory_bytes, peak_tflops
 
 
-def train(config: Config) -> None:
-    files = list_sources(config.data)
-    mesh = devices.make_mesh(config.parallel)
-    source = source_of(config)
-    trainer = Trainer(config, source.architecture, mesh)
-    dataset = dataset_of(config, source, files)
-    settings, held_out = settings_of(config, source.architecture, dataset), dataset.held_out_batches()
+@dataclass(frozen=True)
+class Loop:
+    config: Config
+    trainer: Trainer
+    dataset: Dataset
+    hosts: Hosts
+    folder: Path
+    saver: Saver
+    signals: Signals
+    callbacks: Sequence[Callback]
 
-    with (
-        claim(config.output_dir) as folder,
-        contextlib.closing(Saver(folder / CHECKPOINTS, config.checkpoint.keep)) as saver,
-        jax.set_mesh(mesh),
-        devices.explaining_lack_of_memory("lower data.batch_size or data.seq_len, raise parallel.context"),
-    ):
-        checkpoint = find_checkpoint(folder / CHECKPOINTS)
-        done, last = checkpoint.step if checkpoint else 0, config.train.stop_after or config.train.steps
-        changes = accepted_changes(checkpoint.settings(), settings, folder, dataset) if checkpoint else []
-        say(f"mesh:     {devices.describe(mesh)}")
-        say(f"strategy: {trainer.layout.describe_strategy()}")
-        say(f"kernel:   {trainer.layout.describe_kernel()}")
-        say(f"model:    {_describe_model(source, trainer)}")
-        say("\n".join(dataset.describe()))
-        if done >= last:
-            say(f"{folder} is at step {done} already; raise train.steps, or set output_dir to a new folder.")
-            return
-        if checkpoint:
-            say(f"resuming from step {done}{', now with ' * bool(changes)}{', '.join(changes)}")
-            state = checkpoint.state(trainer.abstract_state)
-        else:
-            state = trainer.initial_state(source.read_weights and source.read_weights(trainer.abstract_state.weights))
-            _record_inputs(source, dataset, folder)
+    def run(self, state: State, done: int) -> Result:
+        config, mesh, held_out = self.config, self.trainer.layout.mesh, self.dataset.held_out_batches()
+        steps = range(done + 1, (config.train.stop_after or config.train.steps) + 1)
+        batches = self.dataset.batches(config.seed)
+        with (
+            self._recording(done, steps[-1]) as record,
+            self._on_devices(batches, steps) as ready,
+            self._finishing_saves(),
+            Tracer(config.watch, self.folder) as tracer,
+        ):
+            with self.hosts.together():  # an exchange gives up on a process that is still compiling
+                program = self.trainer.step.lower(state, ready.peek()).compile()
+            for step in steps:
+                with tracer.step(step):
+                    state, metrics = self._step(program, state, ready, step)
+                if held_out and (step % held_out.every == 0 or step == config.train.steps):
+                    metrics |= self._score(state, held_out, step)
+                is_saved = step % config.checkpoint.every == 0 or step == steps[-1]
+                record(metrics)
+                event = Step(metrics.copy(), partial(self._model, state))
+                for callback in self.callbacks:
+                    callback(event)
 
-        metrics_file = MetricsFile(folder / METRICS, done)
-        steps = _steps(trainer, state, dataset.batches(config.seed), range(done + 1, last + 1))
-        with progress(done, last) as show, contextlib.closing(steps):
-            for new_state, metrics in steps:
-                if held_out and (metrics.step % held_out.every == 0 or metrics.step == config.train.steps):
-                    metrics = _with_held_out(metrics, trainer, new_state, held_out)
-                metrics_file.append(metrics)
-                show(metrics)
-                saver.raise_if_a_save_failed()
-                if metrics.step % config.checkpoint.every == 0 or metrics.step == last:
-                    saver.save(metrics.step, new_state, settings)
-    say(f"{'finished' if last == config.train.steps else 'stopped'} at step {last}; saved in {folder}")
-
-
-def _describe_model(source: Source, trainer: Trainer) -> str:
-    architecture = source.architecture
-    count = sum(x.size for x in jax.tree.leaves(trainer.abstract_state.weights))
-    weights = f"{count:,} weights of {source.name}" if source.read_weights else f"{count:,} fresh weights"
-    rope = f", RoPE {architecture.scaling.as_json()}" if architecture.scaling else ""
-    return f"{architecture.model_type}, {weights}, {architecture.num_hidden_layers} layers, {trainer.model.dtype}{rope}"
-
-
-def _record_inputs(source: Source, dataset: Dataset, folder: Path) -> None:
-    try:
-        with whole_or_nothing(folder / MODEL) as model:
-            source.description.write(model, dataset.tokenizer)
-        write_json(folder / DIGESTS, dataset.file_digests())
-    except OSError as error:
-        raise RunError(f"writing in {folder} failed ({error}). Make room or restore access, and run again.") from error
-
-
-def _on_devices(trainer: Trainer, batches: Batches | HeldOutBatches, steps: range) -> Prefetch[Batch]:
-    return Prefetch(lambda step: trainer.layout.fetch(partial(batches.read, step), batches.size), steps)
-
-
-def _steps(
-    trainer: Trainer, state: State, batches: Batches, steps: range
-) -> Generator[tuple[State, StepMetrics], None, None]:
-    with _on_devices(trainer, batches, steps) as ready:
-        for step in steps:
-            started = time.perf_counter()
-            batch = ready.take()
-            waited = time.perf_counter() - started
-            state, outcome = trainer.step(state, batch)
-            ready.top_up()
-            loss, grad_norm, rate, tokens, is_finite = (x.item() for x in jax.device_get(outcome))
-            if not is_finite:
-                raise RunError(
-                    f"step {step} is not finite (loss {loss}, gradient norm {grad_norm}), so its update was dropped "
-                    "and nothing was saved. Lower optimizer.learning_rate and run again."
-                )
-            seconds = time.perf_counter() - started
-            yield state, StepMetrics(step, loss, grad_norm, rate, tokens, tokens / seconds, seconds, waited)
-
-
-def _with_held_out(metrics: StepMetrics, trainer: Trainer, state: State, batches: HeldOutBatches) -> StepMetrics:
-    total, tokens = 0.0, 0
-    with _on_devices(trainer, batches, batches.steps) as ready:
-        for _ in batches.steps:
-            loss, count = trainer.score(state.weights, ready.take())
-            ready.top_up()
-            total, tokens = total + loss.item(), tokens + count.item()
-    if not math.isfinite(total):
-        raise RunError(
-            f"the held-out loss after step {metrics.step} is {total}, so nothing was saved. Lower "
-            "optimizer.learning_rate and run again."
+                self.saver.wait(seconds=0)
+                stops = self.hosts.any(self.signals.came or event._stops, mesh)
+                if is_saved or stops:
+                    self.saver.save(step, state)
+                if stops:
+                    break
+        if step == config.train.steps:
+            return Result("finished", step)
+        return Result(
+            "preempted" if step < steps[-1] and any(self.hosts.exchange(self.signals.came)) else "stopped", step
         )
-    return metrics._replace(held_out_loss=total / tokens, held_out_tokens=tokens)
+
+    def _step(
+        self, program: Callable[..., Any], state: State, ready: Prefetch[Batch], step: int
+    ) -> tuple[State, Metrics]:
+        started = time.perf_counter()
+        batch = ready.take()
+        waited = time.perf_counter() - started
+        state, outcome = program(state, batch)
+        ready.top_up()
+        loss, grad_norm, rate, tokens, flops, is_finite = (x.item() for x in jax.device_get(outcome))
+        if not is_finite:
+            raise RunError(
+                f"step {step} is not finite (loss {loss}, gradient norm {grad_norm}), so its update was dropped and "
+                "nothing was saved. Lower optimizer.learning_rate, with checkpoint.allow_changes=true, and run again."
+            )
+        seconds, mesh = time.perf_counter() - started, self.trainer.layout.mesh
+        tflops, peak = flops / seconds / 1e12, peak_tflops(self.config.watch, mesh)
+        return state, {
+            "step": step,
+            "loss": loss,
+            "grad_norm": grad_norm,
+            "learning_rate": rate,
+            "tokens": tokens,
+            "tokens_per_second": tokens / seconds,
+            "seconds": seconds,
+            "data_wait_seconds": waited,
+            "tflops": tflops,
+            **({"mfu": tflops / peak} if peak else {}),
+            "peak_memory_bytes": peak_memory_bytes(mesh),
+        }
+
+    def _score(self, state: State, batches: HeldOutBatches, step: int) -> Metrics:
+        total, tokens = 0.0, 0
+        with self._on_devices(batches, batches.steps) as ready:
+            for _ in batches.steps:
+                loss, count = self.trainer.score(state.weights, ready.take())
+                ready.top_up()
+                total, tokens = total + loss.item(), tokens + count.item()
+        if not math.isfinite(total):
+            raise RunError(f"the held-out loss after step {step} is {total}, so nothing was saved; the run diverged.")
+        return {"held_out_loss": total / tokens, "held_out_tokens": tokens}
+
+    def _on_devices(self, batches: Batches | HeldOutBatches, steps: range) -> Prefetch[Batch]:
+        return Prefetch(lambda step: self.trainer.layout.fetch(partial(batches.read, step), batches.size), steps)
+
+    def _model(self, state: State) -> Decoder:
+        model = self.trainer.model
+        return Decoder.blank(model.architecture, model.dtype, self.trainer.layout.mesh).with_weights(state.weights)
+
+    @contextlib.contextmanager
+    def _recording(self, done: int, last: int) -> Iterator[Callable[[Metrics], None]]:
+        """Only the first process writes."""
+        with contextlib.ExitStack() as stack:
+            sinks: list[Callable[[Metrics], None]] = []
+            with self.hosts.together():
+                if self.hosts.is_first:
+                    sinks.append(MetricsFile(self.folder / METRICS, done).append)
+                    sinks.append(stack.enter_context(dashboards(self.config, self.folder, done)))
+                    sinks.append(stack.enter_context(progress(done, last)))
+
+            def record(metrics: Metrics) -> None:
+                for sink in sinks:
+                    sink(metrics)
+
+            yield record
+
+    @contextlib.contextmanager
+    def _finishing_saves(self) -> Iterator[None]:
+        """After a failure a save under way is still worth having, but it cannot end if another process is gone."""
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(RunError):
+                self.saver.wait(self.config.distributed.heartbeat_seconds / 2 if self.hosts.count > 1 else None)
+            raise
+        self.saver.wait()

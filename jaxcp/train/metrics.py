@@ -2,22 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from jaxcp._errors import RunError
+from jaxcp._terminal import say
 
-
-class StepMetrics(NamedTuple):
-    step: int
-    loss: float
-    grad_norm: float
-    learning_rate: float
-    tokens: int
-    tokens_per_second: float
-    seconds: float
-    data_wait_seconds: float
-    held_out_loss: float | None = None
-    held_out_tokens: int | None = None
+Metrics = dict[str, Any]
 
 
 class MetricsFile:
@@ -26,7 +16,7 @@ class MetricsFile:
         self._path = path
         if not steps_done and path.stat().st_size:
             earlier = path.with_name(f"metrics.{path.stat().st_mtime_ns}.jsonl")
-            print(f"starting over, with no checkpoint; the earlier metrics are now {path.rename(earlier)}")
+            say(f"starting over, with no checkpoint; the earlier metrics are now {path.rename(earlier)}")
         with path.open("ab+") as file:
             file.seek(0)
             kept = 0
@@ -36,11 +26,10 @@ class MetricsFile:
                 kept += len(line)
             file.truncate(kept)
 
-    def append(self, metrics: StepMetrics) -> None:
-        fields = {name: value for name, value in metrics._asdict().items() if value is not None}
+    def append(self, metrics: Metrics) -> None:
         try:
             with self._path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(fields, allow_nan=False) + "\n")
+                file.write(json.dumps(metrics, allow_nan=False) + "\n")
         except OSError as error:
             raise RunError(
                 f"writing {self._path} failed ({error.strerror}). Make room or restore access, and run again to resume."

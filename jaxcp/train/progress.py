@@ -10,11 +10,11 @@ from datetime import timedelta
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from jaxcp._terminal import SECONDS_BETWEEN_LINES, can_show
-from jaxcp.train.metrics import StepMetrics
+from jaxcp.train.metrics import Metrics
 
 
 @contextlib.contextmanager
-def progress(steps_done: int, last_step: int) -> Iterator[Callable[[StepMetrics], None]]:
+def progress(steps_done: int, last_step: int) -> Iterator[Callable[[Metrics], None]]:
     """Yields the function to call after each step."""
     # Timing starts when the first step ends, which leaves out the compile.
     recent_ends: deque[float] = deque(maxlen=50)
@@ -29,20 +29,23 @@ def progress(steps_done: int, last_step: int) -> Iterator[Callable[[StepMetrics]
     task = bar.add_task("compiling", total=last_step, completed=steps_done)
     on_terminal = can_show(bar)
 
-    def show(metrics: StepMetrics) -> None:
+    def show(metrics: Metrics) -> None:
         nonlocal printed_at
         recent_ends.append(now := time.monotonic())
-        status = f"loss {metrics.loss:.4f}  {metrics.tokens_per_second:,.0f} tokens/s"
+        step = metrics["step"]
+        status = f"loss {metrics['loss']:.4f}  {metrics['tokens_per_second']:,.0f} tokens/s"
+        if "mfu" in metrics:
+            status += f"  MFU {metrics['mfu']:.0%}"
         if len(recent_ends) > 1:
             seconds_per_step = (now - recent_ends[0]) / (len(recent_ends) - 1)
-            status += f"  {timedelta(seconds=round(seconds_per_step * (last_step - metrics.step)))} left"
-        if metrics.held_out_loss is not None:
-            print(f"step {metrics.step}/{last_step}  held-out loss {metrics.held_out_loss:.4f}", flush=True)
+            status += f"  {timedelta(seconds=round(seconds_per_step * (last_step - step)))} left"
+        if "held_out_loss" in metrics:
+            print(f"step {step}/{last_step}  held-out loss {metrics['held_out_loss']:.4f}", flush=True)
         if on_terminal:
-            bar.update(task, completed=metrics.step, description=status)
-        elif now - printed_at >= SECONDS_BETWEEN_LINES or metrics.step == last_step:
+            bar.update(task, completed=step, description=status)
+        elif now - printed_at >= SECONDS_BETWEEN_LINES or step == last_step:
             printed_at = now
-            print(f"step {metrics.step}/{last_step}  {status}", flush=True)
+            print(f"step {step}/{last_step}  {status}", flush=True)
 
     with bar if on_terminal else contextlib.nullcontext():
         yield show

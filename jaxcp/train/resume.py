@@ -5,15 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from jaxcp._errors import InputError
-from jaxcp._files import read_json
+from jaxcp._files import read_json, user_path
 from jaxcp.data.dataset import HELD_OUT, Dataset
 from jaxcp.models.architecture import Architecture
 from jaxcp.train.config import Config
 from jaxcp.train.folder import DIGESTS
 from jaxcp.train.source import is_file_of_sizes
 
-# With any of these changed, the checkpoint belongs to another run.
-_FIXED = ("seed", "model.", "architecture.", "data.", "optimizer.name")
+# With any of these changed, the checkpoint's arrays mean something else.
+_FIXED = ("model.", "architecture.", "data.tokenizer", "optimizer.name")
+_MATHEMATICS = ("seed", "data.", "optimizer.", "train.steps", "train.dtype", "train.gradient_dtype")
 # The other keys under `data` act through the tokens, or leave the batches as they are.
 _SHAPE_BATCHES = {"seq_len", "batch_size", "packing", "long_documents", "document_mask"}
 _FILES_NAMED = 3
@@ -21,7 +22,8 @@ _FILES_NAMED = 3
 
 def settings_of(config: Config, architecture: Architecture, dataset: Dataset) -> dict[str, Any]:
     """Flat JSON. Files may move or change, so their content stands in for their paths."""
-    sections = config.model_dump(mode="json", exclude={"output_dir", "seed"})
+    sections = config.model_dump(mode="json", include={"model", "parallel", "train", "optimizer"})
+    sections["train"].pop("stop_after")
     sections["architecture"] = architecture.as_json()
     sections["model"] |= _model_settings(config)
     sections["data"] = config.data.model_dump(include=_SHAPE_BATCHES) | {
@@ -43,17 +45,38 @@ def _model_settings(config: Config) -> dict[str, Any]:
     }
 
 
-def accepted_changes(saved: dict[str, Any], present: dict[str, Any], folder: Path, dataset: Dataset) -> list[str]:
-    changes = [
-        f"{key}={value!r} (was {saved[key]!r})" for key, value in present.items() if saved.get(key, value) != value
-    ]
-    if refused := [change for change in changes if change.startswith(_FIXED)]:
-        files = _changed_files(folder, dataset.file_digests()) if saved["data.files"] != present["data.files"] else ""
+def refuse_another_model(saved: dict[str, Any], config: Config) -> None:
+    _refuse_fixed(_changes(saved, {f"model.{key}": value for key, value in _model_settings(config).items()}), config)
+
+
+def accepted_changes(saved: dict[str, Any], config: Config, present: dict[str, Any], dataset: Dataset) -> list[str]:
+    changes = _changes(saved, present)
+    _refuse_fixed(changes, config)
+    refused = [text for key, text in changes.items() if key.startswith(_MATHEMATICS)]
+    if config.optimizer.decay == "constant":  # the schedule does not depend on the run's length
+        refused = [text for text in refused if not text.startswith("train.steps")]
+    if refused and not config.checkpoint.allow_changes:
+        files = _changed_files(user_path(config.output_dir), dataset.file_digests()) if "data.files" in changes else ""
         raise InputError(
-            f"output_dir={str(folder)!r} holds another run: {', '.join(refused)}. {files}A run keeps its seed, model, "
-            "data and optimizer; set output_dir to a new folder, or undo the change to resume."
+            f"output_dir={config.output_dir!r} holds another run: {', '.join(refused)}. {files}Undo the change, set "
+            "output_dir to a new folder, or set checkpoint.allow_changes=true to go on from its checkpoint with it."
         )
-    return changes
+    return list(changes.values())
+
+
+def _changes(saved: dict[str, Any], present: dict[str, Any]) -> dict[str, str]:
+    """A key that a later version adds is no change."""
+    return {
+        key: f"{key}={value!r} (was {saved[key]!r})" for key, value in present.items() if saved.get(key, value) != value
+    }
+
+
+def _refuse_fixed(changes: dict[str, str], config: Config) -> None:
+    if refused := [text for key, text in changes.items() if key.startswith(_FIXED)]:
+        raise InputError(
+            f"output_dir={config.output_dir!r} holds another run: {', '.join(refused)}. Undo the change, or set "
+            "output_dir to a new folder; with model.source set to this one, it starts from these weights."
+        )
 
 
 def _changed_files(folder: Path, now: dict[str, str]) -> str:

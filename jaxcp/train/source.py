@@ -14,7 +14,7 @@ from jaxcp.hf.weights import read_weights
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Weights
 from jaxcp.models.families import read_architecture
-from jaxcp.train.checkpoint import find_checkpoint
+from jaxcp.train.checkpoint import checkpoints_in
 from jaxcp.train.folder import CHECKPOINTS, MODEL
 
 
@@ -79,9 +79,15 @@ def open_run(name: str, step: int | None = None) -> Source:
     """By default at its newest checkpoint. It only reads, so the run may still be training."""
     if not is_run(name):
         raise InputError(f"{name!r} is not a run, which has a folder named {CHECKPOINTS}; give a run's output_dir.")
-    checkpoint = find_checkpoint(user_path(name) / CHECKPOINTS, step)
-    if checkpoint is None:
+    if not (saved := {each.step: each for each in checkpoints_in(user_path(name) / CHECKPOINTS)}):
         raise InputError(f"{name!r} has no checkpoint yet; train until checkpoint.every, or set train.stop_after.")
-    checkpoint.settings()  # refuses a newer format
+    if (checkpoint := saved.get(step or max(saved))) is None:
+        raise InputError(f"{name!r} has no checkpoint of step {step}; use one of {sorted(saved)}.")
+    checkpoint.metadata()  # refuses a newer format
+    return replace(model_of_run(name), name=f"{name} at step {checkpoint.step}", read_weights=checkpoint.weights)
+
+
+def model_of_run(name: str) -> Source:
+    """All but the weights."""
     files = Repository(str(user_path(name) / MODEL), user_path(name) / MODEL)
-    return Source(f"{name} at step {checkpoint.step}", Description.read(files), files, checkpoint.weights)
+    return Source(name, Description.read(files), files)

@@ -1,5 +1,7 @@
 """One training step, as a pure function of the state and a batch."""
 
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +13,11 @@ from jax.sharding import Mesh
 from jaxcp.data.rows import Batch
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder, Weights
-from jaxcp.models.loss import total_loss
-from jaxcp.models.sharding import placed
+from jaxcp.models.sharding import DATA, FSDP, PIPELINE, placed
+from jaxcp.parallel.config import check_batch_fits
+from jaxcp.parallel.layout import choose_layout
+from jaxcp.parallel.passes import Passes
 from jaxcp.train.config import Config
-from jaxcp.train.layout import choose_layout
 from jaxcp.train.optimizer import learning_rate_schedule, make_optimizer, steps_done
 
 
@@ -28,27 +31,35 @@ class Outcome(NamedTuple):
     grad_norm: Array  # before clipping
     learning_rate: Array
     tokens: Array  # targets trained on
+    flops: Array
     is_finite: Array  # if not, the state is as it was
 
 
-class Trainer:
-    """Call its methods under `jax.set_mesh(mesh)`."""
+def passes_of(config: Config, architecture: Architecture, mesh: Mesh, machines: Sequence[str] | None) -> Passes:
+    train, sizes = config.train, mesh.shape
+    microbatches = train.microbatches or sizes[PIPELINE]
+    layout = choose_layout(
+        architecture, mesh, config.parallel, config.data.seq_len, train.dtype, train.implementation, machines
+    )
+    check_batch_fits(config.data.batch_size, sizes[DATA], sizes[FSDP], sizes[PIPELINE], microbatches)
+    model = Decoder.blank(architecture, train.dtype)
+    return Passes(model, layout, microbatches, train.remat, train.mlp_tile, train.gradient_dtype)
 
-    def __init__(self, config: Config, architecture: Architecture, mesh: Mesh) -> None:
-        train = config.train
-        self.layout = choose_layout(
-            architecture, mesh, config.parallel, config.data.seq_len, train.dtype, train.implementation
-        )
-        self.model = Decoder.blank(architecture, train.dtype)
-        self._seed, self._remat = config.seed, train.remat != "none"
-        self._optimizer = make_optimizer(config.optimizer, train.steps)
-        self._learning_rate = learning_rate_schedule(config.optimizer, train.steps)
+
+class Trainer:
+    def __init__(
+        self, config: Config, architecture: Architecture, mesh: Mesh, machines: Sequence[str] | None = None
+    ) -> None:
+        self.passes = passes_of(config, architecture, mesh, machines)
+        self.layout, self.model, self._seed = self.passes.layout, self.passes.model, config.seed
+        self._optimizer = make_optimizer(config.optimizer, config.train.steps)
+        self._learning_rate = learning_rate_schedule(config.optimizer, config.train.steps)
 
         weights = self.model.weights()
         self.abstract_state = placed(State(weights, jax.eval_shape(self._optimizer.init, weights)), mesh)
-        self._shardings = jax.tree.map(lambda x: x.sharding, self.abstract_state)
-        self.step = jax.jit(self._step, out_shardings=(self._shardings, NamedSharding(mesh, P())), donate_argnums=0)
-        self.score = jax.jit(self._score)
+        self._shardings, everywhere = jax.tree.map(lambda x: x.sharding, self.abstract_state), NamedSharding(mesh, P())
+        self.step = jax.jit(self._step, out_shardings=(self._shardings, everywhere), donate_argnums=0)
+        self.score = jax.jit(self._score, out_shardings=everywhere)
 
     def initial_state(self, weights: Weights | None = None) -> State:
         """With no weights, fresh ones. All is born on its shards."""
@@ -59,25 +70,31 @@ class Trainer:
     def _fresh_weights(self) -> Weights:
         return Decoder(self.model.architecture, self.model.dtype, jax.random.key(self._seed)).weights()
 
-    def _total_loss(self, weights: Weights, batch: Batch) -> Array:
-        model = self.model.with_weights(weights)
-        return total_loss(self.layout.hidden(model, batch, self._remat), model.head, batch.targets.array)
-
     def _score(self, weights: Weights, batch: Batch) -> tuple[Array, Array]:
         """The sum of the losses, and their count."""
-        return self._total_loss(weights, batch), jnp.sum(batch.targets.array >= 0)
+        return self.passes.scores(weights, batch).losses.sum(), jnp.sum(batch.targets.array >= 0)
 
     def _step(self, state: State, batch: Batch) -> tuple[State, Outcome]:
-        # One sum over one count: a mean of the devices' means would depend on the layout.
-        tokens = jnp.sum(batch.targets.array >= 0)
-        loss, gradients = jax.value_and_grad(lambda weights: self._total_loss(weights, batch) / jnp.maximum(tokens, 1))(
-            state.weights
-        )
+        loss, gradients = self.passes.loss_and_gradients(state.weights, batch)
         grad_norm = optax.tree.norm(gradients)
-
         updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.weights)
         updated = State(optax.apply_updates(state.weights, updates), optimizer)
+
         is_finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves((loss, grad_norm, updated))]).all()
-        learning_rate = jnp.asarray(self._learning_rate(steps_done(optimizer)))
-        outcome = Outcome(loss, grad_norm, learning_rate, tokens, is_finite)
+        learning_rate, tokens = jnp.asarray(self._learning_rate(steps_done(optimizer))), batch.targets.array >= 0
+        outcome = Outcome(loss, grad_norm, learning_rate, tokens.sum(), self._model_flops(batch), is_finite)
         return optax.tree.where(is_finite, updated, state), outcome
+
+    def _model_flops(self, batch: Batch) -> Array:
+        """Of both passes' matrix products, for real tokens and the keys that they see. Remat is not counted."""
+        architecture, weights = self.model.architecture, self.model.weights()
+        matrices = sum(x.size for path, x in jax.tree.leaves_with_path(weights) if path[-1].key == "kernel")
+        keys_before = jnp.where(batch.segment_ids.array >= 0, batch.positions.array + 1, 0).astype(jnp.float32)
+        pairs = sum(
+            layers * jnp.minimum(keys_before, window[0] + 1 if (window := architecture.window(kind)) else jnp.inf).sum()
+            for kind, layers in Counter(architecture.kinds).items()
+        )
+        per_token = float(matrices + architecture.vocab_size * architecture.hidden_size)
+        return 6 * (
+            per_token * jnp.sum(keys_before > 0) + 2 * architecture.num_attention_heads * architecture.dim * pairs
+        )

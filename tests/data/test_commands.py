@@ -168,7 +168,7 @@ def test_a_resume_goes_by_the_tokens_and_names_what_changed(trained, tmp_path):
     message = refusal()
     assert "data.files='1 documents, 199 tokens" in message
     assert "(was '1 documents, 200 tokens" in message
-    assert "Changed: 'book.txt'. New: 'chat 2.jsonl'. A run keeps" in message
+    assert "Changed: 'book.txt'. New: 'chat 2.jsonl'. Undo" in message
 
     (folder / "chat 2.jsonl").unlink()
     (folder / "book.txt").write_text(TEXT[:200])

@@ -1,9 +1,8 @@
-import re
-
+import jax
 import pytest
 
-from benchmarks.cards import absent_devices
-from benchmarks.full_size import compile_step
+from benchmarks.cards import absent_devices, absent_mesh, compile_for
+from benchmarks.full_size import compile_run, compile_step, whole_rows_gathered
 from benchmarks.schedule import exchanges
 from jaxcp.models.families import read_architecture
 from jaxcp.models.llama import Llama
@@ -22,12 +21,29 @@ WIDE = Llama(**SIZES | {"hidden_size": 1024, "num_attention_heads": 8, "intermed
 )
 def test_the_train_step_compiles_for_four_h100s(architecture, length, dtype):
     overrides = f"data.seq_len={length}", f"train.dtype={dtype}"
-    trainer, mesh = make_trainer(*overrides, architecture=architecture, devices=absent_devices("h100", 4))
-    program = compile_step(trainer, mesh, 2, length).as_text()
+    trainer, _ = make_trainer(*overrides, architecture=architecture, devices=absent_devices("h100", 4))
+    program = compile_step(trainer, 2, length).as_text()
 
     assert all(f"jaxcp_{name}" in program for name in ("forward", "query_gradient", "key_gradients"))
-    gathered = re.findall(r"= (.*) all-gather", program)  # weights may be, but no row of tokens
-    assert not any(re.search(rf"\b{length}\b", shapes) for shapes in gathered)
+    assert not whole_rows_gathered(program, length)
     of_keys = [exchange for exchange in exchanges(program) if exchange.name == "keys"]
     assert {exchange.is_backward for exchange in of_keys} == {False, True}
     assert all(exchange.spans_kernel for exchange in of_keys)
+
+
+def test_a_gather_of_whole_rows_would_be_seen():
+    mesh = absent_mesh("h100", 4)
+    rows = jax.ShapeDtypeStruct((1, 4096, 8), "bfloat16", sharding=jax.NamedSharding(mesh, jax.P(None, "sequence")))
+    program = compile_for(
+        mesh, jax.jit(lambda x: 2 * x, out_shardings=jax.NamedSharding(mesh, jax.P())), rows
+    ).as_text()
+    assert whole_rows_gathered(program, 4096)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama3_8b_128k", "llama3_8b_1m"])
+def test_llama_3_8b_fits_cards_of_80_gb(name, capfd):
+    compiled = compile_run(name, "llama3_8b")
+    assert compiled.state_gib + compiled.temporary_gib < 0.75 * 80e9 / 2**30  # JAX takes that share by default
+    assert not compiled.whole_rows_gathered
+    assert "rematerialization" not in capfd.readouterr().err.lower()

@@ -4,14 +4,13 @@ import subprocess
 import sys
 
 import jax
-import numpy as np
-from jax.sharding import Mesh
 
 from jaxcp.data.batches import Batches
 from jaxcp.data.config import DataConfig
 from jaxcp.data.corpus import Corpus
 from jaxcp.data.rows import Rows
 from jaxcp.models.llama import Llama
+from jaxcp.parallel.mesh import mesh_of
 from jaxcp.train.config import load_config
 from jaxcp.train.step import Trainer
 
@@ -28,8 +27,7 @@ SIZES = {
 
 def make_trainer(*overrides, architecture=None, devices=None):
     config = load_config("configs/llama_cp4.yaml", overrides)
-    shape = config.parallel.data, config.parallel.context
-    mesh = Mesh(np.reshape((devices or jax.devices("cpu"))[: np.prod(shape)], shape), ("data", "sequence"))
+    mesh = mesh_of(config.parallel, devices or jax.devices("cpu"))
     return Trainer(config, architecture or Llama(**SIZES), mesh), mesh
 
 

@@ -1,14 +1,11 @@
 from pathlib import Path
-from types import SimpleNamespace
 
-import jax
 import pytest
 import yaml
 
 from jaxcp._errors import InputError
 from jaxcp.models.families import read_architecture
-from jaxcp.train.config import ParallelConfig, load_config
-from jaxcp.train.devices import make_mesh
+from jaxcp.train.config import load_config
 from tests.training.helpers import SIZES
 
 SHIPPED = "configs/llama_cp4.yaml"
@@ -48,7 +45,7 @@ def test_a_file_of_the_users_comes_before_the_shipped_one(tmp_path, monkeypatch,
         ("train.step=3", r"'train.step' is not a setting; did you mean train.steps\?"),
         ("paralel.context=2", r"'paralel' is not a setting; did you mean parallel\?"),
         ("seq_len=8", r"did you mean data.seq_len\?"),
-        ("parallel.experts=2", "use one of parallel.data, parallel.context, parallel.strategy"),
+        ("parallel.experts=2", "use one of parallel.data, parallel.pipeline, parallel.fsdp"),
         ("parallel.context=0", "parallel.context='0' should be greater than 0"),
         ("train.steps=true", "train.steps='true' should be a valid integer"),
         ("train.steps=2.5", "should be a valid integer"),
@@ -61,7 +58,7 @@ def test_a_file_of_the_users_comes_before_the_shipped_one(tmp_path, monkeypatch,
         ("train=3", "train='3' must be a section"),
         ("train.steps", "'train.steps' is not an override; write key=value"),
         ("data.files=[a", "the value of 'data.files', line 1"),
-        ("parallel.data=3", "parallel.data=3 does not divide data.batch_size=2; use data.batch_size=3"),
+        ("watch.profile=[3, 2]", "must be a first and a last step"),
         ("train.stop_after=9999", "train.stop_after=9999 is past train.steps"),
         ("optimizer={name: sgd, beta2: 0.5}", "optimizer.beta2=0.5 has no effect with optimizer.name=sgd"),
         ("model.rope_scaling={rope_type: yarn}", "rope_scaling of type yarn needs factor"),
@@ -115,9 +112,3 @@ def test_a_bad_architecture_is_named(tmp_path, change, message):
     (tmp_path / "model.yaml").write_text(yaml.safe_dump(SIZES | change))
     with pytest.raises(InputError, match=message):
         read_architecture(str(tmp_path / "model.yaml"))
-
-
-def test_too_few_gpus_is_an_error_and_not_a_quiet_move_to_the_cpu(monkeypatch):
-    monkeypatch.setattr(jax, "devices", lambda: [SimpleNamespace(platform="gpu", device_kind="NVIDIA L4")] * 2)
-    with pytest.raises(InputError, match=r"needs 4 devices, but this machine has 2 x NVIDIA L4; .*parallel.context=2"):
-        make_mesh(ParallelConfig(context=4))

@@ -32,14 +32,14 @@ def test_prefix_pattern_and_remainder_run_as_a_plain_list_of_layers_would():
     stack = LayerStack(kinds, new_layer, key)
     assert [len(stack.prefix), len(stack.pattern), len(stack.remainder)] == [1, 2, 1]
 
-    def attend(*qkv, logits_soft_cap, **options):
+    def attend(kind, *qkv, logits_soft_cap, **options):
         return jax.nn.dot_product_attention(*qkv, is_causal=True, **options)
 
     context = Context(dict.fromkeys(kinds, architecture.rope(kinds[0]).turns(jnp.arange(8)[None])), attend)
     x = expected = jax.random.normal(key, (1, 8, 32))
     for depth, kind in enumerate(kinds):
         expected = new_layer(kind, jax.random.fold_in(key, depth))(expected, context)
-    np.testing.assert_allclose(stack(x, context), expected, atol=1e-4)
+    np.testing.assert_allclose(stack(lambda layer, x: layer(x, context), x), expected, atol=1e-4)
 
 
 def test_a_sliding_window_counts_the_token_itself():
@@ -52,8 +52,7 @@ def test_a_sliding_window_counts_the_token_itself():
 def test_the_program_does_not_grow_with_depth():
     def program_lines(depth):
         model, zeros = Decoder.blank(Llama(**SIZES | {"num_hidden_layers": depth})), jnp.zeros((1, 8), int)
-        attend = partial(ring_attention, implementation="xla")
-        return jax.jit(lambda model: model.hidden(zeros, zeros, attend)).lower(model).as_text().count("\n")
+        return jax.jit(lambda model: model(zeros)).lower(model).as_text().count("\n")
 
     assert program_lines(40) == program_lines(4)
 
@@ -61,22 +60,28 @@ def test_the_program_does_not_grow_with_depth():
 @pytest.mark.parametrize("cap", [None, 2.0])
 def test_the_chunked_loss_is_plain_cross_entropy(cap):
     rng = np.random.default_rng(0)
-    shape = 2, 2 * (MAX_CHUNK + 1)  # three uneven chunks on each of two devices
-    hidden, matrix = (jnp.asarray(rng.standard_normal(size, np.float32)) for size in [(*shape, 8), (11, 8)])
-    targets = jnp.asarray(rng.integers(-1, 11, shape))
+    shape = 2, MAX_CHUNK + 1  # three uneven chunks
+    hidden, matrix = (jnp.asarray(rng.standard_normal(size, np.float32)) for size in [(*shape, 8), (12, 8)])
+    targets = jnp.asarray(rng.integers(-1, 12, shape))
 
     def plain(hidden, matrix):
         logits = cap * jnp.tanh(hidden @ matrix.T / cap) if cap else hidden @ matrix.T
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets.clip(0)) * (targets >= 0)
         return losses.sum() / 3, (losses, logits.argmax(-1) == targets)
 
-    def chunked(hidden, matrix):
-        return total_loss(hidden, Head(matrix, cap), targets) / 3, token_scores(hidden, Head(matrix, cap), targets)
+    def own_part(hidden, matrix, targets):
+        head = Head(matrix, cap, "sequence")
+        loss, (of_hidden, of_head) = jax.value_and_grad(lambda *x: total_loss(*x, targets) / 3 / 2, (0, 1))(
+            hidden, head
+        )
+        scores = token_scores(hidden, head, targets)
+        return (2 * loss, scores), (jax.lax.psum(of_hidden, "sequence"), of_head.matrix)
 
     expected = jax.value_and_grad(plain, (0, 1), has_aux=True)(hidden, matrix)
-    with jax.set_mesh(cpu_mesh(2)):
-        actual = jax.jit(jax.value_and_grad(chunked, (0, 1), has_aux=True))(hidden, matrix)
-        assert jax.jit(chunked)(hidden, matrix)[0].item() == pytest.approx(expected[0][0].item(), rel=1e-5)
+    whole, by_vocabulary = jax.P(), jax.P("sequence")
+    specs = {"in_specs": (whole, by_vocabulary, whole), "out_specs": (whole, (whole, by_vocabulary))}
+    actual = jax.jit(jax.shard_map(own_part, mesh=cpu_mesh(2), check_vma=False, **specs))(hidden, matrix, targets)
+    assert total_loss(hidden, Head(matrix, cap), targets).item() / 3 == pytest.approx(expected[0][0].item(), rel=1e-5)
     for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(got, wanted, atol=1e-5 * np.abs(wanted).max())
 

@@ -6,12 +6,13 @@ import pty
 import re
 import shutil
 import subprocess
-import time
 
 import numpy as np
 import pytest
 import yaml
 
+from benchmarks import faults
+from jaxcp.parallel.hosts import Hosts
 from jaxcp.train.folder import claim
 from jaxcp.train.metrics import MetricsFile
 from tests.training.helpers import SIZES, column, read_metrics, run_trainer, train_command, users_environment
@@ -97,37 +98,26 @@ def test_a_finished_run_is_left_alone(unbroken, finished):
 
 
 @pytest.mark.slow
-def test_a_run_stops_and_goes_on_with_another_layout(unbroken, tmp_path):
-    assert "stopped at step 3" in succeed(with_book(tmp_path), *SHORT, "train.stop_after=3")
-    assert saved_steps(tmp_path) == [2, 3]
-    assert "parallel.context=3 (was 2)" in succeed(tmp_path, *SHORT, "parallel={data: 2, context: 3}")
-    np.testing.assert_allclose(history(tmp_path), history(unbroken[0]), rtol=1e-5)
+def test_a_change_of_the_mathematics_takes_a_choice(unbroken, finished):
+    changed = *SHORT, "train.steps=8", "optimizer.learning_rate=0.1", "parallel={data: 2, context: 3}"
+    message = fail(finished, *changed)
+    assert "holds another run: train.steps=8 (was 6), optimizer.learning_rate=0.1 (was 0.006). Undo" in message
+    allowed = *changed, "checkpoint.allow_changes=true"
+    assert "parallel.context=3 (was 2)" in succeed(finished, *allowed)
+    assert read_metrics(finished / "my run")[6]["learning_rate"] == pytest.approx(0.1 * 7 / 20)
+    assert "optimizer.name='sgd' (was" in fail(finished, *allowed, "optimizer.name=sgd")
 
 
 @pytest.mark.slow
-def test_a_killed_run_resumes_exactly(tmp_path_factory):
-    whole, killed = (with_book(tmp_path_factory.mktemp(name)) for name in ("whole", "killed"))
-    longer = *SHORT, "train.steps=150", "checkpoint.every=20"
-    succeed(whole, *longer)
-    with subprocess.Popen(train_command(*longer), cwd=killed, stdout=subprocess.DEVNULL) as process:
-        while not saved_steps(killed) and process.poll() is None:
-            time.sleep(0.01)
-        process.kill()
-    assert "resuming from step" in succeed(killed, *longer)
-    assert history(killed) == history(whole)
-
-
-@pytest.mark.slow
-def test_a_damaged_checkpoint_is_named(finished):
-    for path in (finished / "my run/checkpoints/6").rglob("d/*"):
-        path.write_bytes(b"")
-    assert "checkpoints/6 cannot be read" in fail(finished, *SHORT, "train.steps=8")
-    assert len(history(finished)) == 6
+def test_a_killed_run_ends_as_an_unbroken_one(tmp_path):
+    assert faults.survive(tmp_path, kills=3).total() == 3
 
 
 @pytest.mark.slow
 def test_a_run_that_diverges_stops_and_keeps_its_checkpoints(unbroken, finished):
-    message = fail(finished, *SHORT, "train.steps=8", "optimizer.learning_rate=1e39", code=1)
+    message = fail(
+        finished, *SHORT, "train.steps=8", "optimizer.learning_rate=1e39", "checkpoint.allow_changes=true", code=1
+    )
     assert "step 7 is not finite" in message
     assert (saved_steps(finished), history(finished)) == ([4, 6], history(unbroken[0]))
 
@@ -163,17 +153,19 @@ def test_a_terminal_gets_a_bar(tmp_path):
 @pytest.mark.slow
 def test_a_save_that_fails_ends_the_run_soon_and_says_why(finished):
     with_small_files = ["bash", "-c", 'ulimit -f 100 && exec "$@"', "bash"]
-    command = with_small_files + train_command(*SHORT, "train.steps=600", "checkpoint.every=100")
+    command = with_small_files + train_command(
+        *SHORT, "train.steps=600", "checkpoint={every: 100, allow_changes: true}"
+    )
     result = subprocess.run(command, cwd=finished, capture_output=True, text=True)
     assert (result.returncode, "Traceback" in result.stderr) == (1, False), result.stderr
-    assert re.search(r"error: saving a checkpoint .* failed .*File too large", result.stderr)
+    assert re.search(r"error: saving a checkpoint .* failed .*File too large.*step 6 stands", result.stderr)
     assert 100 <= len(history(finished)) < 200
     assert saved_steps(finished) == [4, 6]
 
 
 @pytest.mark.slow
 def test_a_second_trainer_in_one_folder_is_refused(tmp_path):
-    with claim(str(with_book(tmp_path) / "my run")):
+    with claim(str(with_book(tmp_path) / "my run"), Hosts()):
         assert "is in use by another trainer" in fail(tmp_path, *SHORT)
 
 

@@ -11,10 +11,9 @@ import pytest
 
 from jaxcp._errors import InputError
 from jaxcp.layout.orders import zigzag_order
-from jaxcp.models import sharding, stack
+from jaxcp.models import sharding
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.llama import Llama, Qwen2
-from jaxcp.models.loss import token_scores
 from jaxcp.train.config import OptimizerConfig
 from jaxcp.train.optimizer import learning_rate_schedule, make_optimizer
 from tests.training.helpers import SIZES, batches_of, make_trainer
@@ -126,8 +125,38 @@ def test_a_strategy_that_cannot_be_is_refused_in_the_configs_terms(parallel, mes
         make_trainer(f"parallel={parallel}")
 
 
-def test_without_remat_the_update_is_the_same():
-    assert_is_plain_step((1, 2, "train.remat=none"), BATCHES.read(1))
+def with_uneven_targets(batch):
+    """From none of a row's to all."""
+    return batch._replace(targets=np.where(np.arange(LENGTH) < 9 * np.arange(8)[:, None], batch.targets, -1))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ("parallel={fsdp: 2, tensor: 2, context: 2}", "train={microbatches: 2, mlp_tile: 7, remat: offload}"),
+        ("parallel={pipeline: 2, tensor: 2, context: 2}", "train.microbatches=4"),
+        *(
+            pytest.param(overrides, marks=pytest.mark.slow)
+            for overrides in [
+                ("parallel={fsdp: 2, context: 4}", "train.remat=full"),
+                ("parallel={tensor: 2, context: 4}", "train.remat=none"),
+                ("parallel={pipeline: 2, context: 4}",),
+                ("parallel={data: 2, pipeline: 2, fsdp: 2, tensor: 2}",),
+                ("parallel={tensor: 2, context: 2}", "train.implementation=pallas"),
+            ]
+        ),
+    ],
+    ids=" ".join,
+)
+def test_every_axis_and_way_to_save_memory_makes_the_same_update(overrides):
+    assert_is_plain_step((1, 1, *overrides), with_uneven_targets(BATCHES.read(1)))
+
+
+def test_the_state_is_split_over_all_devices_but_replicas():
+    trainer, _ = trainer_on(1, 2, "parallel={pipeline: 2, fsdp: 2, tensor: 2}")
+    for path, x in jax.tree.leaves_with_path(trainer.abstract_state):
+        parts = {"kernel": 16, "embedding": 8}.get(getattr(path[-1], "key", None))
+        assert parts is None or np.prod(x.sharding.shard_shape(x.shape)) * parts == x.size
 
 
 @pytest.mark.parametrize("layout", [(2, 2), pytest.param((1, 6), marks=pytest.mark.slow)])
@@ -144,17 +173,12 @@ def test_bfloat16_activations_train_float32_weights():
     assert_is_plain_step((1, 2, "train.dtype=bfloat16"), BATCHES.read(1), tolerance=5e-2)
 
 
-def test_every_token_has_the_loss_that_it_has_on_one_device():
-    trainer, mesh = trainer_on(2, 4)
-
-    @jax.jit
-    def token_losses(weights, batch):
-        model = trainer.model.with_weights(weights)
-        return token_scores(trainer.layout.hidden(model, batch), model.head, batch.targets.array).losses
-
-    with jax.set_mesh(mesh):
-        losses = token_losses(trainer.initial_state().weights, trainer.layout.distribute(BATCHES.read(2)))
-    restored = np.asarray(losses)[:, np.argsort(zigzag_order(LENGTH, 4))]
+@pytest.mark.parametrize("layout", [(2, 4), (1, 2, "parallel={tensor: 2, pipeline: 2}", "train.microbatches=4")])
+def test_every_token_has_the_loss_that_it_has_on_one_device(layout):
+    trainer, _ = trainer_on(*layout)
+    batch = trainer.layout.distribute(BATCHES.read(2))
+    losses = jax.jit(trainer.passes.scores)(trainer.initial_state().weights, batch).losses
+    restored = np.asarray(losses)[:, np.argsort(zigzag_order(LENGTH, layout[1]))]
     np.testing.assert_allclose(restored, np.pad(plain_step(BATCHES.read(2))[0][1], [(0, 0), (0, 3)]), atol=1e-4)
 
 
@@ -201,17 +225,12 @@ def count_exchanges(jaxpr):
     )
 
 
-def test_remat_does_not_run_the_ring_again(monkeypatch):
-    def exchanges_per_layer():
-        trainer, mesh = make_trainer(f"data={{seq_len: {LENGTH}, batch_size: 8}}")
-        with jax.set_mesh(mesh):
-            traced = trainer.step.trace(trainer.abstract_state, trainer.layout.distribute(BATCHES.read(1)))
-        return count_exchanges(traced.jaxpr.jaxpr) / SIZES["num_hidden_layers"]
-
+@pytest.mark.parametrize(("remat", "forward_rings"), [("layer", 1), ("offload", 1), ("full", 2)])
+def test_only_full_remat_runs_the_ring_again(remat, forward_rings):
+    trainer, _ = trainer_on(1, 4, f"train.remat={remat}")
+    traced = trainer.step.trace(trainer.abstract_state, trainer.layout.distribute(BATCHES.read(1)))
     forward, backward = 3, 5  # on 4 devices: 3 hops of keys each way, and 2 more for their gradients
-    assert exchanges_per_layer() == forward + backward
-    monkeypatch.setattr(stack, "SAVED_NAMES", ())
-    assert exchanges_per_layer() == 2 * forward + backward
+    assert count_exchanges(traced.jaxpr.jaxpr) / SIZES["num_hidden_layers"] == forward_rings * forward + backward
 
 
 def test_activations_stay_split_along_the_sequence():

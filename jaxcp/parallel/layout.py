@@ -1,8 +1,8 @@
 """Picks each layer's strategy and the one token order that serves them all."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -13,27 +13,32 @@ from jax.sharding import Mesh
 from jaxcp._errors import InputError
 from jaxcp.api.attention import attention
 from jaxcp.api.options import Options
-from jaxcp.api.ordered import TokenOrder
+from jaxcp.api.ordered import Ordered, TokenOrder
 from jaxcp.api.plan import Plan, Rows, make_plan
 from jaxcp.data.rows import FILLS, Batch
 from jaxcp.layout.orders import LARGEST_DEALT_TILE, dealt_tile
-from jaxcp.models.architecture import Architecture
-from jaxcp.models.decoder import Decoder
-from jaxcp.models.sharding import MESH_AXES
-from jaxcp.train.config import ParallelConfig
+from jaxcp.models.architecture import Architecture, LayerKind
+from jaxcp.models.sharding import FSDP, MESH_AXES, PIPELINE, SEQUENCE, TENSOR
+from jaxcp.parallel.config import ParallelConfig, check_model_fits
+from jaxcp.parallel.mesh import sequence_devices_per_machine
+from jaxcp.strategies.choice import choose
 
 
 @dataclass(frozen=True)
 class Layout:
-    options: dict[str, Any]  # of every attention call
+    mesh: Mesh
+    implementation: Any
     order: str
-    plans: dict[str, Plan]  # by kind of layer
-    devices: int
+    plans: dict[LayerKind, Plan]
     window: tuple[int, int] | None  # of the layers that see the most
 
     @property
+    def devices(self) -> int:
+        return self.mesh.shape[SEQUENCE]
+
+    @property
     def batch_sharding(self) -> NamedSharding:
-        return NamedSharding(self.options["mesh"], P(MESH_AXES["batch"], MESH_AXES["seq"]))
+        return NamedSharding(self.mesh, P(MESH_AXES["batch"], MESH_AXES["seq"]))
 
     def distribute(self, batch: Batch) -> Batch:
         return self.fetch(lambda rows: Batch(*(x[rows] for x in batch)), len(batch.tokens))
@@ -52,15 +57,10 @@ class Layout:
 
         return jax.tree.map(place, self.reorder(read(own.tolist())))
 
-    def hidden(self, model: Decoder, batch: Batch, remat: bool = True) -> Array:
-        """The model's last hidden state for a distributed batch, in that batch's order."""
-
-        def attend(q: Array, k: Array, v: Array, **of_layer: Any) -> Array:
-            ids = batch.segment_ids
-            options = self.options | of_layer | {"segment_ids": ids}
-            return attention(*map(ids.with_array, (q, k, v)), **options).array
-
-        return model.hidden(batch.tokens.array, batch.positions.array, attend, remat)
+    def attend(self, ids: Ordered, kind: LayerKind, q: Array, k: Array, v: Array, **of_layer: Any) -> Array:
+        """On one device's shards."""
+        options = self.plans[kind].choice._asdict() | of_layer | {"implementation": self.implementation}
+        return attention(*map(ids.with_array, (q, k, v)), is_causal=True, segment_ids=ids, **options).array
 
     def reorder(self, batch: Batch) -> Batch:
         """Once, on the host, for all layers. The targets are shifted already."""
@@ -89,35 +89,35 @@ def choose_layout(
     parallel: ParallelConfig,
     length: int,
     dtype: str,
-    implementation: str = "auto",
+    implementation: Any = "auto",
+    machines: Sequence[str] | None = None,
 ) -> Layout:
-    options: dict[str, Any] = {
-        "mesh": mesh,
-        "is_causal": True,
-        "strategy": parallel.strategy,
-        "ulysses_size": parallel.ulysses_size,
-        "implementation": implementation,
-    }
+    check_model_fits(architecture, mesh.shape[PIPELINE], mesh.shape[FSDP], mesh.shape[TENSOR])
+    neighbours = sequence_devices_per_machine(mesh, machines)
 
-    def plans_in(order: str) -> dict[str, Plan]:
+    def plan(kind: LayerKind, order: str) -> Plan:
         # Only the halo needs the exact number of slots, so zigzag's will do for the orders that have none.
-        slots = (TokenOrder.contiguous if order == "contiguous" else TokenOrder.zigzag)(length, parallel.context)
+        slots = (TokenOrder.contiguous if order == "contiguous" else TokenOrder.zigzag)(length, mesh.shape[SEQUENCE])
         q, k = (
-            jax.ShapeDtypeStruct((1, slots.places.size, heads, architecture.dim), dtype)
+            jax.ShapeDtypeStruct((1, slots.places.size, heads // mesh.shape[TENSOR], architecture.dim), dtype)
             for heads in (architecture.num_attention_heads, architecture.key_heads)
         )
-        rows = Rows(order, (length, length))
+        window = architecture.window(kind)
+        options = Options(mesh=mesh, is_causal=True, local_window_size=window, implementation=implementation)
+        found = make_plan(q, k, k, options, Rows(order, (length, length)))
+        problem = replace(found.problem, devices_per_host=neighbours)
+        choice = choose(parallel.strategy, parallel.ulysses_size, problem, within_host=True)
+        return replace(found, problem=problem, choice=choice)
+
+    def plans_in(order: str) -> dict[LayerKind, Plan]:
         try:
-            return {
-                kind: make_plan(q, k, k, Options(**options, local_window_size=architecture.window(kind)), rows)
-                for kind in dict.fromkeys(architecture.kinds)
-            }
+            return {kind: plan(kind, order) for kind in dict.fromkeys(architecture.kinds)}
         except (ValueError, NotImplementedError) as error:
             raise InputError(_in_config_terms(str(error))) from None
 
     order = _best_order([*plans_in("contiguous").values()]) if parallel.order == "auto" else parallel.order
     sees_most = "full_attention" if "full_attention" in architecture.kinds else architecture.kinds[0]
-    return Layout(options, order, plans_in(order), parallel.context, architecture.window(sees_most))
+    return Layout(mesh, implementation, order, plans_in(order), architecture.window(sees_most))
 
 
 def _best_order(plans: list[Plan]) -> str:

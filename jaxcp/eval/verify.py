@@ -1,0 +1,138 @@
+"""`jaxcp verify`: a config's layout beside one device, token by token and gradient by gradient."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from jaxcp._errors import RunError
+from jaxcp.data.batches import Batches
+from jaxcp.data.corpus import Corpus
+from jaxcp.data.rows import Batch, Rows
+from jaxcp.eval.shrink import shrunk
+from jaxcp.models.architecture import Architecture
+from jaxcp.models.decoder import Decoder, Weights
+from jaxcp.models.sharding import names_in
+from jaxcp.parallel.mesh import describe, explaining_lack_of_memory, make_mesh
+from jaxcp.parallel.passes import Passes
+from jaxcp.train.config import Config
+from jaxcp.train.inputs import source_of
+from jaxcp.train.start import join_with_one_config
+from jaxcp.train.step import passes_of
+
+# Of a tensor's largest value. bfloat16's rounding can hide a fault, so float32 is always checked too.
+TOLERANCES = {"float32": 2e-4, "bfloat16": 0.15}
+
+
+def verify(config: Config) -> None:
+    hosts = join_with_one_config(config)
+    mesh = make_mesh(config.parallel, hosts.machines)
+    with hosts.together():
+        full_size = source_of(config).architecture
+        full = passes_of(config, full_size, mesh, hosts.machines)
+    small, architecture = shrunk(config, full_size, full.layout)
+    passes = passes_of(small, architecture, mesh, hosts.machines)
+    plans = {kind: replace(plan, choice=full.layout.plans[kind].choice) for kind, plan in passes.layout.plans.items()}
+    is_smaller = architecture.hidden_size < full_size.hidden_size
+    passes = replace(passes, layout=replace(passes.layout, plans=plans), split_all=is_smaller)
+
+    hosts.say(f"mesh:     {describe(mesh)}\nstrategy: {passes.layout.describe_strategy()}")
+    hosts.say(f"kernel:   {passes.layout.describe_kernel()}")
+    before, after = (c.flat() | a.as_json() for c, a in [(config, full_size), (small, architecture)])
+    if changes := [f"{key}={value}" for key, value in after.items() if before[key] and value != before[key]]:
+        hosts.say(
+            f"shrunk:   {', '.join(each for each in changes if not each.startswith(('layer_types', 'parallel')))}"
+        )
+
+    with hosts.explaining_a_loss(), explaining_lack_of_memory("lower data.seq_len or data.batch_size"):
+        weights, batch = _random_weights(architecture, config.seed), _random_batch(small, architecture.vocab_size)
+        expected, failures = _on_one_device(architecture, weights, batch), []
+        for dtype, gradient_dtype in dict.fromkeys(
+            [("float32",) * 2, (config.train.dtype, config.train.gradient_dtype)]
+        ):
+            typed = replace(passes, model=Decoder.blank(architecture, dtype), gradient_dtype=gradient_dtype)
+            loosest = dtype if dtype != "float32" else gradient_dtype
+            hosts.exchange(None)  # an exchange on the devices gives up on a process that is far behind
+            of_each_host = hosts.exchange(dict(_errors(typed, weights, batch, expected)))
+            errors = {name: max(each[name] for each in of_each_host) for name in of_each_host[0]}
+            worst = max(errors.keys() - {"losses"}, key=errors.__getitem__)
+            hosts.say(
+                f"{loosest}: {batch.tokens.size:,} tokens' losses within {errors['losses']:.1e}, and {len(errors) - 1} "
+                f"gradients within {errors[worst]:.1e} ({worst}); the tolerance is {TOLERANCES[loosest]:g}"
+            )
+            failures += [f"{name} in {loosest}" for name, error in errors.items() if error > TOLERANCES[loosest]]
+    if failures:
+        raise RunError(
+            f"this layout does not match one device: {len(failures)} differ, among them {', '.join(failures[:3])}. Do "
+            "not train on it; try train.implementation=xla or another parallel.strategy to find the cause."
+        )
+    hosts.say("this layout matches one device")
+
+
+def _random_weights(architecture: Architecture, seed: int) -> Weights:
+    """No norm is the identity and no bias zero, and attention is far from uniform."""
+    rng = np.random.default_rng(seed)
+
+    def fill(path: tuple[Any, ...], x: Any) -> np.ndarray:
+        noise, name = rng.standard_normal(x.shape, np.float32), names_in(path)[-1]
+        if name in ("kernel", "embedding"):
+            return noise / np.float32(np.sqrt(x.shape[-2 if name == "kernel" else -1]))
+        return noise / 5 + (name == "scale") * (1 - architecture.traits.norm_offset)
+
+    return jax.tree.map_with_path(fill, Decoder.blank(architecture).weights())
+
+
+def _random_batch(config: Config, vocab_size: int) -> Batch:
+    """Documents of all lengths, with prompts that are no targets, packed as the config says."""
+    rng, data = np.random.default_rng(config.seed), config.data
+    documents = []
+    for length in np.ceil(data.seq_len ** rng.uniform(0.3, 1, 8 * data.batch_size)).astype(int):
+        ids = rng.integers(0, vocab_size, length)
+        documents.append(np.where(np.arange(length) < rng.integers(length // 2 + 1), ~ids, ids))
+    return Batches([Rows(Corpus.of(documents), data)], [1], data.batch_size, config.seed).read(1)
+
+
+def _on_one_device(architecture: Architecture, weights: Weights, batch: Batch) -> tuple[np.ndarray, Weights]:
+    """In natural order with whole logits, through none of the trainer's code."""
+    blank = Decoder.blank(architecture)
+
+    def mean_loss(weights: Weights, batch: Batch) -> tuple[Any, Any]:
+        logits = blank.with_weights(weights)(batch.tokens, batch.segment_ids, batch.positions)
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets.clip(0)) * (batch.targets >= 0)
+        return losses.sum() / (batch.targets >= 0).sum(), losses
+
+    with jax.default_matmul_precision("highest"):
+        gradients, losses = jax.device_get(jax.jit(jax.grad(mean_loss, has_aux=True))(weights, batch))
+    return losses, gradients
+
+
+def _errors(
+    passes: Passes, weights: Weights, batch: Batch, expected: tuple[np.ndarray, Weights]
+) -> Iterator[tuple[str, float]]:
+    """Of this process's shards."""
+
+    def on_mesh(x: np.ndarray, like: Any) -> jax.Array:
+        return jax.make_array_from_callback(x.shape, like.sharding, x.__getitem__)
+
+    def error(found: jax.Array, wanted: np.ndarray, scale: float) -> float:
+        gap = np.max([np.abs(shard.data - wanted[shard.index]).max() for shard in found.addressable_shards])
+        return float(np.nan_to_num(gap / scale, nan=1e30, posinf=1e30))
+
+    @jax.jit
+    def both(weights: Weights, batch: Batch) -> tuple[Any, Weights]:
+        return passes.scores(weights, batch).losses, passes.loss_and_gradients(weights, batch)[1]
+
+    with jax.default_matmul_precision("highest" if passes.model.dtype == "float32" else "default"):
+        losses, gradients = both(jax.tree.map(on_mesh, weights, passes.shapes), passes.layout.distribute(batch))
+    wanted_losses, wanted_gradients = expected
+    in_order = passes.layout.reorder(batch).tokens.order.reorder(wanted_losses).array
+    yield "losses", error(losses, in_order, wanted_losses.max())
+    # A gradient that is zero but for rounding has no scale of its own.
+    least_scale = 1e-2 * np.median([np.abs(x).max() for x in jax.tree.leaves(wanted_gradients)])
+    for (path, found), wanted in zip(
+        jax.tree.leaves_with_path(gradients), jax.tree.leaves(wanted_gradients), strict=True
+    ):
+        yield ".".join(map(str, names_in(path))), error(found, wanted, max(np.abs(wanted).max(), least_scale))

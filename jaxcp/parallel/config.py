@@ -1,0 +1,95 @@
+"""The `parallel` section of a run's config, and whether its sizes suit the devices, the model and the batch."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, PositiveInt, model_validator
+
+from jaxcp._errors import InputError
+from jaxcp._schema import Section
+from jaxcp.layout.orders import OrderKind
+from jaxcp.models.architecture import Architecture
+from jaxcp.models.stack import find_pattern
+from jaxcp.strategies.choice import StrategyName
+
+SIZES = "data", "pipeline", "fsdp", "tensor", "context"  # in the order of the mesh's axes
+
+
+def _auto_as_none(value: Any) -> Any:
+    return None if value in ("auto", "-1", -1) else value
+
+
+Size = Annotated[PositiveInt | None, BeforeValidator(_auto_as_none)]
+
+
+class ParallelConfig(Section):
+    data: Size = 1
+    pipeline: Size = 1
+    fsdp: Size = 1
+    tensor: Size = 1
+    context: Size = 1
+    strategy: StrategyName = "auto"
+    ulysses_size: PositiveInt | None = None
+    order: Literal["auto", OrderKind] = "auto"
+
+    @model_validator(mode="after")
+    def _check_one_is_inferred(self) -> Self:
+        if len(open_sizes := [f"parallel.{name}" for name in SIZES if getattr(self, name) is None]) > 1:
+            raise ValueError(f"{' and '.join(open_sizes)} are auto, but only one size can be inferred; set the others.")
+        return self
+
+    @property
+    def given(self) -> dict[str, int]:
+        return {name: size for name in SIZES if (size := getattr(self, name)) is not None}
+
+    def shape(self, devices: int) -> tuple[int, ...]:
+        """The size that is auto takes as many of the devices as it can."""
+        return tuple(self.given.get(name, max(1, devices // math.prod(self.given.values()))) for name in SIZES)
+
+
+def nearest_divisors(number: int, size: int) -> str:
+    divisors = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    divisors = sorted({*divisors, *(number // each for each in divisors)})
+    below, above = [each for each in divisors if each < size], [each for each in divisors if each > size]
+    return " or ".join(map(str, below[-1:] + above[:1]))
+
+
+def check_model_fits(architecture: Architecture, pipeline: int, fsdp: int, tensor: int) -> None:
+    def check(name: str, size: int, **wholes: int) -> None:
+        for key, whole in wholes.items():
+            if whole % size:
+                fitting = nearest_divisors(math.gcd(*wholes.values()), size)
+                raise InputError(f"parallel.{name}={size} does not divide the model's {key}={whole}; use {fitting}.")
+
+    check("fsdp", fsdp, hidden_size=architecture.hidden_size)
+    check(
+        "tensor",
+        tensor,
+        num_key_value_heads=architecture.key_heads,
+        intermediate_size=architecture.intermediate_size,
+        vocab_size=architecture.vocab_size,
+    )
+    _, period, repeats = find_pattern(architecture.kinds)
+    if repeats % pipeline:
+        layers = f"{repeats} layers" if period == 1 else f"{repeats} repeats of its pattern of {period} layers"
+        raise InputError(
+            f"parallel.pipeline={pipeline} does not divide the model's {layers}; "
+            f"use {nearest_divisors(repeats, pipeline)}."
+        )
+
+
+def check_batch_fits(rows: int, data: int, fsdp: int, pipeline: int, microbatches: int) -> None:
+    if microbatches % pipeline:
+        fitting = {max(1, microbatches // pipeline) * pipeline, microbatches + -microbatches % pipeline}
+        raise InputError(
+            f"parallel.pipeline={pipeline} does not divide train.microbatches={microbatches}; "
+            f"use {' or '.join(map(str, sorted(fitting)))} of those."
+        )
+    factors = {"parallel.data": data, "parallel.fsdp": fsdp, "train.microbatches": microbatches}
+    if rows % (parts := math.prod(factors.values())):
+        named = " x ".join(f"{key}={size}" for key, size in factors.items() if size > 1)
+        fitting = {max(1, rows // parts) * parts, rows + -rows % parts}
+        raise InputError(
+            f"{named} does not divide data.batch_size={rows}; use data.batch_size="
+            f"{' or '.join(map(str, sorted(fitting)))}, or sizes whose product is {nearest_divisors(rows, parts)}."
+        )

@@ -1,0 +1,98 @@
+"""Builds the mesh, from accelerators if there are any and else from as many CPU devices as it needs."""
+
+import contextlib
+import math
+import re
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxcp._errors import InputError, RunError
+from jaxcp.models.sharding import AXES, DATA, SEQUENCE
+from jaxcp.parallel.config import SIZES, ParallelConfig
+
+# Every CPU device is a thread that all others wait for at each exchange.
+MAX_CPU_DEVICES = 256
+
+
+def make_mesh(parallel: ParallelConfig, machines: Sequence[str] = ("",), flag: str | None = None) -> Mesh:
+    """`machines` names the one of each process. `flag` is the option that set `parallel.context`, if no config did."""
+    least, processes = math.prod(parallel.given.values()), len(machines)
+    is_inferred = len(parallel.given) < len(SIZES)
+    each = (math.lcm(least, processes) if is_inferred else least) // processes
+    if jax.config.jax_num_cpu_devices < each <= MAX_CPU_DEVICES:  # type: ignore[attr-defined]
+        with contextlib.suppress(RuntimeError):  # JAX has started already, so its devices are fixed
+            jax.config.update("jax_num_cpu_devices", each)
+    try:
+        devices = jax.devices()
+    except RuntimeError as error:
+        raise InputError(f"JAX found no devices: {error}") from None
+    needed = math.prod(parallel.shape(len(devices)))
+    if flag and len(devices) < needed:
+        limit = len(devices) if devices[0].platform != "cpu" else MAX_CPU_DEVICES
+        raise InputError(f"{flag}={needed} needs as many devices, but this machine gives {limit}; lower it.")
+    # A process with no device in the mesh could take no part.
+    if len(devices) < needed or (len(devices) > needed and (processes > 1 or is_inferred)):
+        raise InputError(_misfit(parallel, devices, processes))
+    # The last axis gets neighbours, which on GPUs are the devices of one machine.
+    ordered = sorted(devices, key=lambda device: machines.index(machines[device.process_index]))
+    if devices[0].platform == "tpu":
+        return jax.make_mesh(parallel.shape(needed), AXES, (jax.sharding.AxisType.Auto,) * 5, devices=ordered[:needed])
+    return mesh_of(parallel, ordered[:needed])
+
+
+def mesh_of(parallel: ParallelConfig, devices: Sequence[Any]) -> Mesh:
+    shape = parallel.shape(len(devices))
+    return Mesh(np.reshape(devices[: math.prod(shape)], shape), AXES)
+
+
+def _misfit(parallel: ParallelConfig, devices: Sequence[Any], processes: int) -> str:
+    least, count = math.prod(parallel.given.values()), len(devices)
+    sizes = " x ".join(f"parallel.{name}={size}" for name, size in parallel.given.items() if size > 1) or "parallel"
+    wanted = f"{sizes} needs {'a multiple of ' * (len(parallel.given) < len(SIZES))}{least} devices"
+    if devices[0].platform == "cpu" and processes == 1:
+        limit = MAX_CPU_DEVICES if least > MAX_CPU_DEVICES else count
+        return f"{wanted}, but a CPU gives {limit} here; change the sizes until their product fits."
+    fits = [
+        f"parallel.{name}={count * size // least}"
+        for name, size in reversed(parallel.given.items())
+        if count * size % least == 0 and (size > 1 or name == "data")
+    ]
+    remedy = " or ".join(fits) or f"sizes whose product is {count}"
+    found = f"{count} x {devices[0].device_kind}"
+    if processes > 1:
+        return f"{wanted}, but the {processes} processes have {found}; use {remedy}, or check each one's devices."
+    return f"{wanted}, but this machine has {found}; use {remedy}, or set JAX_PLATFORMS=cpu to try it on a CPU."
+
+
+def sequence_devices_per_machine(mesh: Mesh, machines: Sequence[str] | None) -> int:
+    """How many consecutive devices of the axis share one. With no `machines`, each process has its own."""
+
+    def machine(device: Any) -> Any:
+        return machines[device.process_index] if machines else device.process_index
+
+    lines = mesh.devices.reshape(-1, mesh.shape[SEQUENCE])
+    return math.gcd(*(len(list(run)) for line in lines for _, run in groupby(line, machine)))
+
+
+def describe(mesh: Mesh) -> str:
+    device = mesh.devices.flat[0]
+    sizes = " x ".join(f"{name}={size}" for name, size in mesh.shape.items() if size > 1 or name in (DATA, SEQUENCE))
+    hosts = f" in {jax.process_count()} processes" * (jax.process_count() > 1)
+    if device.platform == "cpu":
+        return f"{sizes}; no accelerator, so made {mesh.size} CPU device{'s' * (mesh.size > 1)}{hosts}"
+    return f"{sizes} on {mesh.size} of {jax.device_count()} x {device.device_kind}{hosts}"
+
+
+@contextlib.contextmanager
+def explaining_lack_of_memory(remedies: str) -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if not (found := re.search(r"out of memory[^\n]*", str(error), re.IGNORECASE)):
+            raise
+        raise RunError(f"{found[0][:200].rstrip('.')}; {remedies}, or use a smaller model.") from error

@@ -1,0 +1,123 @@
+"""Brings all processes from a config to the state that they train from."""
+
+import contextlib
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import jax
+
+from jaxcp._errors import InputError, Interrupted, RunError
+from jaxcp._files import cache_home, user_path, whole_or_nothing, write_json
+from jaxcp.data.dataset import Dataset, list_sources
+from jaxcp.parallel.hosts import Hosts, join
+from jaxcp.parallel.mesh import describe, explaining_lack_of_memory, make_mesh
+from jaxcp.train.callbacks import Callback, Result
+from jaxcp.train.checkpoint import Saver, checkpoints_in
+from jaxcp.train.config import Config
+from jaxcp.train.folder import CHECKPOINTS, DIGESTS, MODEL, claim
+from jaxcp.train.inputs import dataset_of, source_of
+from jaxcp.train.loop import Loop
+from jaxcp.train.restore import restore
+from jaxcp.train.resume import accepted_changes, settings_of
+from jaxcp.train.source import Source
+from jaxcp.train.step import Trainer
+from jaxcp.train.stop import Signals
+from jaxcp.train.watch import check_installed
+
+_OF_ONE_HOST = ("distributed.", "data.cache_dir", "train.compile_cache")
+_LESS_MEMORY = "raise train.microbatches, parallel.context or parallel.fsdp, set train.remat=full"
+
+
+def train(config: Config, callbacks: Sequence[Callback], signals: Signals) -> Result:
+    hosts = join_with_one_config(config)
+    try:
+        with hosts.explaining_a_loss(), explaining_lack_of_memory(_LESS_MEMORY):
+            return _train(config, callbacks, signals, hosts)
+    except Interrupted as interruption:
+        hosts.say(str(interruption))
+        saved = checkpoints_in(user_path(config.output_dir) / CHECKPOINTS)
+        return Result("preempted", saved[0].step if saved else 0)
+
+
+def join_with_one_config(config: Config) -> Hosts:
+    hosts = join(config.distributed)
+    hosts.check_same({key: value for key, value in config.flat().items() if not key.startswith(_OF_ONE_HOST)})
+    return hosts
+
+
+def _train(config: Config, callbacks: Sequence[Callback], signals: Signals, hosts: Hosts) -> Result:
+    with hosts.together():
+        check_installed(config.watch)
+        files = list_sources(config.data)
+    mesh = make_mesh(config.parallel, hosts.machines)
+    with hosts.together(), signals.at_once():
+        _use_compile_cache(config.train.compile_cache)
+        source = source_of(config)
+        trainer = Trainer(config, source.architecture, mesh, hosts.machines)
+        dataset = dataset_of(config, source, files)
+    settings = settings_of(config, source.architecture, dataset)
+    hosts.check_same(settings)
+
+    with claim(config.output_dir, hosts) as folder, jax.set_mesh(mesh):
+        hosts.say("\n".join(_describe(source, trainer, dataset)))
+        accept = partial(accepted_changes, config=config, present=settings, dataset=dataset)
+        if restored := restore(folder / CHECKPOINTS, trainer.abstract_state, accept, hosts):
+            done, state, changes = restored
+            if done >= (config.train.stop_after or config.train.steps):
+                hosts.say(f"{folder} is at step {done} already; raise train.steps, or set output_dir to a new folder.")
+                return Result("finished" if done >= config.train.steps else "stopped", done)
+            hosts.say(f"resuming from step {done}{', now with ' * bool(changes)}{', '.join(changes)}")
+        else:
+            with hosts.together():
+                weights = source.read_weights and source.read_weights(trainer.abstract_state.weights)
+            done, state = 0, trainer.initial_state(weights)
+        with hosts.together():
+            metadata = {"settings": settings, "config": config.model_dump(mode="json")}
+            saver = Saver(folder / CHECKPOINTS, config.checkpoint.keep, metadata, tidies=hosts.is_first)
+            if hosts.is_first:
+                _record_inputs(None if restored else source, dataset, folder)
+
+        result = Loop(config, trainer, dataset, hosts, folder, saver, signals, callbacks).run(state, done)
+    hosts.say(f"{result.outcome} at step {result.step}; saved in {folder}")
+    return result
+
+
+def _use_compile_cache(choice: str | None) -> None:
+    """Not by default on a CPU, where a program may hold instructions that another machine with this home lacks."""
+    if choice is None:
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif choice != "auto":
+        try:
+            user_path(choice).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"train.compile_cache={choice!r} cannot be made ({error.strerror}); change it.") from None
+        jax.config.update("jax_compilation_cache_dir", str(user_path(choice)))
+    elif jax.default_backend() != "cpu" and not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+        with contextlib.suppress(InputError):
+            _use_compile_cache(str(cache_home() / "compiled"))
+
+
+def _describe(source: Source, trainer: Trainer, dataset: Dataset) -> list[str]:
+    architecture, layout = source.architecture, trainer.layout
+    count = sum(x.size for x in jax.tree.leaves(trainer.abstract_state.weights))
+    weights = f"{count:,} weights of {source.name}" if source.files else f"{count:,} fresh weights"
+    rope = f", RoPE {architecture.scaling.as_json()}" if architecture.scaling else ""
+    layers = f"{architecture.num_hidden_layers} layers"
+    return [
+        f"mesh:     {describe(layout.mesh)}",
+        f"strategy: {layout.describe_strategy()}",
+        f"kernel:   {layout.describe_kernel()}",
+        f"model:    {architecture.model_type}, {weights}, {layers}, {trainer.model.dtype}{rope}",
+        *dataset.describe(),
+    ]
+
+
+def _record_inputs(new_source: Source | None, dataset: Dataset, folder: Path) -> None:
+    try:
+        if new_source:
+            with whole_or_nothing(folder / MODEL) as model:
+                new_source.description.write(model, dataset.tokenizer)
+        write_json(folder / DIGESTS, dataset.file_digests())
+    except OSError as error:
+        raise RunError(f"writing in {folder} failed ({error}). Make room or restore access, and run again.") from error

@@ -1,0 +1,46 @@
+"""Turns SIGTERM and Ctrl-C into a wish to stop, which the loop grants at the end of a step."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from jaxcp._errors import Interrupted
+
+
+class Signals:
+    def __init__(self) -> None:
+        self.came = self._stops_at_once = False
+
+    @contextlib.contextmanager
+    def caught(self) -> Iterator["Signals"]:
+        """Only the main thread can catch them."""
+        numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, self._note) for number in numbers}
+        try:
+            yield self
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    @contextlib.contextmanager
+    def at_once(self) -> Iterator[None]:
+        """For long work that leaves nothing to save."""
+        self._stops_at_once = True
+        try:
+            self._raise_if_due()
+            yield
+        finally:
+            self._stops_at_once = False
+
+    def _note(self, number: int, _: Any) -> None:
+        self.came = True
+        if number == signal.SIGINT:  # so that a second Ctrl-C ends the process
+            signal.signal(number, signal.SIG_DFL)
+        self._raise_if_due()
+
+    def _raise_if_due(self) -> None:
+        if self.came and self._stops_at_once:
+            self._stops_at_once = False
+            raise Interrupted("stopped by a signal before the first step; nothing is lost.")

@@ -1,0 +1,130 @@
+"""Sends each step's metrics to TensorBoard and Weights & Biases, from a thread, and traces a range of steps."""
+
+import contextlib
+import hashlib
+import importlib.util
+import resource
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from jaxcp._errors import InputError
+from jaxcp.train.config import Config, WatchConfig
+
+Write = Callable[[dict[str, Any]], None]
+
+# Dense bfloat16 TFLOP/s, from the makers' data sheets. The first name that a device's kind holds counts.
+_PEAKS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+    "L4": 121,
+}
+
+
+def peak_tflops(config: WatchConfig, mesh: Mesh) -> float | None:
+    """Of all devices together."""
+    kind = " {} ".format(mesh.devices.flat[0].device_kind.replace("-", " "))
+    each = config.peak_tflops or next((peak for name, peak in _PEAKS.items() if f" {name} " in kind), None)
+    return each and each * mesh.size
+
+
+def peak_memory_bytes(mesh: Mesh) -> int:
+    """Of this process's fullest device so far, or on a CPU of the process."""
+    if peaks := [stats["peak_bytes_in_use"] for device in mesh.local_devices if (stats := device.memory_stats())]:
+        return max(peaks)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def check_installed(config: WatchConfig) -> None:
+    if config.wandb and importlib.util.find_spec("wandb") is None:
+        raise InputError(f"watch.wandb={config.wandb!r} needs the wandb package; install jaxcp[wandb], or remove it.")
+
+
+@contextlib.contextmanager
+def dashboards(config: Config, folder: Path, steps_done: int) -> Iterator[Write]:
+    """One that fails is given up with a warning, since metrics.jsonl has it all."""
+    with contextlib.ExitStack() as stack:
+        writers = {}
+        if config.watch.tensorboard:
+            writers["TensorBoard"] = stack.enter_context(_tensorboard(folder / "tensorboard", steps_done))
+        if config.watch.wandb:
+            writers["Weights & Biases"] = stack.enter_context(_wandb(config, folder))
+
+        def write(metrics: dict[str, Any]) -> None:
+            for name, writer in list(writers.items()):
+                try:
+                    writer(metrics)
+                except Exception as error:
+                    del writers[name]
+                    warnings.warn(f"{name} failed ({error}), and gets no more steps.", stacklevel=1)
+
+        def hand_over(metrics: dict[str, Any]) -> None:
+            thread.submit(write, metrics)
+
+        with ThreadPoolExecutor(1) as thread:
+            yield hand_over
+
+
+@contextlib.contextmanager
+def _tensorboard(folder: Path, steps_done: int) -> Iterator[Write]:
+    import tensorboardX
+
+    def write(metrics: dict[str, Any]) -> None:
+        for name in metrics.keys() - {"step"}:
+            writer.add_scalar(name, metrics[name], metrics["step"])
+
+    try:  # purging hides the steps that are about to run again
+        writer = tensorboardX.SummaryWriter(str(folder), purge_step=steps_done + 1, flush_secs=10)
+    except OSError as error:
+        raise InputError(f"{folder} cannot be written ({error.strerror}); set watch.tensorboard=false.") from None
+    with writer:
+        yield write
+
+
+@contextlib.contextmanager
+def _wandb(config: Config, folder: Path) -> Iterator[Write]:
+    import wandb
+
+    # The id is the same for every resume. With `step` as an axis of our own, steps that run again are not dropped.
+    run_id = hashlib.sha256(f"{folder.resolve()} {config.seed}".encode(errors="replace")).hexdigest()[:16]
+    try:
+        run = wandb.init(
+            project=config.watch.wandb, id=run_id, name=folder.name, dir=folder, resume="allow", config=config.flat()
+        )
+    except wandb.Error as error:
+        raise InputError(
+            f"Weights & Biases does not start ({error}); run `wandb login`, or set WANDB_MODE=offline."
+        ) from None
+    with run:
+        run.define_metric("*", step_metric="step")
+        yield run.log
+
+
+class Tracer(contextlib.ExitStack):
+    """Has the profiler on during the steps of `watch.profile`."""
+
+    def __init__(self, config: WatchConfig, folder: Path) -> None:
+        super().__init__()
+        self._steps = range(config.profile[0], config.profile[1] + 1) if config.profile else range(0)
+        self._folder, self._is_on = folder / "tensorboard", False
+
+    @contextlib.contextmanager
+    def step(self, step: int) -> Iterator[None]:
+        if step in self._steps and not self._is_on:
+            self.enter_context(jax.profiler.trace(self._folder))
+            self._is_on = True
+        with jax.profiler.StepTraceAnnotation("step", step_num=step):
+            yield
+        if step + 1 == self._steps.stop:
+            self.close()

@@ -1,0 +1,75 @@
+import jax
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from jaxcp.cli import app
+from jaxcp.eval.shrink import shrunk
+from jaxcp.models.families import read_architecture
+from jaxcp.parallel import passes
+from jaxcp.parallel.mesh import mesh_of
+from jaxcp.strategies import ring
+from jaxcp.train.config import load_config
+from jaxcp.train.step import passes_of
+from tests.training.helpers import SIZES
+
+GEMMA = {
+    "model_type": "gemma2",
+    "num_hidden_layers": 5,
+    "head_dim": 8,
+    "sliding_window": 5,
+    "final_logit_softcapping": 2,
+}
+
+
+def verify(folder, changes, *overrides):
+    (folder / "model.yaml").write_text(yaml.safe_dump(SIZES | changes))
+    given = f"model.source={folder}/model.yaml", "data={seq_len: 45, batch_size: 4}", "parallel.context=2"
+    arguments = ["verify", "--config", "configs/llama_cp4.yaml", *given, *overrides]
+    return CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+
+@pytest.mark.parametrize(
+    ("changes", "overrides"),
+    [
+        ({"attention_bias": True, "mlp_bias": True}, ["parallel={tensor: 2, fsdp: 2}", "data.document_mask=false"]),
+        pytest.param(GEMMA, ["parallel={tensor: 2, pipeline: 2, strategy: auto}"], marks=pytest.mark.slow),
+        pytest.param(
+            {"model_type": "qwen3", "head_dim": 32, "num_hidden_layers": 1},
+            ["parallel.fsdp=2", "train={dtype: bfloat16, gradient_dtype: bfloat16, microbatches: 2}"],
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_sound_layout_passes(tmp_path, changes, overrides):
+    result = verify(tmp_path, changes, *overrides)
+    assert (result.exit_code, result.output.splitlines()[-1]) == (0, "this layout matches one device"), result.output
+
+
+@pytest.mark.parametrize("fault", ["in the backward pass alone", pytest.param("in the ring", marks=pytest.mark.slow)])
+def test_a_planted_fault_is_caught(tmp_path, monkeypatch, request, fault):
+    jax.clear_caches()
+    request.addfinalizer(jax.clear_caches)
+    if fault == "in the ring":
+        monkeypatch.setattr(ring, "merge", lambda own, other: own)
+    else:
+        monkeypatch.setattr(passes, "summed_over_copies", lambda gradients, specs: gradients)
+    result = verify(tmp_path, {"num_hidden_layers": 1})
+    assert (result.exit_code, "does not match one device" in result.output) == (1, True)
+    assert ("among them losses" in result.output) == (fault == "in the ring")
+
+
+@pytest.mark.parametrize(("name", "sizes"), [("llama3_8b_1m", "llama3_8b"), ("gemma3_4b_256k", "gemma3_4b")])
+def test_a_full_size_config_shrinks_and_keeps_its_shape(name, sizes):
+    config, full = load_config(f"configs/{name}.yaml"), read_architecture(f"models/{sizes}.yaml")
+    mesh = mesh_of(config.parallel, jax.devices())
+    layout = passes_of(config, full, mesh, None).layout
+    small, architecture = shrunk(config, full, layout)
+    shapes = passes_of(small, architecture, mesh, None).shapes
+    assert sum(x.size for x in jax.tree.leaves(shapes)) < 10**7
+    assert (small.data.seq_len, small.parallel.order) == (512 * mesh.size, layout.order)
+    assert (architecture.key_heads, architecture.dim, set(architecture.kinds)) == (
+        full.key_heads,
+        full.dim,
+        set(full.kinds),
+    )

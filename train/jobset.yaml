@@ -1,0 +1,43 @@
+# Two pods of 8 GPUs. Set the image, which must have jaxcp, and the claim, which all pods must be able to write.
+apiVersion: jobset.x-k8s.io/v1alpha2
+kind: JobSet
+metadata:
+  name: jaxcp
+spec:
+  failurePolicy:
+    maxRestarts: 20    # a restart resumes from the newest checkpoint
+    rules:
+      - action: FailJobSet
+        onJobFailureReasons: [PodFailurePolicy]
+  replicatedJobs:
+    - name: workers
+      template:
+        spec:
+          completionMode: Indexed
+          completions: 2
+          parallelism: 2
+          backoffLimit: 0
+          podFailurePolicy:
+            rules:
+              - action: FailJob    # bad input does not get better
+                onExitCodes: {operator: In, values: [2]}
+          template:
+            spec:
+              restartPolicy: Never
+              terminationGracePeriodSeconds: 600    # for a step and a save
+              containers:
+                - name: jaxcp
+                  image: YOUR_IMAGE
+                  workingDir: /shared
+                  command: [jaxcp, train, --config, configs/llama3_8b_128k.yaml]
+                  args: [parallel.fsdp=auto, data.batch_size=2, data.cache_dir=cache]
+                  env:
+                    - {name: JAX_COORDINATOR_ADDRESS, value: "jaxcp-workers-0-0.jaxcp:61000"}
+                    - {name: JAX_NUM_PROCESSES, value: "2"}
+                  resources:
+                    limits: {nvidia.com/gpu: 8}
+                  volumeMounts:
+                    - {name: shared, mountPath: /shared}
+              volumes:
+                - name: shared
+                  persistentVolumeClaim: {claimName: YOUR_CLAIM}
