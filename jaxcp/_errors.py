@@ -1,5 +1,7 @@
 """Failures that the command line reports in a line or two, with no traceback."""
 
+FAILED, BAD_INPUT, PREEMPTED = 1, 2, 75  # exit codes; the last is the usual one for "try again later"
+
 
 class InputError(ValueError):
     """A config, file or machine that cannot be used. The message gives the value, the rule and the remedy."""

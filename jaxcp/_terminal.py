@@ -1,6 +1,7 @@
 """Prints lines that may quote users' text, and shows progress."""
 
 import contextlib
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -17,7 +18,10 @@ def printable(text: str) -> str:
 
 def say(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    try:
+        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except OSError:  # Ctrl-C ends `tee` too, and the run has yet to save
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def can_show(bar: Progress) -> bool:

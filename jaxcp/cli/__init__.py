@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from jaxcp._errors import InputError
+from jaxcp._errors import PREEMPTED, InputError
 from jaxcp._terminal import say
 from jaxcp.cli import data
-from jaxcp.cli.errors import PREEMPTED, plain_errors
+from jaxcp.cli.errors import plain_errors
 from jaxcp.cli.options import PLAIN, ConfigFile, Overrides
 
 app = typer.Typer(no_args_is_help=True, **PLAIN)

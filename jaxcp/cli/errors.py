@@ -14,10 +14,8 @@ import jax
 import typer
 
 from jaxcp._compat import coordination_client
-from jaxcp._errors import InputError, RunError
+from jaxcp._errors import BAD_INPUT, FAILED, InputError, RunError
 from jaxcp._terminal import printable
-
-FAILED, BAD_INPUT, PREEMPTED = 1, 2, 75  # the last is the usual code for "try again later"
 
 
 @contextlib.contextmanager
@@ -27,7 +25,7 @@ def plain_errors() -> Iterator[None]:
     try:
         yield
     except (InputError, RunError) as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)
         _exit(BAD_INPUT if isinstance(error, InputError) else FAILED)
     except Exception:
         if not jax.distributed.is_initialized():
@@ -40,8 +38,6 @@ def _exit(code: int) -> NoReturn:
     if not jax.distributed.is_initialized():
         raise typer.Exit(code) from None
     # An orderly exit waits for all other processes, and some may be dead or in the middle of a step.
-    sys.stdout.flush()
-    sys.stderr.flush()
     if coordination_client()[1] == 0:  # the others abort when it goes, so they get time to say their own error
         time.sleep(3)
     os._exit(code)

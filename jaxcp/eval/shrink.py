@@ -50,8 +50,11 @@ def _smaller_sizes(architecture: Architecture, mesh: Mesh) -> dict[str, object]:
         return min(size, least + -least % step)
 
     kinds, pattern = architecture.kinds, find_pattern(architecture.kinds)
-    repeats = min(pattern.repeats, 2 * mesh.shape[PIPELINE])
-    kinds = kinds[: pattern.start + pattern.period * repeats] + kinds[pattern.stop :]
+    for repeats in range(min(pattern.repeats, 2 * mesh.shape[PIPELINE]), pattern.repeats + 1, mesh.shape[PIPELINE]):
+        fewer = kinds[: pattern.start + pattern.period * repeats] + kinds[pattern.stop :]
+        if find_pattern(fewer) == pattern._replace(repeats=repeats):  # with too few, another would win
+            kinds = fewer
+            break
     stored = mesh.shape[FSDP] * mesh.shape[SEQUENCE]
     vocabulary = lowered(architecture.vocab_size, MOST_VOCABULARY, stored * mesh.shape[TENSOR])
     pad = architecture.pad_token_id

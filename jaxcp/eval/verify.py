@@ -22,13 +22,14 @@ from jaxcp.train.config import Config
 from jaxcp.train.inputs import source_of
 from jaxcp.train.start import join_with_one_config
 from jaxcp.train.step import passes_of
+from jaxcp.train.stop import Signals
 
 # Of a tensor's largest value. bfloat16's rounding can hide a fault, so float32 is always checked too.
 TOLERANCES = {"float32": 2e-4, "bfloat16": 0.15}
 
 
 def verify(config: Config) -> None:
-    hosts = join_with_one_config(config)
+    hosts = join_with_one_config(config, Signals())
     mesh = make_mesh(config.parallel, hosts.machines)
     with hosts.together():
         full_size = source_of(config).architecture
@@ -42,10 +43,9 @@ def verify(config: Config) -> None:
     hosts.say(f"mesh:     {describe(mesh)}\nstrategy: {passes.layout.describe_strategy()}")
     hosts.say(f"kernel:   {passes.layout.describe_kernel()}")
     before, after = (c.flat() | a.as_json() for c, a in [(config, full_size), (small, architecture)])
-    if changes := [f"{key}={value}" for key, value in after.items() if before[key] and value != before[key]]:
-        hosts.say(
-            f"shrunk:   {', '.join(each for each in changes if not each.startswith(('layer_types', 'parallel')))}"
-        )
+    shown = (key for key in after if before[key] and not key.startswith(("layer_types", "parallel")))
+    if changes := [f"{key}={after[key]}" for key in shown if after[key] != before[key]]:
+        hosts.say(f"shrunk:   {', '.join(changes)}")
 
     with hosts.explaining_a_loss(), explaining_lack_of_memory("lower data.seq_len or data.batch_size"):
         weights, batch = _random_weights(architecture, config.seed), _random_batch(small, architecture.vocab_size)

@@ -42,6 +42,11 @@ class Repository:
         return [self.folder / name for name in names if (self.folder / name).is_file()]
 
 
+def is_description(path: Path) -> bool:
+    """Whether it is one of a model's files other than the weights."""
+    return any(map(path.match, _SMALL_FILES))
+
+
 def open_repository(source: str | os.PathLike[str]) -> Repository:
     name = os.fspath(source)
     path = user_path(name)

@@ -8,8 +8,11 @@ import re
 import socket
 import sys
 import threading
-from collections.abc import Iterator
-from typing import Any
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -17,13 +20,14 @@ from jax import NamedSharding, P
 from jax.sharding import Mesh
 
 from jaxcp._compat import coordination_client, keep_cpu_collectives_on
-from jaxcp._errors import InputError, Interrupted, RunError
+from jaxcp._errors import FAILED, PREEMPTED, InputError, Interrupted, RunError
 from jaxcp._terminal import say
 from jaxcp.parallel.launch import DistributedConfig, Launch, find_launch
 
 _KINDS: dict[str, type[BaseException]] = {kind.__name__: kind for kind in (InputError, RunError, Interrupted)}
 # A host may tokenise for hours while the others wait. A dead one is found by its heartbeat.
 _WEEK_MS = 7 * 24 * 3600 * 1000
+_GRACE_SECONDS = 10
 _exchanges = itertools.count()
 
 
@@ -41,7 +45,7 @@ class Hosts:
             return [value]
         name = f"jaxcp/{next(_exchanges)}/"
         self._client.key_value_set(f"{name}{self.index}", json.dumps(value))
-        self._client.wait_at_barrier(name, _WEEK_MS)
+        _in_a_thread(self._client.wait_at_barrier, name, _WEEK_MS).result()
         found = dict(self._client.key_value_dir_get(name))
         return [json.loads(found[f"{name}{index}"]) for index in range(self.count)]
 
@@ -94,12 +98,26 @@ class Hosts:
 _any = jax.jit(jax.numpy.max)
 
 
-def join(config: DistributedConfig) -> Hosts:
+def _in_a_thread(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    """Python handles no signal while its main thread waits in C++. An executor's thread would hold up the exit."""
+    future: Future[Any] = Future()
+
+    def call() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
+
+
+def join(config: DistributedConfig, is_signalled: Callable[[], bool]) -> Hosts:
     if jax.distributed.is_initialized():
         if config != DistributedConfig() and config != _joined_by.get("config"):
             raise InputError("distributed.* has no effect, since jax.distributed is initialised already; remove it.")
     elif launch := find_launch(config, os.environ):
-        _initialise(launch, config)
+        _initialise(launch, config, is_signalled)
         _joined_by["config"] = config
     return Hosts()
 
@@ -107,7 +125,7 @@ def join(config: DistributedConfig) -> Hosts:
 _joined_by: dict[str, DistributedConfig] = {}
 
 
-def _initialise(launch: Launch, config: DistributedConfig) -> None:
+def _initialise(launch: Launch, config: DistributedConfig, is_signalled: Callable[[], bool]) -> None:
     host, _, port = str(launch.coordinator).rpartition(":")
     if is_loopback := bool(re.fullmatch(r"localhost|127(\.\d+){3}", host)):
         keep_cpu_collectives_on(host)
@@ -119,34 +137,32 @@ def _initialise(launch: Launch, config: DistributedConfig) -> None:
                 f"port {port} cannot be used ({error.strerror}); give distributed.coordinator another."
             ) from None
 
-    def give_up() -> None:
-        """XLA's own timeout aborts with a page of logs."""
-        absent = (
-            "some processes did not join" if launch.process == 0 else "the coordinator or a process was not reached"
-        )
-        print(
-            f"error: in distributed.join_seconds={config.join_seconds}, {absent} at {launch.coordinator}. Check that "
-            f"all {launch.processes} processes run, and that this is an open port of process 0's machine.",
-            file=sys.stderr,
-            flush=True,
-        )
-        os._exit(1)
-
     # JAX's service takes SIGTERM for itself, and knows nothing of Ctrl-C or of a callback's wish to stop.
     jax.config.update("jax_enable_preemption_service", False)
-    (timer := threading.Timer(config.join_seconds, give_up)).start()
-    try:
-        jax.distributed.initialize(
-            launch.coordinator,
-            launch.processes,
-            launch.process,
-            launch.gpus,
-            cluster_detection_method="deactivate",
-            initialization_timeout=config.join_seconds + 30,
-            heartbeat_timeout_seconds=config.heartbeat_seconds,
-            coordinator_bind_address=launch.coordinator if is_loopback else None,
-        )
-    except RuntimeError as error:
-        raise InputError(f"the processes cannot be joined: {error}") from None
-    finally:
-        timer.cancel()
+    initialise = partial(
+        jax.distributed.initialize,
+        *(launch.coordinator, launch.processes, launch.process, launch.gpus),
+        cluster_detection_method="deactivate",
+        initialization_timeout=config.join_seconds + 30,  # its own ends in an abort, with a page of logs
+        heartbeat_timeout_seconds=config.heartbeat_seconds,
+        coordinator_bind_address=launch.coordinator if is_loopback else None,
+    )
+    joining, deadline = _in_a_thread(initialise), time.monotonic() + config.join_seconds
+    while not wait([joining], timeout=0.5).done:
+        if is_signalled():  # the others may be about to join, and can then be told
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        if time.monotonic() > deadline:
+            _give_up(launch, config, is_signalled())
+    if failure := joining.exception():
+        raise RunError(f"the processes cannot be joined: {failure}") from failure
+
+
+def _give_up(launch: Launch, config: DistributedConfig, is_signalled: bool) -> NoReturn:
+    """Half joined, a process cannot exit in an orderly way."""
+    absent = "some processes did not join" if launch.process == 0 else "the coordinator or a process was not reached"
+    message = (
+        f"error: in distributed.join_seconds={config.join_seconds}, {absent} at {launch.coordinator}. Check that all "
+        f"{launch.processes} processes run, and that this is an open port of process 0's machine."
+    )
+    print("stopped by a signal before all processes joined." if is_signalled else message, file=sys.stderr, flush=True)
+    os._exit(PREEMPTED if is_signalled else FAILED)

@@ -87,6 +87,12 @@ def checkpoints_in(folder: Path) -> list[Checkpoint]:
     return sorted(found, key=lambda checkpoint: -checkpoint.step)
 
 
+def clear_leftovers(folder: Path) -> None:
+    """Of a kill or a full disk."""
+    for leftover in (*folder.glob("*.orbax-checkpoint-tmp*"), *folder.glob("*.old"), *folder.glob(".probe-*")):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
 def _checksums(parts: dict[str, Any]) -> dict[str, int]:
     """The sum of each part's 32-bit words, which no layout changes."""
 
@@ -113,9 +119,6 @@ class Saver:
         self._folder, self._keep, self._metadata, self._tidies = folder, keep, metadata, tidies
         self._finishing: threading.Thread | None = None
         self._error: Exception | None = None
-        if tidies:
-            for left_by_a_kill in (*folder.glob("*.orbax-checkpoint-tmp*"), *folder.glob("*.old")):
-                shutil.rmtree(left_by_a_kill, ignore_errors=True)
 
     def save(self, step: int, state: State) -> None:
         """Returns once the state is copied off the devices. The writing goes on in the background."""

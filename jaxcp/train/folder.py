@@ -1,20 +1,24 @@
 """The run's folder, which one trainer uses at a time."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxcp._errors import InputError
+from jaxcp._errors import InputError, RunError
 from jaxcp._files import user_path
 from jaxcp._terminal import say
+from jaxcp.hf.repository import is_description
 from jaxcp.parallel.hosts import Hosts
+from jaxcp.train.checkpoint import checkpoints_in, clear_leftovers
 
 CHECKPOINTS, METRICS = "checkpoints", "metrics.jsonl"
 DIGESTS = "data_digests.json"  # of each file, so that a refused resume can say which one changed
 MODEL = "model"  # a Hugging Face folder with no weights, so that the run needs nothing of its source
+_LOCK = ".lock"
 
 
 @contextlib.contextmanager
@@ -31,11 +35,13 @@ def claim(output_dir: str, hosts: Hosts) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _locked(folder: Path, output_dir: str) -> Iterator[None]:
-    if os.path.lexists(folder / MODEL) and not (folder / CHECKPOINTS).is_dir():
+    # A run with no checkpoint makes this folder anew, so it must be an earlier try's.
+    is_ours = (folder / _LOCK).exists() and all(map(is_description, (folder / MODEL).rglob("*.*")))
+    if os.path.lexists(folder / MODEL) and not is_ours and not checkpoints_in(folder / CHECKPOINTS):
         raise InputError(f"output_dir={output_dir!r} holds {MODEL!r}, a name that a run needs; choose another folder.")
     (folder / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
     (folder / METRICS).open("a").close()
-    with (folder / ".lock").open("a") as lock:
+    with (folder / _LOCK).open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -44,6 +50,7 @@ def _locked(folder: Path, output_dir: str) -> Iterator[None]:
             ) from None
         except OSError:
             say(f"note: {folder} is on a file system with no locks, so take care to run one trainer in it.")
+        clear_leftovers(folder / CHECKPOINTS)
         yield
 
 
@@ -63,6 +70,10 @@ def _writing_in(output_dir: str, rule: str = "") -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise RunError(
+                f"{output_dir!r} has no room ({error.strerror}); its checkpoints stand. Make some."
+            ) from None
         raise InputError(
             f"output_dir={output_dir!r} must be a writable folder{rule}, but: {error}; choose another."
         ) from None

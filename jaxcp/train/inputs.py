@@ -16,7 +16,8 @@ from jaxcp.train.source import Source, is_file_of_sizes, model_of_run, open_sour
 def source_of(config: Config) -> Source:
     """A resume needs only the run's own folder, though the hub is out of reach or an earlier stage is deleted."""
     if not is_file_of_sizes(config.model.source) and _continues_its_own_model(config):
-        return model_of_run(config.output_dir)
+        source = model_of_run(config.output_dir)
+        return source.with_architecture(lengthened(source.architecture, config.data.seq_len))
     source, length = open_source(config.model.source), config.data.seq_len
     architecture = rescaled(source.architecture, config.model)
     if source.read_weights and length > (known := architecture.max_position_embeddings):

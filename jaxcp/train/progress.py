@@ -9,7 +9,7 @@ from datetime import timedelta
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from jaxcp._terminal import SECONDS_BETWEEN_LINES, can_show
+from jaxcp._terminal import SECONDS_BETWEEN_LINES, can_show, say
 from jaxcp.train.metrics import Metrics
 
 
@@ -40,12 +40,12 @@ def progress(steps_done: int, last_step: int) -> Iterator[Callable[[Metrics], No
             seconds_per_step = (now - recent_ends[0]) / (len(recent_ends) - 1)
             status += f"  {timedelta(seconds=round(seconds_per_step * (last_step - step)))} left"
         if "held_out_loss" in metrics:
-            print(f"step {step}/{last_step}  held-out loss {metrics['held_out_loss']:.4f}", flush=True)
+            say(f"step {step}/{last_step}  held-out loss {metrics['held_out_loss']:.4f}")
         if on_terminal:
             bar.update(task, completed=step, description=status)
         elif now - printed_at >= SECONDS_BETWEEN_LINES or step == last_step:
             printed_at = now
-            print(f"step {step}/{last_step}  {status}", flush=True)
+            say(f"step {step}/{last_step}  {status}")
 
     with bar if on_terminal else contextlib.nullcontext():
         yield show

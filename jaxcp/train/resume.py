@@ -25,6 +25,7 @@ def settings_of(config: Config, architecture: Architecture, dataset: Dataset) ->
     sections = config.model_dump(mode="json", include={"model", "parallel", "train", "optimizer"})
     sections["train"].pop("stop_after")
     sections["architecture"] = architecture.as_json()
+    del sections["architecture"]["max_position_embeddings"]  # it follows data.seq_len, and changes no result
     sections["model"] |= _model_settings(config)
     sections["data"] = config.data.model_dump(include=_SHAPE_BATCHES) | {
         "files": "; ".join(part.fingerprint for part in dataset.training),

@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 
 from jaxcp._errors import InputError, Interrupted, RunError
-from jaxcp._files import cache_home, user_path, whole_or_nothing, write_json
+from jaxcp._files import cache_home, read_json, user_path, whole_or_nothing, write_json
 from jaxcp.data.dataset import Dataset, list_sources
 from jaxcp.parallel.hosts import Hosts, join
 from jaxcp.parallel.mesh import describe, explaining_lack_of_memory, make_mesh
@@ -30,7 +30,7 @@ _LESS_MEMORY = "raise train.microbatches, parallel.context or parallel.fsdp, set
 
 
 def train(config: Config, callbacks: Sequence[Callback], signals: Signals) -> Result:
-    hosts = join_with_one_config(config)
+    hosts = join_with_one_config(config, signals)
     try:
         with hosts.explaining_a_loss(), explaining_lack_of_memory(_LESS_MEMORY):
             return _train(config, callbacks, signals, hosts)
@@ -40,8 +40,8 @@ def train(config: Config, callbacks: Sequence[Callback], signals: Signals) -> Re
         return Result("preempted", saved[0].step if saved else 0)
 
 
-def join_with_one_config(config: Config) -> Hosts:
-    hosts = join(config.distributed)
+def join_with_one_config(config: Config, signals: Signals) -> Hosts:
+    hosts = join(config.distributed, lambda: signals.came)
     hosts.check_same({key: value for key, value in config.flat().items() if not key.startswith(_OF_ONE_HOST)})
     return hosts
 
@@ -52,7 +52,9 @@ def _train(config: Config, callbacks: Sequence[Callback], signals: Signals, host
         files = list_sources(config.data)
     mesh = make_mesh(config.parallel, hosts.machines)
     with hosts.together(), signals.at_once():
-        _use_compile_cache(config.train.compile_cache)
+        _use_compile_cache(
+            config.train.compile_cache, user_path(config.output_dir) if hosts.count > 1 else cache_home()
+        )
         source = source_of(config)
         trainer = Trainer(config, source.architecture, mesh, hosts.machines)
         dataset = dataset_of(config, source, files)
@@ -76,15 +78,18 @@ def _train(config: Config, callbacks: Sequence[Callback], signals: Signals, host
             metadata = {"settings": settings, "config": config.model_dump(mode="json")}
             saver = Saver(folder / CHECKPOINTS, config.checkpoint.keep, metadata, tidies=hosts.is_first)
             if hosts.is_first:
-                _record_inputs(None if restored else source, dataset, folder)
+                _record_inputs(source, dataset, folder, is_new=not restored)
 
         result = Loop(config, trainer, dataset, hosts, folder, saver, signals, callbacks).run(state, done)
     hosts.say(f"{result.outcome} at step {result.step}; saved in {folder}")
     return result
 
 
-def _use_compile_cache(choice: str | None) -> None:
-    """Not by default on a CPU, where a program may hold instructions that another machine with this home lacks."""
+def _use_compile_cache(choice: str | None, shared: Path) -> None:
+    """Only the first process writes it, so all must share it.
+
+    There is none by default on a CPU, where a program may hold instructions that another machine lacks.
+    """
     if choice is None:
         jax.config.update("jax_enable_compilation_cache", False)
     elif choice != "auto":
@@ -95,7 +100,7 @@ def _use_compile_cache(choice: str | None) -> None:
         jax.config.update("jax_compilation_cache_dir", str(user_path(choice)))
     elif jax.default_backend() != "cpu" and not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
         with contextlib.suppress(InputError):
-            _use_compile_cache(str(cache_home() / "compiled"))
+            _use_compile_cache(str(shared / "compiled"), shared)
 
 
 def _describe(source: Source, trainer: Trainer, dataset: Dataset) -> list[str]:
@@ -113,11 +118,16 @@ def _describe(source: Source, trainer: Trainer, dataset: Dataset) -> list[str]:
     ]
 
 
-def _record_inputs(new_source: Source | None, dataset: Dataset, folder: Path) -> None:
+def _record_inputs(source: Source, dataset: Dataset, folder: Path, is_new: bool) -> None:
     try:
-        if new_source:
+        if is_new:
             with whole_or_nothing(folder / MODEL) as model:
-                new_source.description.write(model, dataset.tokenizer)
+                source.description.write(model, dataset.tokenizer)
+        else:  # the rows may be longer now
+            path, length = folder / MODEL / "config.json", source.architecture.max_position_embeddings
+            if (saved := read_json(path))["max_position_embeddings"] < length:
+                write_json(path.with_suffix(".new"), saved | {"max_position_embeddings": length})
+                path.with_suffix(".new").replace(path)
         write_json(folder / DIGESTS, dataset.file_digests())
     except OSError as error:
         raise RunError(f"writing in {folder} failed ({error}). Make room or restore access, and run again.") from error

@@ -5,6 +5,7 @@ import hashlib
 import importlib.util
 import resource
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -78,18 +79,28 @@ def dashboards(config: Config, folder: Path, steps_done: int) -> Iterator[Write]
 
 @contextlib.contextmanager
 def _tensorboard(folder: Path, steps_done: int) -> Iterator[Write]:
-    import tensorboardX
+    """Not through `SummaryWriter`, whose own thread dies of a full disk and then blocks its callers for good."""
+    from tensorboardX.event_file_writer import EventsWriter
+    from tensorboardX.proto import event_pb2, summary_pb2
 
     def write(metrics: dict[str, Any]) -> None:
-        for name in metrics.keys() - {"step"}:
-            writer.add_scalar(name, metrics[name], metrics["step"])
+        values = [{"tag": name, "simple_value": value} for name, value in metrics.items() if name != "step"]
+        summary = summary_pb2.Summary(value=values)
+        file.write_event(event_pb2.Event(wall_time=time.time(), step=metrics["step"], summary=summary))
+        file.flush()
 
-    try:  # purging hides the steps that are about to run again
-        writer = tensorboardX.SummaryWriter(str(folder), purge_step=steps_done + 1, flush_secs=10)
+    try:
+        folder.mkdir(exist_ok=True)
+        file = EventsWriter(str(folder / "events"), f".{time.time_ns()}")
     except OSError as error:
         raise InputError(f"{folder} cannot be written ({error.strerror}); set watch.tensorboard=false.") from None
-    with writer:
+    # This hides the steps that are about to run again.
+    file.write_event(event_pb2.Event(step=steps_done + 1, session_log={"status": "START"}))
+    try:
         yield write
+    finally:
+        with contextlib.suppress(OSError):
+            file.close()
 
 
 @contextlib.contextmanager
@@ -117,7 +128,7 @@ class Tracer(contextlib.ExitStack):
     def __init__(self, config: WatchConfig, folder: Path) -> None:
         super().__init__()
         self._steps = range(config.profile[0], config.profile[1] + 1) if config.profile else range(0)
-        self._folder, self._is_on = folder / "tensorboard", False
+        self._folder, self._is_on = folder / "tensorboard" / f"process {jax.process_index()}", False
 
     @contextlib.contextmanager
     def step(self, step: int) -> Iterator[None]:

@@ -186,5 +186,20 @@ def test_an_unreachable_coordinator_times_out(tmp_path):
     )
 
 
+def test_a_signal_ends_the_wait_for_the_others(tmp_path):
+    host, port = (address := free_address()).split(":")
+    place = f"distributed={{coordinator: '{address}', processes: 2, process: 0}}"
+    with subprocess.Popen([sys.executable, *TRAIN, place], cwd=tmp_path) as process:
+        while process.poll() is None and not is_listening(host, int(port)):
+            time.sleep(0.2)
+        process.send_signal(signal.SIGTERM)
+    assert process.returncode == 75
+
+
+def is_listening(*address):
+    with socket.socket() as probe:
+        return probe.connect_ex(address) == 0
+
+
 def test_verify_across_processes(tmp_path):
     assert "this layout matches one device" in launched(tmp_path, 2, "verify", "parallel={tensor: 2, context: 2}")

@@ -5,6 +5,7 @@ import os
 import pty
 import re
 import shutil
+import signal
 import subprocess
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 import yaml
 
 from benchmarks import faults
+from jaxcp._errors import InputError
 from jaxcp.parallel.hosts import Hosts
 from jaxcp.train.folder import claim
 from jaxcp.train.metrics import MetricsFile
@@ -103,7 +105,8 @@ def test_a_change_of_the_mathematics_takes_a_choice(unbroken, finished):
     message = fail(finished, *changed)
     assert "holds another run: train.steps=8 (was 6), optimizer.learning_rate=0.1 (was 0.006). Undo" in message
     allowed = *changed, "checkpoint.allow_changes=true"
-    assert "parallel.context=3 (was 2)" in succeed(finished, *allowed)
+    assert "parallel.context=3 (was 2)" in succeed(finished, *allowed, "data.seq_len=300")
+    assert '"max_position_embeddings": 300' in (finished / "my run/model/config.json").read_text()
     assert read_metrics(finished / "my run")[6]["learning_rate"] == pytest.approx(0.1 * 7 / 20)
     assert "optimizer.name='sgd' (was" in fail(finished, *allowed, "optimizer.name=sgd")
 
@@ -173,6 +176,26 @@ def test_a_second_trainer_in_one_folder_is_refused(tmp_path):
 def test_a_model_that_cannot_fit_gets_advice(tmp_path):
     (tmp_path / "huge.yaml").write_text(yaml.safe_dump(SIZES | {"vocab_size": 2 * 10**9, "hidden_size": 2**15}))
     assert "or use a smaller model" in fail(with_book(tmp_path), *SHORT, "model.source=huge.yaml", code=1)
+
+
+@pytest.mark.parametrize("files", [["model/config.json"], ["model/model.safetensors", ".lock"]])
+def test_a_users_own_model_folder_is_left_alone(tmp_path, files):
+    for name in ("model", "checkpoints"):
+        (tmp_path / name).mkdir()
+    for name in files:
+        (tmp_path / name).touch()
+    with pytest.raises(InputError, match="holds 'model', a name that a run needs"), claim(str(tmp_path), Hosts()):
+        pass
+
+
+@pytest.mark.slow
+def test_ctrl_c_saves_though_it_has_ended_the_reader_of_the_output(tmp_path):
+    command = train_command(*SHORT, "train.steps=100000", "checkpoint.every=100000")
+    with subprocess.Popen(command, cwd=with_book(tmp_path), stdout=subprocess.PIPE) as process:
+        assert any(line.startswith(b"step 1/") for line in process.stdout)
+        process.stdout.close()
+        process.send_signal(signal.SIGINT)
+    assert (process.returncode, saved_steps(tmp_path)) == (75, [history(tmp_path)[-1][0]])
 
 
 def test_starting_over_keeps_the_earlier_metrics_aside(tmp_path):

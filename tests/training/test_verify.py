@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 from jaxcp.cli import app
 from jaxcp.eval.shrink import shrunk
 from jaxcp.models.families import read_architecture
+from jaxcp.models.llama import Qwen2
 from jaxcp.parallel import passes
 from jaxcp.parallel.mesh import mesh_of
 from jaxcp.strategies import ring
@@ -57,6 +58,13 @@ def test_a_planted_fault_is_caught(tmp_path, monkeypatch, request, fault):
     result = verify(tmp_path, {"num_hidden_layers": 1})
     assert (result.exit_code, "does not match one device" in result.output) == (1, True)
     assert ("among them losses" in result.output) == (fault == "in the ring")
+
+
+def test_shrinking_keeps_the_layers_that_are_pipelined():
+    full = Qwen2(**SIZES | {"num_hidden_layers": 15, "vocab_size": 10**6}, use_sliding_window=True, max_window_layers=8)
+    config = load_config("configs/llama_cp4.yaml", ["parallel.pipeline=2"])
+    mesh = mesh_of(config.parallel, jax.devices())
+    assert passes_of(*shrunk(config, full, passes_of(config, full, mesh, None).layout), mesh, None).microbatches == 2
 
 
 @pytest.mark.parametrize(("name", "sizes"), [("llama3_8b_1m", "llama3_8b"), ("gemma3_4b_256k", "gemma3_4b")])

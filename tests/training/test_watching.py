@@ -9,9 +9,12 @@ import numpy as np
 import optax
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboardX.event_file_writer import EventsWriter
 
 import jaxcp
 from jaxcp.models.gemma import Gemma2
+from jaxcp.train.config import load_config
+from jaxcp.train.watch import dashboards
 from tests.training.helpers import SIZES, batches_of, column, make_trainer, read_metrics, run_trainer
 
 TEXT = "the one row"
@@ -40,7 +43,7 @@ def test_callbacks_signals_and_dashboards():
     watched = *SMALL, "watch={profile: [2, 3], peak_tflops: 0.5}", "checkpoint.every=2"
     assert jaxcp.train.run("configs/llama_cp4.yaml", watched, [look]) == ("stopped", 4)
     assert next_losses[:-1] == pytest.approx(column(read_metrics(Path("run")), "loss")[1:], abs=1e-5)
-    assert any(Path("run/tensorboard/plugins/profile").rglob("*.xplane.pb"))
+    assert any(Path("run/tensorboard/process 0/plugins/profile").rglob("*.xplane.pb"))
 
     shutil.rmtree("run/checkpoints/4")
     assert jaxcp.train.run("configs/llama_cp4.yaml", watched, [preempt]) == ("preempted", 3)
@@ -51,6 +54,19 @@ def test_callbacks_signals_and_dashboards():
     shown = EventAccumulator("run/tensorboard").Reload().Scalars("loss")
     assert [event.step for event in shown] == column(metrics, "step") == [1, 2, 3]
     assert [event.value for event in shown] == pytest.approx(column(metrics, "loss"))
+
+
+def test_a_dashboard_on_a_full_disk_is_given_up(monkeypatch, tmp_path):
+    def fail(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(EventsWriter, "flush", fail)
+    with (
+        pytest.warns(UserWarning, match="TensorBoard failed"),
+        dashboards(load_config("configs/llama_cp4.yaml"), tmp_path, 0) as write,
+    ):
+        for step in range(1, 50):
+            write({"step": step, "loss": 1.0})
 
 
 def test_flops_count_real_documents_and_windows():
