@@ -40,12 +40,12 @@ class Preparation:
         self._notes: dict[str, tuple[int, Origin]] = {}  # how often, and where first
 
     def run(self, paths: Sequence[Path], show_bytes_read: Callable[[int], None]) -> dict[str, Any]:
-        """Returns the summary. One batch is read while two are with the tokenizer, which lets go of Python's lock."""
+        """Returns the summary. A batch is read while the tokenizer's threads work on the one before."""
         under_way: deque[tuple[list[Origin], Future[list[np.ndarray]]]] = deque()
-        with ThreadPoolExecutor(2) as pool:
+        with ThreadPoolExecutor(1) as pool:
             for origins, drafts in self._batches(paths, show_bytes_read):
                 under_way.append((origins, pool.submit(self._encoder.encode, drafts)))
-                if len(under_way) > 2:
+                if len(under_way) > 1:
                     self._write(*under_way.popleft())
             for batch in under_way:
                 self._write(*batch)

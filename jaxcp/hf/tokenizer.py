@@ -137,6 +137,9 @@ class Pretrained(Tokenizer):
 
     def encode(self, texts: Sequence[str], special_tokens: bool = True, parse: bool = False) -> list[np.ndarray]:
         tokenizer = self._parsing if parse else self._literal
+        if not special_tokens and max(map(len, texts), default=0) < STRETCH:  # spares many short texts the cutting
+            encodings = tokenizer.encode_batch_fast(list(map(_valid, texts)), add_special_tokens=False)
+            return [np.array(encoding.ids, np.int32) for encoding in encodings]
         parts: list[list[np.ndarray]] = [[] for _ in texts]
         waiting: list[tuple[int, str, int]] = []
 
@@ -191,7 +194,6 @@ def _valid(text: str) -> str:
 
 
 def _encode_in_turn(tokenizer: tokenizers.Tokenizer, texts: list[str]) -> list[list[int]]:
-    """A batch would queue behind those of other threads."""
     return [tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
 
 
