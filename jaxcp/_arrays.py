@@ -1,5 +1,6 @@
 """Small array helpers that every layer shares."""
 
+import math
 from typing import Any, TypeVar
 
 import jax
@@ -11,6 +12,12 @@ Tree = TypeVar("Tree")
 
 def ceil_div(size: int, divisor: int) -> int:
     return -(-size // divisor)
+
+
+def divisors_of(number: int) -> list[int]:
+    """In rising order."""
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
 
 
 def pad_to_multiple(x: Array, multiple: int, *, axis: int = 1, value: float = 0) -> Array:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcp._arrays import divisors_of
 from jaxcp.api.options import Options
 from jaxcp.kernels.contract import Scoring
 from jaxcp.mask import Mask
@@ -45,7 +46,7 @@ def check_qkv(q: Any, k: Any, v: Any) -> None:
             "pass both as [batch, seq, heads, dim]."
         )
     if (heads := q.shape[2]) % k.shape[2]:
-        divisors = [count for count in range(1, heads + 1) if heads % count == 0]
+        divisors = divisors_of(heads)
         raise ValueError(
             f"{k.shape[2]} key heads do not divide the {heads} query heads; use one of {divisors}, "
             "and check that the axes are [batch, seq, heads, dim]."

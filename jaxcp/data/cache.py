@@ -53,17 +53,17 @@ def cached(listing: Listing, reading: Reading, tokenizer: Tokenizer, cache_dir: 
                         old[0] for old, new in zip(stamps, _stamps(listing.paths), strict=True) if old != new
                     ]:
                         raise InputError(f"{changed[0]!r} changed while it was read; run again once it is complete.")
-    return open_cache(folder)._replace(file_digests=digests)
+    return _open(folder, digests)
 
 
-def open_cache(folder: Path) -> Cached:
+def _open(folder: Path, file_digests: list[str]) -> Cached:
     summary = read_json(folder / _SUMMARY)
     arrays = (
         # A file of no bytes cannot be mapped.
         np.asarray(np.memmap(folder / f"{name}.bin", dtype, "r")) if summary[name] else np.zeros(0, dtype)
         for name, dtype in _ARRAYS.items()
     )
-    return Cached(folder, Corpus(*arrays), summary, [])
+    return Cached(folder, Corpus(*arrays), summary, file_digests)
 
 
 def _key(*parts: Any) -> str:

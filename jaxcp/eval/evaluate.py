@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxcp._arrays import ceil_div
 from jaxcp._errors import InputError, RunError
 from jaxcp._files import user_path, write_json
 from jaxcp._terminal import say
@@ -108,7 +109,7 @@ class _Exam:
         for name, (rows, total) in self._windows.items():
             say(f"  {name}: {len(rows)} x {self._length:,} tokens from the start of its {total:,}")
             texts.append({"path": name, "tokens": total, "tokens_scored": rows.size})
-        bucket = self._settings.bucket or -(-self._length // _BUCKETS)
+        bucket = self._settings.bucket or ceil_div(self._length, _BUCKETS)
         curve = loss_by_position(score, np.vstack([rows for rows, _ in self._windows.values()]), bucket)
         say(f"  loss per {bucket:,} targets: {' '.join(f'{loss:.4f}' for loss in curve['losses'])}")
         return curve | {"texts": texts}

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 import jax
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from jaxcp._arrays import divisors_of
 from jaxcp._schema import Section
 from jaxcp.models.rope import Rope
 from jaxcp.models.rope_scaling import RopeScaling
@@ -112,7 +113,7 @@ class Architecture(Section):
     def _check_sizes_agree(self) -> Self:
         heads = self.num_attention_heads
         if heads % self.key_heads:
-            divisors = [count for count in range(1, heads + 1) if heads % count == 0]
+            divisors = divisors_of(heads)
             raise ValueError(
                 f"num_key_value_heads={self.key_heads} does not divide num_attention_heads={heads}; "
                 f"use one of {divisors}."

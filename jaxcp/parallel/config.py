@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, PositiveInt, model_validator
 
+from jaxcp._arrays import divisors_of
 from jaxcp._errors import InputError
 from jaxcp._schema import Section
 from jaxcp.layout.orders import OrderKind
@@ -48,8 +49,7 @@ class ParallelConfig(Section):
 
 
 def nearest_divisors(number: int, size: int) -> str:
-    divisors = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
-    divisors = sorted({*divisors, *(number // each for each in divisors)})
+    divisors = divisors_of(number)
     below, above = [each for each in divisors if each < size], [each for each in divisors if each > size]
     return " or ".join(map(str, below[-1:] + above[:1]))
 

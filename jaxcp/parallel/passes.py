@@ -54,7 +54,7 @@ class Passes:
     def loss_and_gradients(self, weights: Weights, batch: Batch) -> tuple[Array, Weights]:
         def own_part(weights: Weights, batch: Batch) -> tuple[Array, Weights]:
             # One sum over one count: a mean of the devices' or the microbatches' means would depend on the layout.
-            # The devices of a tensor group hold the same tokens, so each is counted, and scored, once for each.
+            # The devices of a tensor group hold the same tokens, so each takes a share of their loss.
             count = jnp.maximum(
                 lax.psum(jnp.sum(batch.targets.array >= 0), (*MESH_AXES["batch"], *MESH_AXES["seq"])), 1
             )

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple, get_args
 
+from jaxcp._arrays import divisors_of
 from jaxcp.kernels.contract import Attended, Keys, Queries
 from jaxcp.strategies.all_gather import all_gather
 from jaxcp.strategies.halo import Reach, halo
@@ -76,7 +77,7 @@ def choose(strategy: str, ulysses_size: int | None, problem: Problem, within_hos
     """`within_host` keeps an all-to-all inside one, unless it is asked for by name or size."""
     if strategy not in get_args(StrategyName):
         raise ValueError(f"strategy={strategy!r} is unknown; use one of {', '.join(get_args(StrategyName))}.")
-    sizes = [size for size in range(1, problem.devices + 1) if problem.devices % size == 0]
+    sizes = divisors_of(problem.devices)
     if ulysses_size is not None:
         if strategy != "hierarchical":
             raise ValueError(
