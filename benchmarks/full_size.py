@@ -16,6 +16,7 @@ from jaxcp.models.families import read_architecture
 from jaxcp.models.stretch import rescaled
 from jaxcp.parallel.mesh import mesh_of
 from jaxcp.train.config import load_config
+from jaxcp.train.layouts import passes_of
 from jaxcp.train.step import Trainer
 
 # The released models are gated, so their sizes come from the files in models/.
@@ -55,7 +56,7 @@ def compile_run(name: str, sizes: str, *overrides: str) -> Compiled:
     config = load_config(f"configs/{name}.yaml", overrides)
     devices = absent_devices("h100", math.prod(config.parallel.given.values()))
     architecture = rescaled(read_architecture(f"models/{sizes}.yaml"), config.model)
-    trainer = Trainer(config, architecture, mesh_of(config.parallel, devices))
+    trainer = Trainer(config, passes_of(config, architecture, mesh_of(config.parallel, devices)))
     compiled = compile_step(trainer, config.data.batch_size, config.data.seq_len)
     memory, gathered = compiled.memory_analysis(), whole_rows_gathered(compiled.as_text(), config.data.seq_len)
     gib = memory.argument_size_in_bytes / 2**30, memory.temp_size_in_bytes / 2**30

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Exchange(NamedTuple):
-    name: str  # what the ring passes: "keys", "sums" or "home"; empty for any other exchange
+    name: str  # what a strategy passes, such as "keys" or "sums"; empty for any other exchange
     is_backward: bool
     spans_kernel: bool
 

@@ -4,15 +4,24 @@ import importlib
 from types import ModuleType
 
 from jaxcp.api.attention import attention, choose_strategy, ring_attention
+from jaxcp.api.dynamic import dynamic_attention
 from jaxcp.api.flax import flax_attention_fn
 from jaxcp.api.ordered import Ordered, TokenOrder
 from jaxcp.api.varlen import varlen_attention
+from jaxcp.layout.costs import Costs
+from jaxcp.layout.schedule import Microbatch, Schedule
+from jaxcp.layout.scheduler import Scheduler
 
 __all__ = [
+    "Costs",
+    "Microbatch",
     "Ordered",
+    "Schedule",
+    "Scheduler",
     "TokenOrder",
     "attention",
     "choose_strategy",
+    "dynamic_attention",
     "flax_attention_fn",
     "ring_attention",
     "varlen_attention",

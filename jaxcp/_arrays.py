@@ -14,6 +14,10 @@ def ceil_div(size: int, divisor: int) -> int:
     return -(-size // divisor)
 
 
+def power_of_two_from(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
 def divisors_of(number: int) -> list[int]:
     """In rising order."""
     small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]

@@ -5,7 +5,7 @@ import json
 import os
 import reprlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,28 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8", "backslashreplace")
+
+
+def output_files(output: str, suffixes: Sequence[str], overwrite: bool) -> list[Path]:
+    """Of a command's `--output`, which may end in one of the suffixes."""
+    stem = str(user_path(output))
+    stem = next((stem.removesuffix(suffix) for suffix in suffixes if stem.endswith(suffix)), stem)
+    if not output or output.endswith("/") or Path(stem).name in ("", ".."):
+        raise InputError(
+            f"--output={output!r} must be a name, which gets the ending {' and '.join(suffixes)}; try out."
+        )
+    files = [Path(stem + suffix) for suffix in suffixes]
+    if taken := [path for path in files if (os.path.isdir if overwrite else os.path.exists)(path)]:
+        raise InputError(f"{str(taken[0])!r} exists; choose another --output, or pass --overwrite to replace a file.")
+    return files
+
+
+def make_writable(path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise InputError(f"{str(path)!r} cannot be written ({error.strerror}); choose another --output.") from None
 
 
 @contextlib.contextmanager

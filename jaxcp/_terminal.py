@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
 
@@ -22,6 +22,12 @@ def say(text: str) -> None:
         print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except OSError:  # Ctrl-C ends `tee` too, and the run has yet to save
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """The first column is flush left, and the others flush right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows)
 
 
 def can_show(bar: Progress) -> bool:

@@ -13,6 +13,8 @@ from jaxcp._arrays import pad_to_multiple
 from jaxcp._shapes import Bool
 
 PADDING = -1
+# Where groups are dynamic, a document's id holds the base-2 logarithm of its group's size from this bit up.
+GROUP_BIT = 26
 
 
 class Labels(NamedTuple):

@@ -52,6 +52,28 @@ def test_the_long_context_pages_example_goes_there_and_back(tmp_path):
     np.testing.assert_array_equal(names["back"](names["tokens"]), names["logits"])
 
 
+def test_the_dynamic_pages_example_gives_one_devices_loss_and_gradients():
+    lengths, rng = [40, 3, 20, 9, 11], np.random.default_rng(0)
+    weights, (tokens, targets) = rng.standard_normal((50, 2, 4), np.float32), rng.integers(-1, 10, (2, sum(lengths)))
+    given = {"jax": jax, "jaxcp": jaxcp, "lengths": lengths, "weights": weights, "tokens": tokens, "targets": targets}
+    given["mesh"] = jax.sharding.Mesh(cpu_mesh(4).devices.reshape(2, 2), ("data", "sequence"))
+    given["project"] = lambda weights, tokens, positions: [weights[tokens] + weights[10 + positions]] * 3
+    given["token_losses"] = lambda weights, out, targets: jax.numpy.square(out - weights[targets]).sum((2, 3))
+    exec(*examples("docs/dynamic-cp.md"), given)
+
+    def plain(weights):
+        ids, positions = np.repeat(range(5), lengths), np.concatenate([np.arange(length) for length in lengths])
+        qkv = given["project"](weights, tokens[None], positions[None])
+        out = jax.nn.dot_product_attention(*qkv, mask=(ids[:, None] == ids)[None, None], is_causal=True)
+        return given["token_losses"](weights, out, targets[None]).mean(where=targets >= 0)
+
+    assert len(given["schedule"]) > 1
+    for found, expected in zip(
+        (given["loss"], given["gradients"]), jax.jit(jax.value_and_grad(plain))(weights), strict=True
+    ):
+        np.testing.assert_allclose(found, expected, atol=1e-5, rtol=1e-5)
+
+
 @pytest.mark.slow
 def test_the_scaling_pages_callback_stops_the_run(tmp_path):
     names = {"jaxcp": jaxcp, "overrides": [f"output_dir={tmp_path}", "data.seq_len=64", "parallel.context=1"]}

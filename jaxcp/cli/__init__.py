@@ -11,7 +11,7 @@ from jaxcp._errors import PREEMPTED, InputError
 from jaxcp._terminal import say
 from jaxcp.cli import data
 from jaxcp.cli.errors import plain_errors
-from jaxcp.cli.options import PLAIN, ConfigFile, Overrides
+from jaxcp.cli.options import PLAIN, ConfigFile, Overrides, config_on_cpu
 
 app = typer.Typer(no_args_is_help=True, **PLAIN)
 app.add_typer(data.app, name="data")
@@ -52,6 +52,26 @@ def verify(config: ConfigFile, overrides: Overrides = None) -> None:
         from jaxcp.eval.verify import verify
 
         verify(settings)
+
+
+@app.command()
+def schedule(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    step: Annotated[int, Option(min=1, max=2**31 - 1, metavar="N", help="To draw, and the first to estimate.")] = 1,
+    steps: Annotated[int, Option(min=1, max=10_000, metavar="N", help="How many to estimate.")] = 20,
+    gpu: Annotated[str, Option(metavar="NAME", help="Whose rates to take, or cpu.")] = "h100",
+    devices: Annotated[int | None, Option(min=1, metavar="N", help="In all, if one of the sizes is auto.")] = None,
+    devices_per_host: Annotated[int, Option(min=1, metavar="N", help="That share the fast links.")] = 8,
+    output: Annotated[str, Option(metavar="NAME", help="Writes NAME.png.")] = "schedule",
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace that file.")] = False,
+) -> None:
+    """Draw a step in static and in dynamic groups, and estimate the gain on the config's data."""
+    with plain_errors():
+        settings = config_on_cpu(config, [*(overrides or ()), "parallel.dynamic=true"])
+        from jaxcp.plan.schedule import Machine, compare_schedules
+
+        compare_schedules(settings, Machine(gpu, devices, devices_per_host), step, steps, output, overwrite)
 
 
 @app.command()

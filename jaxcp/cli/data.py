@@ -6,7 +6,7 @@ import typer
 
 from jaxcp._terminal import say
 from jaxcp.cli.errors import plain_errors
-from jaxcp.cli.options import PLAIN, ConfigFile, Overrides
+from jaxcp.cli.options import PLAIN, ConfigFile, Overrides, config_on_cpu
 
 if TYPE_CHECKING:
     from jaxcp.data.dataset import Dataset
@@ -51,12 +51,7 @@ def show(
 
 
 def _open(file: str, overrides: Overrides) -> tuple["Config", "Dataset"]:
-    import jax
-
-    from jaxcp.train.config import load_config
-
-    jax.config.update("jax_platforms", "cpu")  # a trainer may be using the accelerators
-    config = load_config(file, overrides or ())
+    config = config_on_cpu(file, overrides)
     from jaxcp.data.dataset import list_sources
 
     files = list_sources(config.data)

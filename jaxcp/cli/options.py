@@ -1,8 +1,11 @@
 """What several commands share."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from jaxcp.train.config import Config
 
 PLAIN: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
 
@@ -10,3 +13,13 @@ ConfigFile = Annotated[str, Option("--config", metavar="FILE", help="A YAML file
 Overrides = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=100. Values are YAML.")
 ]
+
+
+def config_on_cpu(file: str, overrides: Overrides) -> "Config":
+    """For a command that computes nothing, while a trainer may be using the accelerators."""
+    import jax
+
+    from jaxcp.train.config import load_config
+
+    jax.config.update("jax_platforms", "cpu")
+    return load_config(file, overrides or ())

@@ -1,6 +1,6 @@
 """Which rows each step trains on: a pure function of the seed and the step."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import grain
@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxcp._arrays import ceil_div
 from jaxcp.data.config import HeldOut
-from jaxcp.data.rows import Batch, Rows
+from jaxcp.data.rows import Batch, Row, Rows
 
 
 class Batches:
@@ -26,10 +26,16 @@ class Batches:
         """The source, and the row in it, of a batch's row. Steps count from 1."""
         return self._order[(step - 1) * self.size + index]
 
-    def read(self, step: int, indices: Iterable[int] | None = None) -> Batch:
-        """Those of the batch's rows, or all."""
-        places = (self.place(step, index) for index in (range(self.size) if indices is None else indices))
-        return Batch.stack(self._sources[source][row] for source, row in places)
+    def row(self, step: int, index: int) -> Row:
+        source, row = self.place(step, index)
+        return self._sources[source].row(row)
+
+    def documents(self, step: int) -> list[np.ndarray]:
+        """Their lengths, in each row."""
+        return [self.row(step, index).documents for index in range(self.size)]
+
+    def read(self, step: int) -> Batch:
+        return Batch.stack(self.row(step, index).whole() for index in range(self.size))
 
 
 class HeldOutBatches:
@@ -40,11 +46,9 @@ class HeldOutBatches:
         self.steps = range(1, ceil_div(self.rows_scored, batch_size) + 1)
         self._rows, self._order = rows, _shuffled(len(rows), 0, 0)
 
-    def read(self, step: int, indices: Iterable[int]) -> Batch:
-        places = ((step - 1) * self.size + index for index in indices)
-        return Batch.stack(
-            self._rows[self._order[place]] if place < self.rows_scored else self._rows.blank() for place in places
-        )
+    def row(self, step: int, index: int) -> Row:
+        place = (step - 1) * self.size + index
+        return self._rows.row(self._order[place]) if place < self.rows_scored else Row.blank(self._rows.seq_len)
 
 
 def _shuffled(rows: int, seed: int, source: int) -> grain.MapDataset:

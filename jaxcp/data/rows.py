@@ -1,6 +1,7 @@
 """A corpus as rows of one length, each read only when it is asked for."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,30 @@ class Batch(NamedTuple):
 
 
 FILLS = Batch(tokens=0, targets=PADDING, positions=0, segment_ids=PADDING)
+
+
+class Row(NamedTuple):
+    """A row whose tokens are read only as far as they are asked for. Its padding is at its end."""
+
+    length: int
+    documents: np.ndarray  # their lengths, as attention sees them
+    at: Callable[[np.ndarray], Batch]  # of columns before the padding
+
+    @classmethod
+    def of(cls, batch: Batch, index: int) -> "Row":
+        ids = batch.segment_ids[index]
+        edges = np.flatnonzero(np.diff(ids[ids >= 0], prepend=PADDING, append=PADDING))
+        return cls(len(ids), np.diff(edges), lambda columns: Batch(*(x[index, columns] for x in batch)))
+
+    @classmethod
+    def blank(cls, length: int) -> "Row":
+        return cls(length, np.zeros(0, int), lambda _: Batch(*np.zeros((len(FILLS), 0), np.int32)))
+
+    def whole(self) -> Batch:
+        start = self.at(np.arange(self.documents.sum()))
+        return Batch(
+            *(np.pad(x, (0, self.length - len(x)), constant_values=fill) for x, fill in zip(start, FILLS, strict=True))
+        )
 
 
 class Rows:
@@ -60,23 +85,21 @@ class Rows:
         return self.pieces.take(slice(self._bounds[row], self._bounds[row + 1]))
 
     def __getitem__(self, row: int) -> Batch:
-        _, documents, offsets, lengths = self.pieces_of(row)
-        piece = np.repeat(np.arange(len(lengths)), lengths)
-        place = np.arange(len(piece))
-        in_piece = place - (np.cumsum(lengths) - lengths)[piece]
-        in_document, document = offsets[piece] + in_piece, documents[piece]
+        return self.row(row).whole()
+
+    def row(self, row: int) -> Row:
+        pieces = self.pieces_of(row)
+        documents = pieces.length if self._document_mask else pieces.length.sum(keepdims=True)
+        return Row(self.seq_len, documents, partial(self._at, pieces))
+
+    def _at(self, pieces: Pieces, columns: np.ndarray) -> Batch:
+        ends = np.cumsum(pieces.length)
+        piece = ends.searchsorted(columns, side="right")
+        in_piece = columns - (ends - pieces.length)[piece]
+        in_document, document = pieces.offset[piece] + in_piece, pieces.document[piece]
         index = self._starts[document] + in_document
 
         following = self.corpus.tokens.take(index + 1, mode="clip")
         targets = np.where((following >= 0) & (in_document + 1 < self.kept[document]), following, PADDING)
-        labels = (in_piece, piece) if self._document_mask else (place, np.zeros_like(place))
-        return self._padded(Batch(ids_of(self.corpus.tokens[index]), targets, *labels))
-
-    def blank(self) -> Batch:
-        return self._padded(Batch([], [], [], []))
-
-    def _padded(self, start: Batch) -> Batch:
-        row = Batch(*(np.full(self.seq_len, fill, np.int32) for fill in FILLS))
-        for whole, values in zip(row, start, strict=True):
-            whole[: len(values)] = values
-        return row
+        labels = (in_piece, piece) if self._document_mask else (columns, np.zeros_like(columns))
+        return Batch(*(x.astype(np.int32) for x in (ids_of(self.corpus.tokens[index]), targets, *labels)))

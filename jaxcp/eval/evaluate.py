@@ -1,18 +1,16 @@
 """`jaxcp eval`: checks all it was given, scores each model in turn, and writes the results."""
 
 import json
-import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxcp._arrays import ceil_div
-from jaxcp._errors import InputError, RunError
-from jaxcp._files import user_path, write_json
+from jaxcp._errors import RunError
+from jaxcp._files import make_writable, output_files, write_json
 from jaxcp._terminal import say
 from jaxcp.data.listing import list_files
 from jaxcp.data.records import read_document
@@ -41,7 +39,7 @@ class Settings:
 
 
 def evaluate(models: Sequence[str], settings: Settings, output: str, overwrite: bool) -> None:
-    files = _output_files(output, overwrite)
+    files = output_files(output, [".json", ".png"], overwrite)
     paths = list_files(settings.texts, "--text").paths if settings.texts else []
     texts = {str(path): read_document(path) for path in paths}
     mesh = make_mesh(ParallelConfig(context=settings.context), flag="--context")
@@ -52,7 +50,7 @@ def evaluate(models: Sequence[str], settings: Settings, output: str, overwrite: 
 
     # Whatever is too short is refused now, and not after the first model's minutes of work.
     exams = [_Exam(subject, texts, length, settings) for subject in subjects]
-    _make_writable(files[0])
+    make_writable(files[0])
     results: list[dict[str, Any]] = []
     for exam in exams:
         results.append(exam.take())
@@ -113,21 +111,3 @@ class _Exam:
         curve = loss_by_position(score, np.vstack([rows for rows, _ in self._windows.values()]), bucket)
         say(f"  loss per {bucket:,} targets: {' '.join(f'{loss:.4f}' for loss in curve['losses'])}")
         return curve | {"texts": texts}
-
-
-def _output_files(output: str, overwrite: bool) -> list[Path]:
-    stem = str(user_path(output)).removesuffix(".json").removesuffix(".png")
-    if not output or output.endswith("/") or Path(stem).name in ("", ".."):
-        raise InputError(f"--output={output!r} must be the files' name, to which .json and .png are added; try eval.")
-    files = [Path(stem + suffix) for suffix in (".json", ".png")]
-    if taken := [path for path in files if path.is_dir() or (path.exists() and not overwrite)]:
-        raise InputError(f"{str(taken[0])!r} exists; choose another --output, or pass --overwrite to replace a file.")
-    return files
-
-
-def _make_writable(path: Path) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise InputError(f"{str(path)!r} cannot be written ({error.strerror}); choose another --output.") from None

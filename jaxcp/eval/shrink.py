@@ -1,6 +1,7 @@
 """Makes a config small enough for one device, while it keeps all that a layout depends on."""
 
 import math
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -10,6 +11,7 @@ from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.sharding import DATA, FSDP, PIPELINE, SEQUENCE, TENSOR
 from jaxcp.models.stack import find_pattern
+from jaxcp.parallel.dynamic import DynamicLayout
 from jaxcp.parallel.layout import Layout
 from jaxcp.train.config import Config
 
@@ -18,25 +20,43 @@ MOST_TOKENS_PER_DEVICE = 512  # a few of any kernel's tiles
 MOST_VOCABULARY = 1024
 
 
-def shrunk(config: Config, architecture: Architecture, layout: Layout) -> tuple[Config, Architecture]:
+def shrunk(config: Config, architecture: Architecture, layout: Layout | DynamicLayout) -> tuple[Config, Architecture]:
     """The heads, the pattern of layers, the token order and the strategy stay as they are at full size."""
+    small = _dynamic_batch(config, layout) if isinstance(layout, DynamicLayout) else _static_batch(config, layout)
+    length, full_length = small["data"]["seq_len"], config.data.seq_len
+    small["train"]["mlp_tile"] = config.train.mlp_tile and max(1, config.train.mlp_tile * length // full_length)
+
+    changes = _smaller_sizes(architecture, layout.mesh) if _weights(architecture) > MOST_WEIGHTS else {}
+    if architecture.span and length < full_length:
+        changes["sliding_window"] = max(1, architecture.span * length // full_length)
+    sections = {name: getattr(config, name).model_copy(update=keys) for name, keys in small.items()}
+    return config.model_copy(update=sections), validate(type(architecture), architecture.as_json() | changes)
+
+
+def _static_batch(config: Config, layout: Layout) -> dict[str, dict[str, Any]]:
     sizes, data = layout.mesh.shape, config.data
     length = min(data.seq_len, MOST_TOKENS_PER_DEVICE * sizes[SEQUENCE] + data.seq_len % sizes[SEQUENCE])
     microbatches = min(config.train.microbatches or sizes[PIPELINE], 2 * sizes[PIPELINE])
     rows = min(data.batch_size, sizes[DATA] * sizes[FSDP] * max(microbatches, 2))
     if rows % (sizes[DATA] * sizes[FSDP] * microbatches):
         rows = sizes[DATA] * sizes[FSDP] * microbatches
-
-    changes = _smaller_sizes(architecture, layout.mesh) if _weights(architecture) > MOST_WEIGHTS else {}
-    if architecture.span and length < data.seq_len:
-        changes["sliding_window"] = max(1, architecture.span * length // data.seq_len)
-    tile = config.train.mlp_tile and max(1, config.train.mlp_tile * length // data.seq_len)
-    small = {
-        "data": data.model_copy(update={"seq_len": length, "batch_size": rows}),
-        "train": config.train.model_copy(update={"microbatches": microbatches, "mlp_tile": tile}),
-        "parallel": config.parallel.model_copy(update={"order": layout.order}),
+    return {
+        "data": {"seq_len": length, "batch_size": rows},
+        "train": {"microbatches": microbatches},
+        "parallel": {"order": layout.order},
     }
-    return config.model_copy(update=small), validate(type(architecture), architecture.as_json() | changes)
+
+
+def _dynamic_batch(config: Config, layout: DynamicLayout) -> dict[str, dict[str, Any]]:
+    """A row needs as many devices as at full size, and the rows fill the pool up to twice."""
+    devices, full_budget = layout.scheduler.devices, layout.scheduler.tokens_per_device
+    budget = min(full_budget, MOST_TOKENS_PER_DEVICE)
+    length = max(2, config.data.seq_len * budget // full_budget)
+    return {
+        "data": {"seq_len": length, "batch_size": min(config.data.batch_size, 2 * devices * budget // length)},
+        "train": {"microbatches": None},
+        "parallel": {"tokens_per_device": budget},
+    }
 
 
 def _weights(architecture: Architecture) -> int:

@@ -13,19 +13,25 @@ from jaxcp.data.batches import Batches
 from jaxcp.data.corpus import Corpus
 from jaxcp.data.rows import Batch, Rows
 from jaxcp.eval.shrink import shrunk
+from jaxcp.kernels.contract import name_of
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder, Weights
 from jaxcp.models.sharding import names_in
+from jaxcp.parallel.dynamic import DynamicLayout
+from jaxcp.parallel.hosts import Hosts
+from jaxcp.parallel.layout import Layout
 from jaxcp.parallel.mesh import describe, explaining_lack_of_memory, make_mesh
 from jaxcp.parallel.passes import Passes
 from jaxcp.train.config import Config
 from jaxcp.train.inputs import source_of
+from jaxcp.train.layouts import passes_of
 from jaxcp.train.start import join_with_one_config
-from jaxcp.train.step import passes_of
 from jaxcp.train.stop import Signals
 
 # Of a tensor's largest value. bfloat16's rounding can hide a fault, so float32 is always checked too.
 TOLERANCES = {"float32": 2e-4, "bfloat16": 0.15}
+
+Expected = tuple[np.ndarray, Weights]  # each token's loss, and the gradients
 
 
 def verify(config: Config) -> None:
@@ -35,13 +41,10 @@ def verify(config: Config) -> None:
         full_size = source_of(config).architecture
         full = passes_of(config, full_size, mesh, hosts.machines)
     small, architecture = shrunk(config, full_size, full.layout)
-    passes = passes_of(small, architecture, mesh, hosts.machines)
-    plans = {kind: replace(plan, choice=full.layout.plans[kind].choice) for kind, plan in passes.layout.plans.items()}
     is_smaller = architecture.hidden_size < full_size.hidden_size
-    passes = replace(passes, layout=replace(passes.layout, plans=plans), split_all=is_smaller)
+    passes = replace(passes_of(small, architecture, mesh, hosts.machines), split_all=is_smaller)
 
-    hosts.say(f"mesh:     {describe(mesh)}\nstrategy: {passes.layout.describe_strategy()}")
-    hosts.say(f"kernel:   {passes.layout.describe_kernel()}")
+    hosts.say(f"mesh:     {describe(mesh)}\nkernel:   {name_of(passes.layout.kernel)}")
     before, after = (c.flat() | a.as_json() for c, a in [(config, full_size), (small, architecture)])
     shown = (key for key in after if before[key] and not key.startswith(("layer_types", "parallel")))
     if changes := [f"{key}={after[key]}" for key in shown if after[key] != before[key]]:
@@ -50,26 +53,40 @@ def verify(config: Config) -> None:
     with hosts.explaining_a_loss(), explaining_lack_of_memory("lower data.seq_len or data.batch_size"):
         weights, batch = _random_weights(architecture, config.seed), _random_batch(small, architecture.vocab_size)
         expected, failures = _on_one_device(architecture, weights, batch), []
-        for dtype, gradient_dtype in dict.fromkeys(
-            [("float32",) * 2, (config.train.dtype, config.train.gradient_dtype)]
-        ):
-            typed = replace(passes, model=Decoder.blank(architecture, dtype), gradient_dtype=gradient_dtype)
-            loosest = dtype if dtype != "float32" else gradient_dtype
-            hosts.exchange(None)  # an exchange on the devices gives up on a process that is far behind
-            of_each_host = hosts.exchange(dict(_errors(typed, weights, batch, expected)))
-            errors = {name: max(each[name] for each in of_each_host) for name in of_each_host[0]}
-            worst = max(errors.keys() - {"losses"}, key=errors.__getitem__)
-            hosts.say(
-                f"{loosest}: {batch.tokens.size:,} tokens' losses within {errors['losses']:.1e}, and {len(errors) - 1} "
-                f"gradients within {errors[worst]:.1e} ({worst}); the tolerance is {TOLERANCES[loosest]:g}"
-            )
-            failures += [f"{name} in {loosest}" for name, error in errors.items() if error > TOLERANCES[loosest]]
+        for layout in _as_at_full_size(passes.layout, full.layout):
+            hosts.say(f"strategy: {layout.describe_strategy()}")
+            for dtypes in dict.fromkeys([("float32",) * 2, (config.train.dtype, config.train.gradient_dtype)]):
+                model = Decoder.blank(architecture, dtypes[0])
+                typed = replace(passes, layout=layout, model=model, gradient_dtype=dtypes[1])
+                failures += _compare(typed, weights, batch, expected, hosts)
     if failures:
         raise RunError(
             f"this layout does not match one device: {len(failures)} differ, among them {', '.join(failures[:3])}. Do "
             "not train on it; try train.implementation=xla or another parallel.strategy to find the cause."
         )
     hosts.say("this layout matches one device")
+
+
+def _as_at_full_size(small: Any, full: Layout | DynamicLayout) -> list[Any]:
+    """The data decides among a dynamic layout's schedulers, so each is checked."""
+    if isinstance(full, DynamicLayout):
+        return [replace(small, schedulers=(each,)) for each in small.schedulers]
+    plans = {kind: replace(plan, choice=full.plans[kind].choice) for kind, plan in small.plans.items()}
+    return [replace(small, plans=plans)]
+
+
+def _compare(passes: Passes, weights: Weights, batch: Batch, expected: Expected, hosts: Hosts) -> list[str]:
+    """Says how close they are, and returns what differs."""
+    loosest = passes.gradient_dtype if passes.model.dtype == "float32" else passes.model.dtype.name
+    hosts.exchange(None)  # an exchange on the devices gives up on a process that is far behind
+    of_each_host = hosts.exchange(dict(_errors(passes, weights, batch, expected)))
+    errors = {name: max(each[name] for each in of_each_host) for name in of_each_host[0]}
+    worst = max(errors.keys() - {"losses"}, key=errors.__getitem__)
+    hosts.say(
+        f"{loosest}: {batch.tokens.size:,} tokens' losses within {errors['losses']:.1e}, and {len(errors) - 1} "
+        f"gradients within {errors[worst]:.1e} ({worst}); the tolerance is {TOLERANCES[loosest]:g}"
+    )
+    return [f"{name} in {loosest}" for name, error in errors.items() if error > TOLERANCES[loosest]]
 
 
 def _random_weights(architecture: Architecture, seed: int) -> Weights:
@@ -95,7 +112,7 @@ def _random_batch(config: Config, vocab_size: int) -> Batch:
     return Batches([Rows(Corpus.of(documents), data)], [1], data.batch_size, config.seed).read(1)
 
 
-def _on_one_device(architecture: Architecture, weights: Weights, batch: Batch) -> tuple[np.ndarray, Weights]:
+def _on_one_device(architecture: Architecture, weights: Weights, batch: Batch) -> Expected:
     """In natural order with whole logits, through none of the trainer's code."""
     blank = Decoder.blank(architecture)
 
@@ -109,9 +126,7 @@ def _on_one_device(architecture: Architecture, weights: Weights, batch: Batch) -
     return losses, gradients
 
 
-def _errors(
-    passes: Passes, weights: Weights, batch: Batch, expected: tuple[np.ndarray, Weights]
-) -> Iterator[tuple[str, float]]:
+def _errors(passes: Passes, weights: Weights, batch: Batch, expected: Expected) -> Iterator[tuple[str, float]]:
     """Of this process's shards."""
 
     def on_mesh(x: np.ndarray, like: Any) -> jax.Array:
@@ -128,7 +143,7 @@ def _errors(
     with jax.default_matmul_precision("highest" if passes.model.dtype == "float32" else "default"):
         losses, gradients = both(jax.tree.map(on_mesh, weights, passes.shapes), passes.layout.distribute(batch))
     wanted_losses, wanted_gradients = expected
-    in_order = passes.layout.reorder(batch).tokens.order.reorder(wanted_losses).array
+    in_order = passes.layout.reorder(batch._replace(tokens=wanted_losses)).tokens.array
     yield "losses", error(losses, in_order, wanted_losses.max())
     # A gradient that is zero but for rounding has no scale of its own.
     least_scale = 1e-2 * np.median([np.abs(x).max() for x in jax.tree.leaves(wanted_gradients)])

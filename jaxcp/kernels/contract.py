@@ -86,6 +86,10 @@ class Kernel(Protocol):
         ...
 
 
+def name_of(kernel: Kernel) -> str:
+    return kernel.name + ", interpreted" * kernel.interpret
+
+
 def differentiable(queries: Queries, keys: Keys) -> Gradients:
     """The inputs that have a gradient."""
     return Gradients(queries._replace(labels=None, seeds=None), keys._replace(labels=None))

@@ -48,6 +48,12 @@ class Decoder(nnx.Module):
         return nnx.merge(nnx.graphdef(self), weights)
 
     @property
+    def matrix_weights(self) -> int:
+        """Those that each token is multiplied by."""
+        kernels = (x.size for path, x in jax.tree.leaves_with_path(self.weights()) if path[-1].key == "kernel")
+        return sum(kernels) + self.architecture.vocab_size * self.architecture.hidden_size
+
+    @property
     def head(self) -> Head:
         return Head(gathered(self.lm_head or self.embed_tokens).embedding[...], self.architecture.traits.logit_cap)
 

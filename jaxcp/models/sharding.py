@@ -13,6 +13,7 @@ from jaxcp._arrays import Tree
 
 # From the slowest links to the fastest.
 AXES = DATA, PIPELINE, FSDP, TENSOR, SEQUENCE = "data", "pipeline", "fsdp", "tensor", "sequence"
+POOL = DATA, FSDP, SEQUENCE  # the devices that hold different tokens
 MESH_AXES = {
     "batch": (DATA, FSDP),
     "seq": (SEQUENCE,),

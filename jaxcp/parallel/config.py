@@ -1,11 +1,12 @@
 """The `parallel` section of a run's config, and whether its sizes suit the devices, the model and the batch."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, PositiveInt, model_validator
 
-from jaxcp._arrays import divisors_of
+from jaxcp._arrays import divisors_of, power_of_two_from
 from jaxcp._errors import InputError
 from jaxcp._schema import Section
 from jaxcp.layout.orders import OrderKind
@@ -32,11 +33,32 @@ class ParallelConfig(Section):
     strategy: StrategyName = "auto"
     ulysses_size: PositiveInt | None = None
     order: Literal["auto", OrderKind] = "auto"
+    dynamic: bool = False
+    tokens_per_device: PositiveInt | None = None
+    min_group: PositiveInt = 1
 
     @model_validator(mode="after")
     def _check_one_is_inferred(self) -> Self:
         if len(open_sizes := [f"parallel.{name}" for name in SIZES if getattr(self, name) is None]) > 1:
             raise ValueError(f"{' and '.join(open_sizes)} are auto, but only one size can be inferred; set the others.")
+        return self
+
+    @model_validator(mode="after")
+    def _refuse_what_has_no_effect(self) -> Self:
+        for key, default in [("tokens_per_device", None), ("min_group", 1)]:
+            if not self.dynamic and (value := getattr(self, key)) != default:
+                raise ValueError(
+                    f"parallel.{key}={value} has no effect without parallel.dynamic=true; set that, or "
+                    f"parallel.{key}={default or 'null'}."
+                )
+        for key, allowed in [("strategy", ("auto", "ring", "hierarchical")), ("order", ("auto", "zigzag"))]:
+            if self.dynamic and (value := getattr(self, key)) not in allowed:
+                raise ValueError(f"parallel.{key}={value} cannot serve dynamic groups; use {' or '.join(allowed)}.")
+        if self.dynamic and self.ulysses_size and self.strategy != "hierarchical":
+            raise ValueError(
+                f"parallel.ulysses_size={self.ulysses_size} has no effect with parallel.strategy={self.strategy}; "
+                "use parallel.strategy=hierarchical, or leave it out."
+            )
         return self
 
     @property
@@ -76,6 +98,26 @@ def check_model_fits(architecture: Architecture, pipeline: int, fsdp: int, tenso
             f"parallel.pipeline={pipeline} does not divide the model's {layers}; "
             f"use {nearest_divisors(repeats, pipeline)}."
         )
+
+
+def check_pool_fits(parallel: ParallelConfig, sizes: Sequence[int], pipeline: int) -> None:
+    """`sizes` are of data, fsdp and context."""
+    if pipeline > 1:
+        raise InputError(
+            f"parallel.pipeline={pipeline} needs a fixed number of microbatches, and parallel.dynamic=true varies it; "
+            "give those devices to parallel.fsdp, or set parallel.dynamic=false."
+        )
+    if (devices := math.prod(sizes)) != (above := power_of_two_from(devices)):
+        raise InputError(
+            f"parallel.data x .fsdp x .context = {' x '.join(map(str, sizes))} makes a pool of {devices} devices, but "
+            f"parallel.dynamic=true needs a power of two; use {above // 2} or {above}, or set it to false."
+        )
+    for key in ("min_group", "ulysses_size"):
+        if devices % (size := getattr(parallel, key) or 1):
+            raise InputError(
+                f"parallel.{key}={size} does not divide the pool's {devices} devices; "
+                f"use {nearest_divisors(devices, size)}."
+            )
 
 
 def check_batch_fits(rows: int, data: int, fsdp: int, pipeline: int, microbatches: int) -> None:

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -15,22 +16,32 @@ from jaxcp.api.attention import attention
 from jaxcp.api.options import Options
 from jaxcp.api.ordered import Ordered, TokenOrder
 from jaxcp.api.plan import Plan, Rows, make_plan
-from jaxcp.data.rows import FILLS, Batch
+from jaxcp.data.rows import FILLS, Batch, Row
+from jaxcp.kernels.contract import Kernel
+from jaxcp.kernels.select import choose_kernel
 from jaxcp.layout.orders import LARGEST_DEALT_TILE, dealt_tile
 from jaxcp.models.architecture import Architecture, LayerKind
 from jaxcp.models.sharding import FSDP, MESH_AXES, PIPELINE, SEQUENCE, TENSOR
 from jaxcp.parallel.config import ParallelConfig, check_model_fits
-from jaxcp.parallel.mesh import sequence_devices_per_machine
+from jaxcp.parallel.mesh import neighbours_along
 from jaxcp.strategies.choice import choose
+
+
+class Fetched(NamedTuple):
+    batch: Batch  # on its devices
+    figures: dict[str, Any]  # for the step's metrics
 
 
 @dataclass(frozen=True)
 class Layout:
     mesh: Mesh
     implementation: Any
+    kernel: Kernel
     order: str
     plans: dict[LayerKind, Plan]
     window: tuple[int, int] | None  # of the layers that see the most
+
+    token_spec: ClassVar = P((*MESH_AXES["batch"], PIPELINE), MESH_AXES["seq"])  # each stage scores some of the rows
 
     @property
     def devices(self) -> int:
@@ -41,10 +52,10 @@ class Layout:
         return NamedSharding(self.mesh, P(MESH_AXES["batch"], MESH_AXES["seq"]))
 
     def distribute(self, batch: Batch) -> Batch:
-        return self.fetch(lambda rows: Batch(*(x[rows] for x in batch)), len(batch.tokens))
+        return self.fetch(partial(Row.of, batch), len(batch.tokens)).batch
 
-    def fetch(self, read: Callable[[list[int]], Batch], batch_size: int) -> Batch:
-        """A batch on its devices. Each host asks `read` only for the rows that its own devices hold."""
+    def fetch(self, row: Callable[[int], Row], batch_size: int) -> Fetched:
+        """Each host reads only the rows that its own devices hold."""
         sharding, rows = self.batch_sharding, np.arange(batch_size)
         shards: Any = sharding.addressable_devices_indices_map((batch_size, self.devices)).values()
         own = np.unique([rows[shard[0]] for shard in shards])
@@ -55,7 +66,8 @@ class Layout:
 
             return jax.make_array_from_callback((batch_size, x.shape[1]), sharding, part)
 
-        return jax.tree.map(place, self.reorder(read(own.tolist())))
+        batch = Batch.stack(row(index).whole() for index in own.tolist())
+        return Fetched(jax.tree.map(place, self.reorder(batch)), {})
 
     def attend(self, ids: Ordered, kind: LayerKind, q: Array, k: Array, v: Array, **of_layer: Any) -> Array:
         """On one device's shards."""
@@ -78,9 +90,12 @@ class Layout:
         names = [f"{name(plan)} for {kind}" if len(self.plans) > 1 else name(plan) for kind, plan in self.plans.items()]
         return f"{' and '.join(names)}, in {self.order} order"
 
-    def describe_kernel(self) -> str:
-        kernel = next(iter(self.plans.values())).job.kernel
-        return kernel.name + ", interpreted" * kernel.interpret
+
+def kernel_for(architecture: Architecture, mesh: Mesh, implementation: str) -> Kernel:
+    try:
+        return choose_kernel(implementation, mesh.devices.flat[0], architecture.dim)
+    except NotImplementedError as error:
+        raise InputError(_in_config_terms(str(error))) from None
 
 
 def choose_layout(
@@ -93,7 +108,7 @@ def choose_layout(
     machines: Sequence[str] | None = None,
 ) -> Layout:
     check_model_fits(architecture, mesh.shape[PIPELINE], mesh.shape[FSDP], mesh.shape[TENSOR])
-    neighbours = sequence_devices_per_machine(mesh, machines)
+    neighbours = neighbours_along((SEQUENCE,), mesh, machines)
 
     def plan(kind: LayerKind, order: str) -> Plan:
         # Only the halo needs the exact number of slots, so zigzag's will do for the orders that have none.
@@ -117,7 +132,8 @@ def choose_layout(
 
     order = _best_order([*plans_in("contiguous").values()]) if parallel.order == "auto" else parallel.order
     sees_most = "full_attention" if "full_attention" in architecture.kinds else architecture.kinds[0]
-    return Layout(mesh, implementation, order, plans_in(order), architecture.window(sees_most))
+    kernel = kernel_for(architecture, mesh, implementation)
+    return Layout(mesh, implementation, kernel, order, plans_in(order), architecture.window(sees_most))
 
 
 def _best_order(plans: list[Plan]) -> str:

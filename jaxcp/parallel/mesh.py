@@ -69,13 +69,14 @@ def _misfit(parallel: ParallelConfig, devices: Sequence[Any], processes: int) ->
     return f"{wanted}, but this machine has {found}; use {remedy}, or set JAX_PLATFORMS=cpu to try it on a CPU."
 
 
-def sequence_devices_per_machine(mesh: Mesh, machines: Sequence[str] | None) -> int:
-    """How many consecutive devices of the axis share one. With no `machines`, each process has its own."""
+def neighbours_along(axes: Sequence[str], mesh: Mesh, machines: Sequence[str] | None) -> int:
+    """How many consecutive devices of these axes share a machine. With no `machines`, each process has its own."""
 
     def machine(device: Any) -> Any:
         return machines[device.process_index] if machines else device.process_index
 
-    lines = mesh.devices.reshape(-1, mesh.shape[SEQUENCE])
+    last = np.moveaxis(mesh.devices, [AXES.index(axis) for axis in axes], range(-len(axes), 0))
+    lines = last.reshape(-1, math.prod(mesh.shape[axis] for axis in axes))
     return math.gcd(*(len(list(run)) for line in lines for _, run in groupby(line, machine)))
 
 

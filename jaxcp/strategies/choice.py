@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, get_args
 from jaxcp._arrays import divisors_of
 from jaxcp.kernels.contract import Attended, Keys, Queries
 from jaxcp.strategies.all_gather import all_gather
+from jaxcp.strategies.dynamic import walk
 from jaxcp.strategies.halo import Reach, halo
 from jaxcp.strategies.job import Job
 from jaxcp.strategies.ring import ring
@@ -20,7 +21,7 @@ BETWEEN_HOSTS = 8
 
 class Choice(NamedTuple):
     strategy: str
-    ulysses_size: int | None = None  # for "hierarchical"
+    ulysses_size: int | None = None  # for "hierarchical" and "dynamic"
 
 
 @dataclass(frozen=True)
@@ -113,4 +114,5 @@ def attend(choice: Choice, problem: Problem, job: Job, queries: Queries, keys: K
     if problem.devices > 1 and choice.strategy == "halo" and isinstance(problem.halo, Reach):
         return halo(job, problem.halo, queries, keys)
     size = problem.group_size(choice)
-    return ulysses(job.axis, size, partial(ring, job, size), queries, keys)
+    across_groups = walk if choice.strategy == "dynamic" and size < problem.devices else ring
+    return ulysses(job.axis, size, partial(across_groups, job, size), queries, keys)

@@ -24,5 +24,9 @@ class Job:
         return self.kernel.backward(queries, keys, upstream, self.scoring)
 
 
+def added(a: Tree, b: Tree) -> Tree:
+    return jax.tree.map(jax.numpy.add, a, b)
+
+
 def rounded_like(gradients: Tree, inputs: Tree) -> Tree:
     return jax.tree.map(lambda gradient, x: gradient.astype(x.dtype), gradients, inputs)

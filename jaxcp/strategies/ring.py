@@ -8,15 +8,13 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcp._arrays import Tree
 from jaxcp.kernels.contract import Attended, Keys, Queries, differentiable
 from jaxcp.layout.routes import permute
-from jaxcp.strategies.job import Job, Residuals, rounded_like
+from jaxcp.strategies.job import Job, Residuals, added, rounded_like
 from jaxcp.strategies.parcel import Parcel
-from jaxcp.strategies.softmax import finish, merge, upstream_of
+from jaxcp.strategies.softmax import finish, merge, nothing_seen, upstream_of
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -31,10 +29,6 @@ def _pass_on(job: Job, stride: int, name: str, parcel: Parcel) -> Parcel:
         return permute(parcel, job.axis, [(device, (device + stride) % devices) for device in range(devices)])
 
 
-def _add(a: Tree, b: Tree) -> Tree:
-    return jax.tree.map(jnp.add, a, b)
-
-
 def _forward(job: Job, stride: int, queries: Queries, keys: Keys) -> tuple[Attended, Residuals]:
     def step(_: Array, state: tuple[Parcel, Attended]) -> tuple[Parcel, Attended]:
         held, total = state
@@ -45,9 +39,7 @@ def _forward(job: Job, stride: int, queries: Queries, keys: Keys) -> tuple[Atten
         total = job.forward(queries, keys)
     else:
         queries, keys = lax.optimization_barrier((queries, keys))
-        out = jnp.zeros_like(queries.q, jnp.float32, shape=(*queries.q.shape[:3], keys.v.shape[-1]))
-        nothing = Attended(out, jnp.full_like(out[..., 0], -jnp.inf))
-        held, total = lax.fori_loop(0, members - 1, step, (Parcel.of(keys), nothing))
+        held, total = lax.fori_loop(0, members - 1, step, (Parcel.of(keys), nothing_seen(queries, keys)))
         total = merge(total, job.forward(queries, held.open()))
     result = finish(total, queries.q.dtype)
     return result, (queries, keys, result)
@@ -66,7 +58,7 @@ def _backward(job: Job, stride: int, residuals: Residuals, cotangent: Attended) 
         arriving = pass_on("keys", held)
         arriving, share = lax.optimization_barrier((arriving, job.backward(queries, held.open()[0], upstream)))
         block, of_keys = arriving.open()
-        return Parcel.of((block, _add(of_keys, share.keys))), _add(of_queries, share.queries)
+        return Parcel.of((block, added(of_keys, share.keys))), added(of_queries, share.queries)
 
     # The first step has no sums to send yet, and the last has no keys to send any more.
     queries, keys, upstream = lax.optimization_barrier((queries, keys, upstream))
@@ -80,8 +72,8 @@ def _backward(job: Job, stride: int, residuals: Residuals, cotangent: Attended) 
     arriving, share = lax.optimization_barrier((arriving, job.backward(queries, block, upstream)))
 
     # The sums are complete, so rounding them before the last hop loses nothing.
-    of_keys = rounded_like(_add(arriving.open(), share.keys), inputs.keys)
-    return rounded_like(_add(of_queries, share.queries), inputs.queries), pass_on("home", Parcel.of(of_keys)).open()
+    of_keys = rounded_like(added(arriving.open(), share.keys), inputs.keys)
+    return rounded_like(added(of_queries, share.queries), inputs.queries), pass_on("home", Parcel.of(of_keys)).open()
 
 
 ring.defvjp(_forward, _backward)

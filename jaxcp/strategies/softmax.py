@@ -4,10 +4,15 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-from jaxcp.kernels.contract import Attended, Upstream
+from jaxcp.kernels.contract import Attended, Keys, Queries, Upstream
 
 # A remat policy that saves these names does not run attention's forward pass again.
 SAVED_NAMES = ("attention_out", "attention_lse")
+
+
+def nothing_seen(queries: Queries, keys: Keys) -> Attended:
+    out = jnp.zeros_like(queries.q, jnp.float32, shape=(*queries.q.shape[:3], keys.v.shape[-1]))
+    return Attended(out, jnp.full_like(out[..., 0], -jnp.inf))
 
 
 def merge(a: Attended, b: Attended) -> Attended:

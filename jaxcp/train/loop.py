@@ -15,9 +15,9 @@ from jaxcp._errors import RunError
 from jaxcp.data.batches import Batches, HeldOutBatches
 from jaxcp.data.dataset import Dataset
 from jaxcp.data.prefetch import Prefetch
-from jaxcp.data.rows import Batch
 from jaxcp.models.decoder import Decoder
 from jaxcp.parallel.hosts import Hosts
+from jaxcp.parallel.layout import Fetched
 from jaxcp.train.callbacks import Callback, Result, Step
 from jaxcp.train.checkpoint import Saver
 from jaxcp.train.config import Config
@@ -51,7 +51,7 @@ class Loop:
             Tracer(config.watch, self.folder) as tracer,
         ):
             with self.hosts.together():  # an exchange gives up on a process that is still compiling
-                program = self.trainer.step.lower(state, ready.peek()).compile()
+                program = self.trainer.step.lower(state, ready.peek().batch).compile()
             for step in steps:
                 with tracer.step(step):
                     state, metrics = self._step(program, state, ready, step)
@@ -76,10 +76,10 @@ class Loop:
         )
 
     def _step(
-        self, program: Callable[..., Any], state: State, ready: Prefetch[Batch], step: int
+        self, program: Callable[..., Any], state: State, ready: Prefetch[Fetched], step: int
     ) -> tuple[State, Metrics]:
         started = time.perf_counter()
-        batch = ready.take()
+        batch, of_layout = ready.take()
         waited = time.perf_counter() - started
         state, outcome = program(state, batch)
         ready.top_up()
@@ -103,21 +103,22 @@ class Loop:
             "tflops": tflops,
             **({"mfu": tflops / peak} if peak else {}),
             "peak_memory_bytes": peak_memory_bytes(mesh),
+            **of_layout,
         }
 
     def _score(self, state: State, batches: HeldOutBatches, step: int) -> Metrics:
         total, tokens = 0.0, 0
         with self._on_devices(batches, batches.steps) as ready:
             for _ in batches.steps:
-                loss, count = self.trainer.score(state.weights, ready.take())
+                loss, count = self.trainer.score(state.weights, ready.take().batch)
                 ready.top_up()
                 total, tokens = total + loss.item(), tokens + count.item()
         if not math.isfinite(total):
             raise RunError(f"the held-out loss after step {step} is {total}, so nothing was saved; the run diverged.")
         return {"held_out_loss": total / tokens, "held_out_tokens": tokens}
 
-    def _on_devices(self, batches: Batches | HeldOutBatches, steps: range) -> Prefetch[Batch]:
-        return Prefetch(lambda step: self.trainer.layout.fetch(partial(batches.read, step), batches.size), steps)
+    def _on_devices(self, batches: Batches | HeldOutBatches, steps: range) -> Prefetch[Fetched]:
+        return Prefetch(lambda step: self.trainer.layout.fetch(partial(batches.row, step), batches.size), steps)
 
     def _model(self, state: State) -> Decoder:
         model = self.trainer.model

@@ -23,7 +23,7 @@ _FILES_NAMED = 3
 def settings_of(config: Config, architecture: Architecture, dataset: Dataset) -> dict[str, Any]:
     """Flat JSON. Files may move or change, so their content stands in for their paths."""
     sections = config.model_dump(mode="json", include={"model", "parallel", "train", "optimizer"})
-    sections["train"].pop("stop_after")
+    del sections["train"]["stop_after"], sections["train"]["compile_cache"]  # the latter may differ by host
     sections["architecture"] = architecture.as_json()
     del sections["architecture"]["max_position_embeddings"]  # it follows data.seq_len, and changes no result
     sections["model"] |= _model_settings(config)

@@ -10,6 +10,7 @@ import jax
 from jaxcp._errors import InputError, Interrupted, RunError
 from jaxcp._files import cache_home, read_json, user_path, whole_or_nothing, write_json
 from jaxcp.data.dataset import Dataset, list_sources
+from jaxcp.kernels.contract import name_of
 from jaxcp.parallel.hosts import Hosts, join
 from jaxcp.parallel.mesh import describe, explaining_lack_of_memory, make_mesh
 from jaxcp.train.callbacks import Callback, Result
@@ -17,6 +18,7 @@ from jaxcp.train.checkpoint import Saver, checkpoints_in
 from jaxcp.train.config import Config
 from jaxcp.train.folder import CHECKPOINTS, DIGESTS, MODEL, claim
 from jaxcp.train.inputs import dataset_of, source_of
+from jaxcp.train.layouts import fitted_to, passes_of
 from jaxcp.train.loop import Loop
 from jaxcp.train.restore import restore
 from jaxcp.train.resume import accepted_changes, settings_of
@@ -27,12 +29,14 @@ from jaxcp.train.watch import check_installed
 
 _OF_ONE_HOST = ("distributed.", "data.cache_dir", "train.compile_cache")
 _LESS_MEMORY = "raise train.microbatches, parallel.context or parallel.fsdp, set train.remat=full"
+_LESS_MEMORY_IF_DYNAMIC = "lower parallel.tokens_per_device, raise parallel.fsdp, set train.remat=full"
 
 
 def train(config: Config, callbacks: Sequence[Callback], signals: Signals) -> Result:
     hosts = join_with_one_config(config, signals)
+    remedies = _LESS_MEMORY_IF_DYNAMIC if config.parallel.dynamic else _LESS_MEMORY
     try:
-        with hosts.explaining_a_loss(), explaining_lack_of_memory(_LESS_MEMORY):
+        with hosts.explaining_a_loss(), explaining_lack_of_memory(remedies):
             return _train(config, callbacks, signals, hosts)
     except Interrupted as interruption:
         hosts.say(str(interruption))
@@ -56,8 +60,9 @@ def _train(config: Config, callbacks: Sequence[Callback], signals: Signals, host
             config.train.compile_cache, user_path(config.output_dir) if hosts.count > 1 else cache_home()
         )
         source = source_of(config)
-        trainer = Trainer(config, source.architecture, mesh, hosts.machines)
+        passes = passes_of(config, source.architecture, mesh, hosts.machines)
         dataset = dataset_of(config, source, files)
+        trainer = Trainer(config, fitted_to(dataset.batches(config.seed), passes))
     settings = settings_of(config, source.architecture, dataset)
     hosts.check_same(settings)
 
@@ -112,7 +117,7 @@ def _describe(source: Source, trainer: Trainer, dataset: Dataset) -> list[str]:
     return [
         f"mesh:     {describe(layout.mesh)}",
         f"strategy: {layout.describe_strategy()}",
-        f"kernel:   {layout.describe_kernel()}",
+        f"kernel:   {name_of(layout.kernel)}",
         f"model:    {architecture.model_type}, {weights}, {layers}, {trainer.model.dtype}{rope}",
         *dataset.describe(),
     ]

@@ -1,21 +1,16 @@
 """One training step, as a pure function of the state and a batch."""
 
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, NamedSharding, P
-from jax.sharding import Mesh
 
 from jaxcp.data.rows import Batch
-from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder, Weights
-from jaxcp.models.sharding import DATA, FSDP, PIPELINE, placed
-from jaxcp.parallel.config import check_batch_fits
-from jaxcp.parallel.layout import choose_layout
+from jaxcp.models.sharding import placed
 from jaxcp.parallel.passes import Passes
 from jaxcp.train.config import Config
 from jaxcp.train.optimizer import learning_rate_schedule, make_optimizer, steps_done
@@ -35,23 +30,10 @@ class Outcome(NamedTuple):
     is_finite: Array  # if not, the state is as it was
 
 
-def passes_of(config: Config, architecture: Architecture, mesh: Mesh, machines: Sequence[str] | None) -> Passes:
-    train, sizes = config.train, mesh.shape
-    microbatches = train.microbatches or sizes[PIPELINE]
-    layout = choose_layout(
-        architecture, mesh, config.parallel, config.data.seq_len, train.dtype, train.implementation, machines
-    )
-    check_batch_fits(config.data.batch_size, sizes[DATA], sizes[FSDP], sizes[PIPELINE], microbatches)
-    model = Decoder.blank(architecture, train.dtype)
-    return Passes(model, layout, microbatches, train.remat, train.mlp_tile, train.gradient_dtype)
-
-
 class Trainer:
-    def __init__(
-        self, config: Config, architecture: Architecture, mesh: Mesh, machines: Sequence[str] | None = None
-    ) -> None:
-        self.passes = passes_of(config, architecture, mesh, machines)
-        self.layout, self.model, self._seed = self.passes.layout, self.passes.model, config.seed
+    def __init__(self, config: Config, passes: Passes) -> None:
+        self.passes, mesh = passes, passes.layout.mesh
+        self.layout, self.model, self._seed = passes.layout, passes.model, config.seed
         self._optimizer = make_optimizer(config.optimizer, config.train.steps)
         self._learning_rate = learning_rate_schedule(config.optimizer, config.train.steps)
 
@@ -87,14 +69,13 @@ class Trainer:
 
     def _model_flops(self, batch: Batch) -> Array:
         """Of both passes' matrix products, for real tokens and the keys that they see. Remat is not counted."""
-        architecture, weights = self.model.architecture, self.model.weights()
-        matrices = sum(x.size for path, x in jax.tree.leaves_with_path(weights) if path[-1].key == "kernel")
+        architecture = self.model.architecture
         keys_before = jnp.where(batch.segment_ids.array >= 0, batch.positions.array + 1, 0).astype(jnp.float32)
         pairs = sum(
             layers * jnp.minimum(keys_before, window[0] + 1 if (window := architecture.window(kind)) else jnp.inf).sum()
             for kind, layers in Counter(architecture.kinds).items()
         )
-        per_token = float(matrices + architecture.vocab_size * architecture.hidden_size)
+        per_token = float(self.model.matrix_weights)
         return 6 * (
             per_token * jnp.sum(keys_before > 0) + 2 * architecture.num_attention_heads * architecture.dim * pairs
         )

@@ -16,27 +16,16 @@ import jax
 from jax.sharding import Mesh
 
 from jaxcp._errors import InputError
+from jaxcp.parallel.hardware import card_of
 from jaxcp.train.config import Config, WatchConfig
 
 Write = Callable[[dict[str, Any]], None]
 
-# Dense bfloat16 TFLOP/s, from the makers' data sheets. The first name that a device's kind holds counts.
-_PEAKS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "B200": 2250,
-    "A100": 312,
-    "L40S": 362,
-    "L4": 121,
-}
-
 
 def peak_tflops(config: WatchConfig, mesh: Mesh) -> float | None:
     """Of all devices together."""
-    kind = " {} ".format(mesh.devices.flat[0].device_kind.replace("-", " "))
-    each = config.peak_tflops or next((peak for name, peak in _PEAKS.items() if f" {name} " in kind), None)
+    card = card_of(mesh.devices.flat[0].device_kind)
+    each = config.peak_tflops or (card.peak_tflops if card else None)
     return each and each * mesh.size
 
 
@@ -84,7 +73,7 @@ def _tensorboard(folder: Path, steps_done: int) -> Iterator[Write]:
     from tensorboardX.proto import event_pb2, summary_pb2
 
     def write(metrics: dict[str, Any]) -> None:
-        values = [{"tag": name, "simple_value": value} for name, value in metrics.items() if name != "step"]
+        values = [{"tag": name, "simple_value": value} for name, value in _scalars(metrics) if name != "step"]
         summary = summary_pb2.Summary(value=values)
         file.write_event(event_pb2.Event(wall_time=time.time(), step=metrics["step"], summary=summary))
         file.flush()
@@ -101,6 +90,14 @@ def _tensorboard(folder: Path, steps_done: int) -> Iterator[Write]:
     finally:
         with contextlib.suppress(OSError):
             file.close()
+
+
+def _scalars(metrics: dict[str, Any]) -> Iterator[tuple[str, float]]:
+    for name, value in metrics.items():
+        if isinstance(value, dict):
+            yield from ((f"{name}/{key}", each) for key, each in value.items())
+        else:
+            yield name, value
 
 
 @contextlib.contextmanager

@@ -188,7 +188,7 @@ from tests.training.helpers import batches_of, make_trainer
 
 batches, asked = batches_of([range(200)], 8, 4), []
 layout = make_trainer("data={seq_len: 8, batch_size: 4}", "parallel={data: 2, context: 2}")[0].layout
-batch = layout.fetch(lambda rows: (asked.extend(rows), batches.read(9, rows))[1], 4)
+batch = layout.fetch(lambda row: (asked.append(row), batches.row(9, row))[1], 4).batch
 whole = layout.reorder(batches.read(9))
 pairs = zip(jax.tree.leaves(batch), jax.tree.leaves(whole), strict=True)
 print(json.dumps([asked, all((s.data == x[s.index]).all() for ours, x in pairs for s in ours.addressable_shards)]))

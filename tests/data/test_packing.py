@@ -13,7 +13,7 @@ from jaxcp.data.config import DataConfig, HeldOut
 from jaxcp.data.corpus import Corpus
 from jaxcp.data.packing import pack
 from jaxcp.data.prefetch import Prefetch
-from jaxcp.data.rows import Rows
+from jaxcp.data.rows import Batch, Rows
 from jaxcp.data.stats import histogram, mixed, shares
 from tests.data.helpers import dataset
 from tests.training.helpers import make_trainer
@@ -120,7 +120,7 @@ def test_a_batch_depends_on_the_seed_and_the_step_alone():
     # Stored runs resume by this order, so no new version of jaxcp or of grain may change it.
     assert first[:6] == [72, 220, 200, 28, 80, 180]
     batches = Batches([rows], [1], 6, 0)
-    with Prefetch(lambda step: batches.read(step, [1, 4]), range(8, 11)) as ready:
+    with Prefetch(lambda step: Batch.stack(batches.row(step, row).whole() for row in (1, 4)), range(8, 11)) as ready:
         for at in (42, 48, 54):
             assert ready.take().tokens[:, 0].tolist() == first[at + 1 : at + 6 : 3]
             ready.top_up()
@@ -136,7 +136,7 @@ def test_sources_are_mixed_by_weight_and_each_goes_through_its_own_epochs():
 @pytest.mark.parametrize(("limit", "rows"), [(None, 5), (3, 3), (9, 5)])
 def test_held_out_rows_count_once(limit, rows):
     batches = HeldOutBatches(rows_of([range(21)], 4), 4, HeldOut(files="f", rows=limit))
-    targets = np.concatenate([batches.read(step, range(4)).targets for step in batches.steps])
+    targets = np.array([batches.row(step, row).whole().targets for step in batches.steps for row in range(4)])
     assert len(set(targets[targets >= 0])) == (targets >= 0).sum() == 4 * rows
 
 

@@ -31,6 +31,15 @@ def test_the_train_step_compiles_for_four_h100s(architecture, length, dtype):
     assert all(exchange.spans_kernel for exchange in of_keys)
 
 
+@pytest.mark.slow
+def test_dynamic_groups_swap_beside_the_kernel():
+    overrides = "data.seq_len=131072", "train.dtype=bfloat16", "parallel.dynamic=true"
+    trainer, _ = make_trainer(*overrides, architecture=WIDE, devices=absent_devices("h100", 4))
+    found = exchanges(compile_step(trainer, 2, 131_072).as_text())
+    hidden = {(exchange.name, exchange.is_backward, exchange.spans_kernel) for exchange in found}
+    assert hidden == {("keys", False, True), ("block", True, False), ("sums", True, True), ("home", True, False)}
+
+
 def test_a_gather_of_whole_rows_would_be_seen():
     mesh = absent_mesh("h100", 4)
     rows = jax.ShapeDtypeStruct((1, 4096, 8), "bfloat16", sharding=jax.NamedSharding(mesh, jax.P(None, "sequence")))

@@ -12,6 +12,7 @@ from jaxcp.data.rows import Rows
 from jaxcp.models.llama import Llama
 from jaxcp.parallel.mesh import mesh_of
 from jaxcp.train.config import load_config
+from jaxcp.train.layouts import passes_of
 from jaxcp.train.step import Trainer
 
 SIZES = {
@@ -28,7 +29,7 @@ SIZES = {
 def make_trainer(*overrides, architecture=None, devices=None):
     config = load_config("configs/llama_cp4.yaml", overrides)
     mesh = mesh_of(config.parallel, devices or jax.devices("cpu"))
-    return Trainer(config, architecture or Llama(**SIZES), mesh), mesh
+    return Trainer(config, passes_of(config, architecture or Llama(**SIZES), mesh)), mesh
 
 
 def batches_of(documents, seq_len, batch_size):

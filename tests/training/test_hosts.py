@@ -103,6 +103,17 @@ def test_a_ring_across_two_processes_matches_one_and_resumes_on_one_and_on_four(
     assert_same_run(four, alone)
 
 
+def test_dynamic_groups_across_two_processes_match_one_and_resume_exactly(alone, tmp_path):
+    (broken := tmp_path / "broken").mkdir()
+    dynamic = "parallel={dynamic: true, tokens_per_device: 14}"
+    launched(with_text(broken), 2, "train", dynamic, "checkpoint.every=4")
+    unbroken = read_metrics(broken / "run")
+    shutil.rmtree(broken / "run/checkpoints/6")
+    assert "resuming from step 4" in launched(broken, 2, "train", dynamic)
+    assert column(read_metrics(broken / "run"), "grad_norm") == column(unbroken, "grad_norm")
+    assert_same_run(broken, alone)
+
+
 SIGNALLED = """
 import json, os, signal, sys, jax, jaxcp
 from jaxcp.train.checkpoint import Saver

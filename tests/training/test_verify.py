@@ -11,7 +11,7 @@ from jaxcp.parallel import passes
 from jaxcp.parallel.mesh import mesh_of
 from jaxcp.strategies import ring
 from jaxcp.train.config import load_config
-from jaxcp.train.step import passes_of
+from jaxcp.train.layouts import passes_of
 from tests.training.helpers import SIZES
 
 GEMMA = {
@@ -34,6 +34,7 @@ def verify(folder, changes, *overrides):
     ("changes", "overrides"),
     [
         ({"attention_bias": True, "mlp_bias": True}, ["parallel={tensor: 2, fsdp: 2}", "data.document_mask=false"]),
+        pytest.param(GEMMA, ["parallel={dynamic: true, fsdp: 2, strategy: auto}"], marks=pytest.mark.slow),
         pytest.param(GEMMA, ["parallel={tensor: 2, pipeline: 2, strategy: auto}"], marks=pytest.mark.slow),
         pytest.param(
             {"model_type": "qwen3", "head_dim": 32, "num_hidden_layers": 1},

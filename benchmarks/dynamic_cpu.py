@@ -1,0 +1,126 @@
+"""Dynamic groups beside every static layout, on two processes that are pinned to a core each.
+
+The layouts take turns on each step's rows of the standard library. A step's time includes planning and reading them.
+
+JAX_PLATFORMS=cpu python -m benchmarks.dynamic_cpu [KEY=VALUE ...]
+"""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import numpy as np
+
+from benchmarks.data import standard_library
+from jaxcp.data.rows import Row
+from jaxcp.layout.costs import Clock
+from jaxcp.models.families import read_architecture
+from jaxcp.parallel.hardware import CPU
+from jaxcp.parallel.hosts import Hosts, join
+from jaxcp.parallel.mesh import make_mesh
+from jaxcp.plan.timeline import Static, dynamic_timeline
+from jaxcp.train.config import Config, load_config
+from jaxcp.train.layouts import costs_of, fitted_to, passes_of
+from jaxcp.train.step import Trainer
+
+STEPS = 4
+SHARED = "data={seq_len: 16384, batch_size: 4}", "parallel={data: 1, context: 2, dynamic: false, strategy: auto}"
+LAYOUTS = {
+    "data 2": ("parallel={data: 2, context: 1}", "train.microbatches=2"),
+    "context 2, ring": ("parallel.strategy=ring", "train.microbatches=2"),
+    "context 2, ulysses": ("parallel.strategy=ulysses", "train.microbatches=2"),
+    "dynamic": ("parallel.dynamic=true", "train.microbatches=2"),
+    "dynamic, ring": ("parallel={dynamic: true, strategy: ring}", "train.microbatches=2"),
+}
+
+
+class Contestant:
+    def __init__(self, config: Config, hosts: Hosts) -> None:
+        self.config, self.hosts, data = config, hosts, config.data
+        self.batches = standard_library(seq_len=data.seq_len, batch_size=data.batch_size).batches(config.seed)
+        mesh = make_mesh(config.parallel, hosts.machines)
+        passes = passes_of(config, read_architecture(config.model.source), mesh, hosts.machines)
+        self.trainer = Trainer(config, fitted_to(self.batches, passes))
+        self.costs = costs_of(config, passes.model, mesh.shape, CPU, 2)
+        self.state = self.trainer.initial_state()
+        self.seconds(partial(self.batches.row, 1))
+
+    def seconds(self, row: Callable[[int], Row]) -> float:
+        self.hosts.exchange(None)
+        started = time.perf_counter()
+        batch = self.trainer.layout.fetch(row, self.batches.size).batch
+        self.state, _ = jax.block_until_ready(self.trainer.step(self.state, batch))
+        return max(self.hosts.exchange(time.perf_counter() - started))
+
+    def predicted(self, step: int) -> float:
+        rows, parallel = self.batches.documents(step), self.config.parallel
+        if parallel.dynamic:
+            return dynamic_timeline(self.trainer.layout.scheduler, rows).seconds
+        size, microbatches = 1 + (parallel.strategy == "ulysses"), self.trainer.passes.microbatches
+        layout = Static(
+            self.config.data.seq_len, parallel.data, parallel.context, size, microbatches, False, self.costs
+        )
+        return layout.timeline(rows).seconds
+
+
+def shares_of_peak(replicas: Contestant) -> tuple[float, float]:
+    """`CPU`'s rates, from a step of padding and a step of whole-row documents."""
+    data, clock = replicas.config.data, Clock(replicas.costs)
+    whole = next(row for step in range(1, 99) if len((row := replicas.batches.row(step, 0)).documents) == 1)
+    linear, both = (
+        replicas.seconds(lambda _, row=row: row) / (data.batch_size / 2) for row in (Row.blank(data.seq_len), whole)
+    )
+    attention = clock.call(clock.attention(length := int(whole.documents[0])), length, 1)
+    return CPU.linear_share * clock.linear(data.seq_len) / linear, CPU.attention_share * attention / (both - linear)
+
+
+def race(process: int, address: str, overrides: list[str]) -> None:
+    place = f"distributed={{coordinator: '{address}', processes: 2, process: {process}}}"
+    configs = {
+        name: load_config("configs/llama_dynamic_cp.yaml", [*SHARED, place, *own, *overrides])
+        for name, own in LAYOUTS.items()
+    }
+    hosts = join(configs["dynamic"].distributed, lambda: False)
+    contestants, steps = {name: Contestant(config, hosts) for name, config in configs.items()}, range(1, STEPS + 1)
+    hosts.say(
+        "shares of the peak: {:.2f} in linear layers, {:.2f} in attention".format(
+            *shares_of_peak(contestants["data 2"])
+        )
+    )
+    measured = dict.fromkeys(contestants, 0.0)
+    for step in steps:
+        for name, each in list(contestants.items())[:: 1 if step % 2 else -1]:
+            measured[name] += each.seconds(partial(each.batches.row, step))
+
+    tokens = sum(np.concatenate(contestants["dynamic"].batches.documents(step)).sum() for step in steps)
+    best = min((name for name in measured if not name.startswith("dynamic")), key=measured.__getitem__)
+    predicted = {name: sum(map(each.predicted, steps)) for name, each in contestants.items()}
+    hosts.say(f"| Layout | Real tokens a second | Speed over {best} | Predicted |")
+    for name, seconds in measured.items():
+        ratios = f"{measured[best] / seconds:.3f} | {predicted[best] / predicted[name]:.3f}"
+        hosts.say(
+            f"| {contestants[name].trainer.layout.describe_strategy()}: {name} | {tokens / seconds:,.0f} | {ratios} |"
+        )
+
+
+def launch(overrides: list[str]) -> None:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    command = sys.executable, "-m", "benchmarks.dynamic_cpu", "--as"
+    processes = [
+        subprocess.Popen(["taskset", "-c", str(core), *command, str(process), address, *overrides])
+        for process, core in enumerate(sorted(os.sched_getaffinity(0))[:2])
+    ]
+    sys.exit(max(abs(process.wait()) for process in processes))
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--as"]:
+        race(int(sys.argv[2]), sys.argv[3], sys.argv[4:])
+    else:
+        launch(sys.argv[1:])

@@ -1,0 +1,114 @@
+"""Plans steps in which each document has a group of devices of its own size."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from jaxcp._arrays import ceil_div, power_of_two_from
+from jaxcp.layout.costs import Clock, Costs
+from jaxcp.layout.grouping import Grouper
+from jaxcp.layout.schedule import Schedule
+from jaxcp.mask import GROUP_BIT
+
+MAX_DEVICES = 2**16
+MAX_TOKENS = 2**31 - 2  # places are int32
+MAX_DOCUMENTS = 2**GROUP_BIT
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    """Sorts a step's documents into microbatches over a pool of devices. Equal arguments give equal plans anywhere.
+
+    Attributes:
+        devices: In the pool; a power of two.
+        tokens_per_device: The slots that a device has in every microbatch.
+        min_group: The fewest devices that a document gets; a power of two.
+        ulysses_size: So many consecutive devices trade tokens for heads by all-to-all, and then act as one.
+        costs: The model's sizes and the machine's rates.
+    """
+
+    devices: int
+    tokens_per_device: int
+    _: KW_ONLY
+    min_group: int = 1
+    ulysses_size: int = 1
+    costs: Costs = field(default_factory=Costs)
+
+    def __post_init__(self) -> None:
+        for name in ("devices", "tokens_per_device", "min_group", "ulysses_size"):
+            object.__setattr__(self, name, _count(name, getattr(self, name)))
+        for name, most in [("devices", MAX_DEVICES), ("min_group", self.devices), ("ulysses_size", self.devices)]:
+            if (size := getattr(self, name)) > most or size != power_of_two_from(size):
+                below = min(most, 1 << size.bit_length() - 1)
+                raise ValueError(f"{name}={size} must be a power of two up to {most}; use {below}.")
+        if self.devices * self.tokens_per_device > MAX_TOKENS:
+            raise ValueError(
+                f"tokens_per_device={self.tokens_per_device} on {self.devices} devices overflows int32; "
+                f"use at most {MAX_TOKENS // self.devices}."
+            )
+        if not isinstance(self.costs, Costs):
+            raise TypeError(f"costs={self.costs!r} must be a jaxcp.Costs; make one, or leave it out.")
+
+    def plan(self, lengths: Any) -> Schedule:
+        """`lengths` are the tokens in each of a step's documents."""
+        lengths, size = _checked_lengths(lengths), self.ulysses_size
+        self._check_fits(max(lengths, default=0))
+        members, slots, clock = self.devices // size, self.tokens_per_device * size, Clock(self.costs, size)
+        seats = Grouper(members, slots, ceil_div(self.min_group, size), clock).microbatches(lengths)
+        return Schedule(lengths, list(seats), members, slots, clock)
+
+    def fitted(self, steps: Sequence[Any], longest: int) -> "Scheduler":
+        """With the `tokens_per_device`, up to this one's, that is quickest for steps with these lengths.
+
+        Empty slots cost as much as full ones, so the best size is one whose last microbatch is nearly full.
+        `longest` bounds the documents of all steps to come.
+        """
+        self._check_fits(longest := _count("longest", longest))
+        steps = [_checked_lengths(lengths) for lengths in steps]
+        tokens, longest = max(map(sum, steps), default=0), max([longest, *(max(each, default=0) for each in steps)])
+        if not tokens:
+            raise ValueError(f"steps={steps!r} has no tokens; give the documents' lengths for each of a few steps.")
+        sizes = {
+            max(size, ceil_div(longest, self.devices)) for size in self._snug_sizes(ceil_div(tokens, self.devices))
+        }
+        tries = (replace(self, tokens_per_device=min(size, self.tokens_per_device)) for size in sorted(sizes))
+        return min(dict.fromkeys(tries), key=lambda each: sum(each.plan(lengths).seconds for lengths in steps))
+
+    def _snug_sizes(self, tokens: int) -> Iterator[int]:
+        """Round sizes that hold a device's `tokens` in the fewest microbatches, or in one more, with some to spare."""
+        fewest = ceil_div(tokens, self.tokens_per_device)
+        for size in (ceil_div(tokens, count) for count in (fewest, fewest + 1)):
+            step = min(128, max(1, power_of_two_from(size) // 64))
+            yield from (size + -size % step + spare * step for spare in (0, 1, 2, 4, 8))
+
+    def _check_fits(self, length: int) -> None:
+        if length > self.devices * self.tokens_per_device:
+            raise ValueError(
+                f"a document of {length} tokens does not fit {self.devices} devices with tokens_per_device="
+                f"{self.tokens_per_device}; use at least {ceil_div(length, self.devices)}, or split it."
+            )
+
+
+def _count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 1:
+        raise ValueError(f"{name}={value!r} must be a whole number from 1 on.")
+    return operator.index(value)
+
+
+def _checked_lengths(given: Any) -> list[int]:
+    lengths = np.asarray(given)
+    if lengths.ndim != 1 or (lengths.size and not np.issubdtype(lengths.dtype, np.integer)):
+        raise TypeError(
+            f"lengths is {lengths.dtype}{list(lengths.shape)}, but must be whole numbers; give one per document."
+        )
+    if lengths.min(initial=0) < 0:
+        raise ValueError(f"lengths holds {lengths.min()}, but a document has 0 tokens or more; correct it.")
+    if lengths.sum(dtype=np.float64) > MAX_TOKENS or len(lengths) > MAX_DOCUMENTS:
+        raise ValueError(
+            f"lengths has {len(lengths):,} documents of {sum(lengths.tolist()):,} tokens, but a step takes at most "
+            f"{MAX_DOCUMENTS:,} and {MAX_TOKENS:,}; plan fewer at a time."
+        )
+    return lengths.tolist()

@@ -1,0 +1,1 @@
+"""Estimates of layouts, which need none of their devices."""

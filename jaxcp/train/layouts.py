@@ -1,0 +1,122 @@
+"""The layout and the passes that a run's config means."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxcp._arrays import ceil_div, divisors_of, power_of_two_from
+from jaxcp._errors import InputError
+from jaxcp.data.batches import Batches
+from jaxcp.layout.costs import Costs
+from jaxcp.layout.scheduler import MAX_TOKENS, Scheduler
+from jaxcp.models.architecture import Architecture
+from jaxcp.models.decoder import Decoder
+from jaxcp.models.sharding import DATA, FSDP, PIPELINE, POOL, TENSOR
+from jaxcp.parallel.config import check_batch_fits, check_model_fits, check_pool_fits
+from jaxcp.parallel.dynamic import DynamicLayout
+from jaxcp.parallel.hardware import CPU, Hardware, hardware_of
+from jaxcp.parallel.layout import choose_layout, kernel_for
+from jaxcp.parallel.mesh import neighbours_along
+from jaxcp.parallel.passes import Passes
+from jaxcp.train.config import Config
+
+_SAMPLE_STEPS = range(2, 17)
+_SAMPLE_DOCUMENTS = 2000
+
+
+def passes_of(config: Config, architecture: Architecture, mesh: Mesh, machines: Sequence[str] | None = None) -> Passes:
+    train, data, sizes = config.train, config.data, mesh.shape
+    model, microbatches = Decoder.blank(architecture, train.dtype), train.microbatches or sizes[PIPELINE]
+    if not config.parallel.dynamic:
+        static = choose_layout(
+            architecture, mesh, config.parallel, data.seq_len, train.dtype, train.implementation, machines
+        )
+        check_batch_fits(data.batch_size, sizes[DATA], sizes[FSDP], sizes[PIPELINE], microbatches)
+        return Passes(model, static, microbatches, train.remat, train.mlp_tile, train.gradient_dtype)
+
+    hardware, neighbours = hardware_of(mesh.devices.flat[0].device_kind), neighbours_along(POOL, mesh, machines)
+    schedulers = schedulers_of(config, architecture, sizes, costs_of(config, model, sizes, hardware, neighbours))
+    kernel = kernel_for(architecture, mesh, train.implementation)
+    layout = DynamicLayout(mesh, train.implementation, kernel, schedulers, data.seq_len)
+    return Passes(model, layout, 1, train.remat, train.mlp_tile, train.gradient_dtype)
+
+
+def fitted_to(batches: Batches, passes: Passes) -> Passes:
+    """A dynamic layout takes its shape from the data."""
+    if not isinstance(passes.layout, DynamicLayout):
+        return passes
+    return replace(passes, layout=passes.layout.fitted(sample_of(batches)))
+
+
+def sample_of(batches: Batches) -> list[np.ndarray]:
+    """The documents' lengths in the run's first steps, so that a resume finds the same."""
+    steps: list[np.ndarray] = []
+    while len(steps) < _SAMPLE_STEPS[0] or (
+        len(steps) < _SAMPLE_STEPS[-1] and sum(map(len, steps)) < _SAMPLE_DOCUMENTS
+    ):
+        steps.append(np.concatenate(batches.documents(len(steps) + 1)))
+    return steps
+
+
+def costs_of(config: Config, model: Decoder, sizes: Mapping[str, int], hardware: Hardware, neighbours: int) -> Costs:
+    architecture, train, tensor, is_cpu = model.architecture, config.train, sizes[TENSOR], hardware is CPU
+    peak = hardware.peak_tflops * 1e12 / (1 if is_cpu or train.dtype == "bfloat16" else 2)  # TF32 has half the rate
+    return Costs(
+        weights=model.matrix_weights / tensor,
+        heads=architecture.num_attention_heads // tensor,
+        key_heads=architecture.key_heads // tensor,
+        dim=architecture.dim,
+        windows=tuple((window := architecture.window(kind)) and window[0] + 1 for kind in architecture.kinds),
+        itemsize=model.dtype.itemsize,
+        # Rematerialising runs a third of the products again.
+        linear_rate=peak * hardware.linear_share * (1 if train.remat == "none" else 3 / 4),
+        attention_rate=peak * hardware.attention_share * (3 / 4 if train.remat == "full" else 1),
+        bandwidth_inside=hardware.link * 1e9,
+        bandwidth_between=hardware.network * 1e9,
+        devices_per_host=neighbours,
+        tile=512 if is_cpu or train.implementation == "xla" else 128,
+        overlaps=not is_cpu,
+    )
+
+
+def schedulers_of(
+    config: Config, architecture: Architecture, sizes: Mapping[str, int], costs: Costs
+) -> tuple[Scheduler, ...]:
+    """One for each size of all-to-all that the config leaves open."""
+    parallel, devices = config.parallel, math.prod(sizes[axis] for axis in POOL)
+    check_model_fits(architecture, sizes[PIPELINE], sizes[FSDP], sizes[TENSOR])
+    check_pool_fits(parallel, [sizes[axis] for axis in POOL], sizes[PIPELINE])
+    budget = _budget(config, devices)
+    whole = divisors_of(math.gcd(costs.key_heads, costs.devices_per_host, devices))
+    ulysses_sizes = [parallel.ulysses_size] if parallel.ulysses_size else [1] if parallel.strategy == "ring" else whole
+    return tuple(
+        Scheduler(devices, budget, min_group=parallel.min_group, ulysses_size=size, costs=costs)
+        for size in ulysses_sizes
+        if size == power_of_two_from(size)
+    )
+
+
+def _budget(config: Config, devices: int) -> int:
+    """By default what a device holds in a static layout."""
+    data, given, microbatches = config.data, config.parallel.tokens_per_device, config.train.microbatches
+    if given and microbatches:
+        raise InputError(
+            f"train.microbatches={microbatches} has no effect beside parallel.tokens_per_device={given}, from which "
+            "each step's number of microbatches follows; remove one of them."
+        )
+    if (tokens := data.batch_size * data.seq_len) > MAX_TOKENS - devices:
+        raise InputError(
+            f"data.batch_size={data.batch_size} makes steps of {tokens:,} tokens, but parallel.dynamic=true takes at "
+            f"most {MAX_TOKENS - devices:,}; lower it."
+        )
+    budget, least = given or ceil_div(tokens, devices * (microbatches or 1)), ceil_div(data.seq_len, devices)
+    if budget < least:
+        cause = f"parallel.tokens_per_device={given}" if given else f"train.microbatches={microbatches}"
+        raise InputError(
+            f"{cause} gives the pool's {devices} devices room for {budget * devices} tokens, but a document may have "
+            f"data.seq_len={data.seq_len}; use {f'at least {least}' if given else f'at most {data.batch_size}'}."
+        )
+    return min(budget, tokens, MAX_TOKENS // devices)  # no device needs more than the whole step
