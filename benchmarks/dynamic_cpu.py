@@ -29,13 +29,16 @@ from jaxcp.train.layouts import costs_of, fitted_to, passes_of
 from jaxcp.train.step import Trainer
 
 STEPS = 4
-SHARED = "data={seq_len: 16384, batch_size: 4}", "parallel={data: 1, context: 2, dynamic: false, strategy: auto}"
+SHARED = (
+    "data={seq_len: 16384, batch_size: 4, long_documents: split}",
+    "parallel={data: 1, context: 2, dynamic: false, strategy: auto, tokens_per_device: 16384}",
+)
 LAYOUTS = {
-    "data 2": ("parallel={data: 2, context: 1}", "train.microbatches=2"),
-    "context 2, ring": ("parallel.strategy=ring", "train.microbatches=2"),
-    "context 2, ulysses": ("parallel.strategy=ulysses", "train.microbatches=2"),
-    "dynamic": ("parallel.dynamic=true", "train.microbatches=2"),
-    "dynamic, ring": ("parallel={dynamic: true, strategy: ring}", "train.microbatches=2"),
+    "data 2": ("parallel={data: 2, context: 1}",),
+    "context 2, ring": ("parallel.strategy=ring",),
+    "context 2, ulysses": ("parallel.strategy=ulysses",),
+    "dynamic": ("parallel.dynamic=true",),
+    "dynamic, ring": ("parallel={dynamic: true, strategy: ring}",),
 }
 
 

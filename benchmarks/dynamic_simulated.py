@@ -83,19 +83,18 @@ def static_seconds(rows: Rows, context: int, ulysses_size: int, costs: Costs, so
 
 
 def megatron_seconds(rows: Rows, costs: Costs) -> float:
-    """Its devices pay for their own tokens alone, and each group takes the quicker of a ring and the walk."""
-    waiting, clock, total = (
-        sorted((n + -n % (2 * DEVICES) for n in np.concatenate(rows).tolist()), reverse=True),
-        Clock(costs),
-        0.0,
-    )
+    """Its devices pay for their own tokens alone, and each group takes the quickest of all our strategies."""
+    waiting, total = sorted((n + -n % (2 * DEVICES) for n in np.concatenate(rows).tolist()), reverse=True), 0.0
+
+    def seconds_with(ulysses_size: int, size: int, lengths: list[int]) -> float:
+        clock, members = Clock(costs, ulysses_size), size // ulysses_size
+        slots, call = sum(lengths) // members, clock.call(sum(map(clock.attention, lengths)), sum(lengths), members)
+        walked = Walk(clock, slots).whole(call, members) + Walk(clock, slots).home(members) + clock.trade(slots)
+        ring = Static(sum(lengths), 1, size, ulysses_size, 1, True, costs)
+        return min(clock.linear(slots) + walked, ring.seconds([np.array(lengths)]))
 
     def seconds(size: int, lengths: list[int]) -> float:
-        walk, slots = Walk(clock, sum(lengths) // size), sum(lengths) / size
-        walked = walk.whole(clock.call(sum(map(clock.attention, lengths)), sum(lengths), size), size) + walk.home(size)
-        return min(
-            clock.linear(slots) + walked, Static(sum(lengths), 1, size, 1, 1, True, costs).seconds([np.array(lengths)])
-        )
+        return min(seconds_with(each, size, lengths) for each in (1, 2, 4, 8) if each <= size)
 
     while waiting:
         groups, waiting = megatron_microbatch(waiting)

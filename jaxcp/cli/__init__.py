@@ -68,7 +68,7 @@ def schedule(
 ) -> None:
     """Draw a step in static and in dynamic groups, and estimate the gain on the config's data."""
     with plain_errors():
-        settings = config_on_cpu(config, [*(overrides or ()), "parallel.dynamic=true"])
+        settings = config_on_cpu(config, overrides)
         from jaxcp.plan.schedule import Machine, compare_schedules
 
         compare_schedules(settings, Machine(gpu, devices, devices_per_host), step, steps, output, overwrite)

@@ -13,6 +13,7 @@ from jaxcp.models.sharding import DATA, FSDP, PIPELINE, SEQUENCE, TENSOR
 from jaxcp.models.stack import find_pattern
 from jaxcp.parallel.dynamic import DynamicLayout
 from jaxcp.parallel.layout import Layout
+from jaxcp.parallel.passes import Passes
 from jaxcp.train.config import Config
 
 MOST_WEIGHTS = 5 * 10**6
@@ -20,9 +21,12 @@ MOST_TOKENS_PER_DEVICE = 512  # a few of any kernel's tiles
 MOST_VOCABULARY = 1024
 
 
-def shrunk(config: Config, architecture: Architecture, layout: Layout | DynamicLayout) -> tuple[Config, Architecture]:
+def shrunk(config: Config, architecture: Architecture, full: Passes) -> tuple[Config, Architecture]:
     """The heads, the pattern of layers, the token order and the strategy stay as they are at full size."""
-    small = _dynamic_batch(config, layout) if isinstance(layout, DynamicLayout) else _static_batch(config, layout)
+    if isinstance(layout := full.layout, DynamicLayout):
+        small = _dynamic_batch(config, layout)
+    else:
+        small = _static_batch(config, layout, full.microbatches)
     length, full_length = small["data"]["seq_len"], config.data.seq_len
     small["train"]["mlp_tile"] = config.train.mlp_tile and max(1, config.train.mlp_tile * length // full_length)
 
@@ -33,17 +37,17 @@ def shrunk(config: Config, architecture: Architecture, layout: Layout | DynamicL
     return config.model_copy(update=sections), validate(type(architecture), architecture.as_json() | changes)
 
 
-def _static_batch(config: Config, layout: Layout) -> dict[str, dict[str, Any]]:
+def _static_batch(config: Config, layout: Layout, microbatches: int) -> dict[str, dict[str, Any]]:
     sizes, data = layout.mesh.shape, config.data
     length = min(data.seq_len, MOST_TOKENS_PER_DEVICE * sizes[SEQUENCE] + data.seq_len % sizes[SEQUENCE])
-    microbatches = min(config.train.microbatches or sizes[PIPELINE], 2 * sizes[PIPELINE])
+    microbatches = min(microbatches, 2 * sizes[PIPELINE])
     rows = min(data.batch_size, sizes[DATA] * sizes[FSDP] * max(microbatches, 2))
     if rows % (sizes[DATA] * sizes[FSDP] * microbatches):
         rows = sizes[DATA] * sizes[FSDP] * microbatches
     return {
         "data": {"seq_len": length, "batch_size": rows},
         "train": {"microbatches": microbatches},
-        "parallel": {"order": layout.order},
+        "parallel": {"order": layout.order, "tokens_per_device": None},
     }
 
 

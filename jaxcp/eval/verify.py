@@ -40,7 +40,7 @@ def verify(config: Config) -> None:
     with hosts.together():
         full_size = source_of(config).architecture
         full = passes_of(config, full_size, mesh, hosts.machines)
-    small, architecture = shrunk(config, full_size, full.layout)
+    small, architecture = shrunk(config, full_size, full)
     is_smaller = architecture.hidden_size < full_size.hidden_size
     passes = replace(passes_of(small, architecture, mesh, hosts.machines), split_all=is_smaller)
 

@@ -6,7 +6,7 @@ It sticks to Python's own arithmetic, which gives every host the same bits.
 import math
 from collections import Counter
 from dataclasses import dataclass, fields
-from numbers import Real
+from numbers import Integral, Real
 
 from jaxcp._arrays import ceil_div
 
@@ -52,6 +52,8 @@ class Costs:
         for name, value in numbers + [("windows", window) for window in self.windows if window is not None]:
             if not (isinstance(value, Real) and 0 <= float(value) < math.inf) or (value == 0 and name != "tile"):
                 raise ValueError(f"{name}={value!r} must be a finite number above 0; correct it.")
+        if not isinstance(self.devices_per_host, Integral):
+            raise ValueError(f"devices_per_host={self.devices_per_host!r} must be a whole number; correct it.")
 
 
 class Clock:

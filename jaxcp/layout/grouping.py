@@ -17,6 +17,7 @@ from jaxcp.layout.costs import Clock, Walk
 
 _HEIGHTS = 0.0, 0.25, 0.5  # tried between the lowest and the highest bin of a fill that ignores height
 _EVEN_ENOUGH = 1.01
+_MICROBATCHES_IN_A_PART = 10
 _FILLER_SHARE = 0.1  # of the waiting tokens: their documents are short enough to fill any gap
 
 
@@ -48,25 +49,29 @@ class Grouper:
         self._members, self._slots, self._min_group = members, slots, min_group
         self._clock, self._walk = clock, Walk(clock, slots)
 
-    def microbatches(self, lengths: Sequence[int]) -> Iterator[list[Seat]]:
+    def microbatches(self, lengths: Sequence[int], least_bin: int) -> Iterator[list[Seat]]:
         """Larger groups come before the smaller ones inside them. All but the last are over half full."""
         attention = {length: self._clock.attention(length) for length in set(lengths)}
-        waiting = sorted(Document(length, attention[length], number) for number, length in enumerate(lengths) if length)
-        while waiting:
-            size, (bins, _, waiting) = self._best_fill(waiting)
-            seconds = max(self._walk.whole(self._call(documents, size), size) for documents in bins)
-            seconds *= 1 + 1e-9  # a tie goes to the smaller group
-            yield [
-                seat
-                for number, documents in enumerate(bins)
-                for seat in self._narrowed(documents, number * size, size, 0, 0.0, seconds)
-            ]
+        documents = sorted(Document(n, attention[n], number) for number, n in enumerate(lengths) if n)
+        # A large step joins the queue in alike parts, which keeps the plan's cost linear.
+        capacity, waiting = self._members * self._slots, list[Document]()
+        parts = max(1, sum(lengths) // (_MICROBATCHES_IN_A_PART * capacity))
+        for part in range(parts):
+            waiting = sorted(waiting + documents[part::parts])
+            while sum(document.length for document in waiting) > (part < parts - 1) * capacity:
+                size, (bins, _, waiting) = self._best_fill(waiting, least_bin)
+                yield list(self._seated(bins, size))
+
+    def _seated(self, bins: list[list[Document]], size: int) -> Iterator[Seat]:
+        seconds = max(self._walk.whole(self._call(documents, size), size) for documents in bins)
+        for number, documents in enumerate(bins):  # a tie goes to the smaller group
+            yield from self._narrowed(documents, number * size, size, 0, 0.0, seconds * (1 + 1e-9))
 
     def _call(self, documents: Sequence[Document], size: int) -> float:
         lengths, attention, _ = zip(*documents, strict=True) if documents else ((), (), ())
         return self._clock.call(math.fsum(attention), sum(lengths), size)
 
-    def _best_fill(self, waiting: list[Document]) -> tuple[int, _Fill]:
+    def _best_fill(self, waiting: list[Document], least_bin: int) -> tuple[int, _Fill]:
         tokens = list(accumulate(document.length for document in waiting))
         filler = waiting[bisect_right(tokens, _FILLER_SHARE * tokens[-1])]
 
@@ -77,7 +82,7 @@ class Grouper:
             lower = (self._fill(waiting, size, height, filler) for height in heights if _EVEN_ENOUGH * height < high)
             return min((self._outlook(fill, size, tokens[-1]), fill) for fill in (first, *lower))
 
-        size = max(self._min_group, power_of_two_from(ceil_div(waiting[-1].length, self._slots)))
+        size = max(self._min_group, least_bin, power_of_two_from(ceil_div(waiting[-1].length, self._slots)))
         best = best_of(size)
         while size < self._members and (wider := best_of(2 * size))[0] < best[0]:
             size, best = 2 * size, wider

@@ -34,11 +34,14 @@ class Microbatch:
         """From `[tokens, ...]`, of the step's documents laid end to end, to `[1, slots, ...]`."""
         if not isinstance(x, jax.Array | np.ndarray) or x.ndim == 0:
             raise TypeError(f"take got a {type(x).__name__}, but takes an array of [tokens, ...]; pass one.")
-        if isinstance(self.places, np.ndarray) and len(x) <= self.places.max():
+        is_short = isinstance(self.places, np.ndarray) and len(x) <= self.places.max()
+        if is_short or (len(x) == 1 and x.ndim > 1 and not isinstance(self.places, np.ndarray)):
             raise ValueError(
-                f"take got shape {x.shape}, but this microbatch holds token {self.places.max()}; pass all of the "
-                "step's documents end to end, with no batch axis."
+                f"take got shape {x.shape}, but needs [tokens, ...]; pass all of the step's documents end to end, with "
+                "no batch axis."
             )
+        if fill < 0 and np.issubdtype(x.dtype, np.unsignedinteger):
+            raise ValueError(f"fill={fill} does not fit {x.dtype}; convert the array with astype('int32').")
         xp = np if isinstance(x, np.ndarray) and isinstance(self.places, np.ndarray) else jax.numpy
         is_token = (self.places >= 0).reshape(*self.places.shape, *[1] * (x.ndim - 1))
         return xp.where(is_token, xp.take(x, xp.maximum(self.places, 0), axis=0), xp.asarray(fill, x.dtype))

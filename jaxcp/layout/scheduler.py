@@ -1,5 +1,6 @@
 """Plans steps in which each document has a group of devices of its own size."""
 
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -16,6 +17,11 @@ from jaxcp.mask import GROUP_BIT
 MAX_DEVICES = 2**16
 MAX_TOKENS = 2**31 - 2  # places are int32
 MAX_DOCUMENTS = 2**GROUP_BIT
+
+# A microbatch reads the weights and adds up their gradients, which takes about as long as this many tokens do.
+_OVERHEAD = 256
+_NEARLY = 1.05
+_WORTH_TRYING = 1.01
 
 
 @dataclass(frozen=True)
@@ -57,8 +63,16 @@ class Scheduler:
         lengths, size = _checked_lengths(lengths), self.ulysses_size
         self._check_fits(max(lengths, default=0))
         members, slots, clock = self.devices // size, self.tokens_per_device * size, Clock(self.costs, size)
-        seats = Grouper(members, slots, ceil_div(self.min_group, size), clock).microbatches(lengths)
-        return Schedule(lengths, list(seats), members, slots, clock)
+        grouper = Grouper(members, slots, ceil_div(self.min_group, size), clock)
+
+        def in_bins_from(least: int) -> Schedule:
+            return Schedule(lengths, list(grouper.microbatches(lengths, least)), members, slots, clock)
+
+        # Looking one microbatch ahead misses that documents of similar lengths may only pack well in larger bins.
+        tries, least = [in_bins_from(1)], power_of_two_from(ceil_div(max(lengths, default=1), slots))
+        while len(tries[-1]) > _NEARLY * self._fewest_microbatches(lengths) and (least := 2 * least) <= members:
+            tries.append(in_bins_from(least))
+        return min(tries, key=_with_overhead) if len(tries) > 1 else tries[0]
 
     def fitted(self, steps: Sequence[Any], longest: int) -> "Scheduler":
         """With the `tokens_per_device`, up to this one's, that is quickest for steps with these lengths.
@@ -67,6 +81,8 @@ class Scheduler:
         `longest` bounds the documents of all steps to come.
         """
         self._check_fits(longest := _count("longest", longest))
+        if not all(map(np.ndim, steps)):
+            raise TypeError("steps holds a number, but must hold a list of lengths for each step; pass [lengths].")
         steps = [_checked_lengths(lengths) for lengths in steps]
         tokens, longest = max(map(sum, steps), default=0), max([longest, *(max(each, default=0) for each in steps)])
         if not tokens:
@@ -74,8 +90,21 @@ class Scheduler:
         sizes = {
             max(size, ceil_div(longest, self.devices)) for size in self._snug_sizes(ceil_div(tokens, self.devices))
         }
-        tries = (replace(self, tokens_per_device=min(size, self.tokens_per_device)) for size in sorted(sizes))
-        return min(dict.fromkeys(tries), key=lambda each: sum(each.plan(lengths).seconds for lengths in steps))
+        tries = {replace(self, tokens_per_device=min(size, self.tokens_per_device)) for size in sizes}
+        clock, best = Clock(self.costs), (math.inf, 0)
+        attention = math.fsum(clock.attention(length) for lengths in steps for length in lengths) / self.devices
+
+        def least_seconds(each: Scheduler) -> tuple[float, int]:
+            microbatches = sum(map(each._fewest_microbatches, steps))
+            return attention + microbatches * clock.linear(each.tokens_per_device + _OVERHEAD), each.tokens_per_device
+
+        for each in sorted(tries, key=least_seconds):
+            if _WORTH_TRYING * least_seconds(each)[0] < best[0]:
+                best = min(best, (seconds_for(each, steps), each.tokens_per_device))
+        return replace(self, tokens_per_device=best[1])
+
+    def _fewest_microbatches(self, lengths: list[int]) -> int:
+        return ceil_div(sum(lengths), self.devices * self.tokens_per_device)
 
     def _snug_sizes(self, tokens: int) -> Iterator[int]:
         """Round sizes that hold a device's `tokens` in the fewest microbatches, or in one more, with some to spare."""
@@ -90,6 +119,14 @@ class Scheduler:
                 f"a document of {length} tokens does not fit {self.devices} devices with tokens_per_device="
                 f"{self.tokens_per_device}; use at least {ceil_div(length, self.devices)}, or split it."
             )
+
+
+def seconds_for(scheduler: Scheduler, steps: Sequence[Any]) -> float:
+    return math.fsum(_with_overhead(scheduler.plan(lengths)) for lengths in steps)
+
+
+def _with_overhead(schedule: Schedule) -> float:
+    return schedule.seconds + len(schedule) * Clock(schedule._clock.costs).linear(_OVERHEAD)
 
 
 def _count(name: str, value: Any) -> int:

@@ -45,12 +45,10 @@ class ParallelConfig(Section):
 
     @model_validator(mode="after")
     def _refuse_what_has_no_effect(self) -> Self:
-        for key, default in [("tokens_per_device", None), ("min_group", 1)]:
-            if not self.dynamic and (value := getattr(self, key)) != default:
-                raise ValueError(
-                    f"parallel.{key}={value} has no effect without parallel.dynamic=true; set that, or "
-                    f"parallel.{key}={default or 'null'}."
-                )
+        if not self.dynamic and self.min_group > 1:
+            raise ValueError(
+                f"parallel.min_group={self.min_group} has no effect without parallel.dynamic=true; set that, or 1."
+            )
         for key, allowed in [("strategy", ("auto", "ring", "hierarchical")), ("order", ("auto", "zigzag"))]:
             if self.dynamic and (value := getattr(self, key)) not in allowed:
                 raise ValueError(f"parallel.{key}={value} cannot serve dynamic groups; use {' or '.join(allowed)}.")

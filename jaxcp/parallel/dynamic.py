@@ -1,6 +1,5 @@
 """The layout in which each document has its own group of the data, fsdp and context devices."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +18,7 @@ from jaxcp.api.ordered import Ordered, TokenOrder
 from jaxcp.data.rows import FILLS, Batch, Row
 from jaxcp.kernels.contract import Kernel
 from jaxcp.layout.schedule import Microbatch, Schedule, labels_on
-from jaxcp.layout.scheduler import Scheduler
+from jaxcp.layout.scheduler import Scheduler, seconds_for
 from jaxcp.models.architecture import LayerKind
 from jaxcp.models.sharding import POOL
 from jaxcp.parallel.layout import Fetched
@@ -95,7 +94,7 @@ class DynamicLayout:
 
 def quickest(schedulers: Sequence[Scheduler], steps: Sequence[np.ndarray], longest: int) -> Scheduler:
     fitted = (scheduler.fitted(steps, longest) for scheduler in schedulers)
-    return min(fitted, key=lambda scheduler: math.fsum(scheduler.plan(lengths).seconds for lengths in steps))
+    return min(fitted, key=lambda scheduler: seconds_for(scheduler, steps))
 
 
 def describe(scheduler: Scheduler) -> str:

@@ -16,7 +16,7 @@ from jaxcp.layout.costs import Costs
 from jaxcp.layout.scheduler import Scheduler
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.sharding import AXES, FSDP, POOL, SEQUENCE, TENSOR
-from jaxcp.parallel.config import SIZES
+from jaxcp.parallel.config import SIZES, ParallelConfig
 from jaxcp.parallel.dynamic import describe, quickest
 from jaxcp.parallel.hardware import named_hardware
 from jaxcp.plan.picture import draw
@@ -33,6 +33,11 @@ class Machine(NamedTuple):
 
 
 def compare_schedules(config: Config, machine: Machine, step: int, steps: int, output: str, overwrite: bool) -> None:
+    if not config.parallel.dynamic:  # its strategy and order are the static layout's
+        parallel = ParallelConfig.model_validate(
+            config.parallel.model_dump(include={*SIZES, "tokens_per_device"}) | {"dynamic": True}
+        )
+        config = config.model_copy(update={"parallel": parallel})
     (picture,) = output_files(output, [".png"], overwrite)
     hardware, sizes, files = named_hardware(machine.card), _sizes(config, machine.devices), list_sources(config.data)
     source, pool = source_of(config), math.prod(sizes[axis] for axis in POOL)

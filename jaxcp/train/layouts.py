@@ -14,7 +14,7 @@ from jaxcp.layout.costs import Costs
 from jaxcp.layout.scheduler import MAX_TOKENS, Scheduler
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder
-from jaxcp.models.sharding import DATA, FSDP, PIPELINE, POOL, TENSOR
+from jaxcp.models.sharding import DATA, FSDP, PIPELINE, POOL, SEQUENCE, TENSOR
 from jaxcp.parallel.config import check_batch_fits, check_model_fits, check_pool_fits
 from jaxcp.parallel.dynamic import DynamicLayout
 from jaxcp.parallel.hardware import CPU, Hardware, hardware_of
@@ -29,12 +29,19 @@ _SAMPLE_DOCUMENTS = 2000
 
 def passes_of(config: Config, architecture: Architecture, mesh: Mesh, machines: Sequence[str] | None = None) -> Passes:
     train, data, sizes = config.train, config.data, mesh.shape
-    model, microbatches = Decoder.blank(architecture, train.dtype), train.microbatches or sizes[PIPELINE]
+    model, budget = Decoder.blank(architecture, train.dtype), config.parallel.tokens_per_device
+    if budget and train.microbatches:
+        raise InputError(
+            f"train.microbatches={train.microbatches} has no effect beside parallel.tokens_per_device={budget}, from "
+            "which the number of microbatches follows; set one of them to null."
+        )
     if not config.parallel.dynamic:
         static = choose_layout(
             architecture, mesh, config.parallel, data.seq_len, train.dtype, train.implementation, machines
         )
+        microbatches = train.microbatches or sizes[PIPELINE]
         check_batch_fits(data.batch_size, sizes[DATA], sizes[FSDP], sizes[PIPELINE], microbatches)
+        microbatches = _microbatches_within(budget, config, sizes) if budget else microbatches
         return Passes(model, static, microbatches, train.remat, train.mlp_tile, train.gradient_dtype)
 
     hardware, neighbours = hardware_of(mesh.devices.flat[0].device_kind), neighbours_along(POOL, mesh, machines)
@@ -42,6 +49,17 @@ def passes_of(config: Config, architecture: Architecture, mesh: Mesh, machines: 
     kernel = kernel_for(architecture, mesh, train.implementation)
     layout = DynamicLayout(mesh, train.implementation, kernel, schedulers, data.seq_len)
     return Passes(model, layout, 1, train.remat, train.mlp_tile, train.gradient_dtype)
+
+
+def _microbatches_within(budget: int, config: Config, sizes: Mapping[str, int]) -> int:
+    """Of a static layout."""
+    rows, row = config.data.batch_size // sizes[DATA] // sizes[FSDP], ceil_div(config.data.seq_len, sizes[SEQUENCE])
+    if row > budget:
+        raise InputError(
+            f"parallel.tokens_per_device={budget} is below a device's {row} tokens of one row; use at least that, "
+            "raise parallel.context, or set parallel.dynamic=true."
+        )
+    return min(count for count in divisors_of(rows) if count % sizes[PIPELINE] == 0 and rows // count * row <= budget)
 
 
 def fitted_to(batches: Batches, passes: Passes) -> Passes:
@@ -102,11 +120,6 @@ def schedulers_of(
 def _budget(config: Config, devices: int) -> int:
     """By default what a device holds in a static layout."""
     data, given, microbatches = config.data, config.parallel.tokens_per_device, config.train.microbatches
-    if given and microbatches:
-        raise InputError(
-            f"train.microbatches={microbatches} has no effect beside parallel.tokens_per_device={given}, from which "
-            "each step's number of microbatches follows; remove one of them."
-        )
     if (tokens := data.batch_size * data.seq_len) > MAX_TOKENS - devices:
         raise InputError(
             f"data.batch_size={data.batch_size} makes steps of {tokens:,} tokens, but parallel.dynamic=true takes at "

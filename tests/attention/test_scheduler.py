@@ -67,6 +67,10 @@ def test_plain_steps_get_the_plain_plan(lengths, microbatches, sizes):
     assert (len(schedule), {group.size for group in schedule.groups}) == (microbatches, sizes)
 
 
+def test_documents_that_pack_badly_in_the_least_bins_get_larger_ones():
+    assert len(Scheduler(8, 8192).plan([5000] * 100)) == 8
+
+
 def test_a_window_makes_a_long_document_cheap():
     """Beside short ones it then needs no more devices than hold it."""
     lengths = [32_768, *[512] * 192]
@@ -110,6 +114,9 @@ def test_another_process_makes_the_same_plan():
         (lambda: Scheduler(4, 8).plan([2**40]), "plan fewer at a time"),
         (lambda: Scheduler(4, 8).fitted([[]], 8), "has no tokens"),
         (lambda: Scheduler(4, 8).plan([20])[0].take(np.zeros((1, 20))), "with no batch axis"),
+        (lambda: Scheduler(4, 8).plan([20])[0].take(np.zeros(20, "uint16"), -1), "does not fit uint16"),
+        (lambda: Scheduler(4, 8).fitted([3, 4], 8), r"pass \[lengths\]"),
+        (lambda: Costs(devices_per_host=8.0), "must be a whole number"),
         (lambda: Costs(linear_rate=0), "linear_rate=0 must be"),
         (lambda: Costs(windows=()), "an entry for each layer"),
     ],

@@ -93,6 +93,13 @@ def test_a_hundred_steps_compile_one_program():
     assert len(counts) > 1
 
 
+@pytest.mark.parametrize(("budget", "microbatches"), [(256, 6), (767, 3), (768, 2), (10**6, 1)])
+def test_a_static_layout_keeps_to_the_budget_too(budget, microbatches):
+    assert (
+        make_trainer("data.batch_size=6", f"parallel.tokens_per_device={budget}")[0].passes.microbatches == microbatches
+    )
+
+
 def test_remat_does_not_walk_again():
     trainer, _ = trainer_on(*EIGHT)
     traced = trainer.step.trace(trainer.abstract_state, trainer.layout.distribute(BATCHES.read(1)))
@@ -106,6 +113,7 @@ def test_remat_does_not_walk_again():
         (["parallel.tokens_per_device=255"], "tokens_per_device=255 .* data.seq_len=1024; use at least 256"),
         (["train.microbatches=3"], "train.microbatches=3 .* use at most 2"),
         (["train.microbatches=2", "parallel.tokens_per_device=512"], "train.microbatches=2 has no effect"),
+        (["parallel={dynamic: false, tokens_per_device: 255}"], "below a device's 256 tokens of one row"),
         (["parallel.pipeline=2"], "parallel.pipeline=2 needs a fixed number"),
         (["parallel.data=3"], "3 x 1 x 4 makes a pool of 12 devices.* use 8 or 16"),
         (["parallel.min_group=3"], "min_group=3 does not divide the pool's 4 devices; use 2 or 4"),
@@ -143,7 +151,10 @@ def test_the_schedule_command_predicts_a_gain_where_replicas_would_wait(tmp_path
     monkeypatch.chdir(tmp_path)
     lengths = np.random.default_rng(0).lognormal(7, 1.5, 600).clip(2, 65_536).astype(int)
     (tmp_path / "texts.jsonl").write_text("".join(f'{{"text": "{"a" * length}"}}\n' for length in lengths))
-    data = "data={files: texts.jsonl, seq_len: 65536, batch_size: 8}", "parallel={data: auto, context: 2}"
+    data = (
+        "data={files: texts.jsonl, seq_len: 65536, batch_size: 8}",
+        "parallel={data: auto, context: 2, dynamic: false, strategy: ulysses}",
+    )
 
     def run(*more):
         arguments = ["schedule", "--config", "configs/llama_dynamic_cp.yaml", "--steps", "3", *data, *more]

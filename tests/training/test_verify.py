@@ -65,15 +65,15 @@ def test_shrinking_keeps_the_layers_that_are_pipelined():
     full = Qwen2(**SIZES | {"num_hidden_layers": 15, "vocab_size": 10**6}, use_sliding_window=True, max_window_layers=8)
     config = load_config("configs/llama_cp4.yaml", ["parallel.pipeline=2"])
     mesh = mesh_of(config.parallel, jax.devices())
-    assert passes_of(*shrunk(config, full, passes_of(config, full, mesh, None).layout), mesh, None).microbatches == 2
+    assert passes_of(*shrunk(config, full, passes_of(config, full, mesh)), mesh, None).microbatches == 2
 
 
 @pytest.mark.parametrize(("name", "sizes"), [("llama3_8b_1m", "llama3_8b"), ("gemma3_4b_256k", "gemma3_4b")])
 def test_a_full_size_config_shrinks_and_keeps_its_shape(name, sizes):
     config, full = load_config(f"configs/{name}.yaml"), read_architecture(f"models/{sizes}.yaml")
     mesh = mesh_of(config.parallel, jax.devices())
-    layout = passes_of(config, full, mesh, None).layout
-    small, architecture = shrunk(config, full, layout)
+    layout = (passes := passes_of(config, full, mesh)).layout
+    small, architecture = shrunk(config, full, passes)
     shapes = passes_of(small, architecture, mesh, None).shapes
     assert sum(x.size for x in jax.tree.leaves(shapes)) < 10**7
     assert (small.data.seq_len, small.parallel.order) == (512 * mesh.size, layout.order)
