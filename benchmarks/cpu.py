@@ -12,38 +12,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from benchmarks.timing import causal_flops, forward_and_backward, race, random_inputs
 from jaxcp import ring_attention
+from jaxcp.measure.peers import Pattern, peer_call
+from jaxcp.measure.timing import attention_flops, forward_and_backward, race, random_inputs
 
 HEADS, DIM, ROUNDS = 8, 64, 9
 causal = partial(ring_attention, is_causal=True, implementation="xla")
 
 
-def in_pytorch(inputs: list[jax.Array]) -> dict[str, Callable[[], Any]]:
-    """Given its own best layout, heads first. Empty where torch is not installed."""
-    try:
-        import torch
-    except ImportError:
-        return {}
-    dtype = getattr(torch, inputs[0].dtype.name)
-    *qkv, dout = (torch.tensor(np.float32(x)).to(dtype).transpose(1, 2).contiguous() for x in inputs)
-    qkv = [x.requires_grad_() for x in qkv]
-    attend = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
-    return {"PyTorch": lambda: torch.autograd.grad(attend(*qkv), qkv, dout)}
-
-
 def against_peers(dtype: str, length: int = 4096, side: int = 2048) -> None:
-    inputs = random_inputs(length, HEADS, HEADS, DIM, dtype)
+    inputs = random_inputs(length, HEADS, HEADS, DIM, DIM, dtype)
     square = jnp.ones((side, side), jnp.float32)
     contestants = {
         "jaxcp": forward_and_backward(causal, inputs),
-        **in_pytorch(inputs),
+        "PyTorch": peer_call("PyTorch", Pattern.named("causal", length), inputs),
         "jax.nn": forward_and_backward(partial(jax.nn.dot_product_attention, is_causal=True), inputs),
         "matmul": lambda: square @ square,
     }
     seconds = race(contestants, ROUNDS)
     ours, matmul_rate = seconds.pop("jaxcp"), 2 * side**3 / seconds.pop("matmul")
-    rate = causal_flops(length, HEADS, DIM, products=7) / ours
+    rate = attention_flops(length * (length + 1) // 2, HEADS, DIM) / ours
     print(f"{dtype}, causal, {length} tokens: {ours:.3f} s, {rate / 1e9:.0f} GFLOP/s")
     print(f"  {rate / matmul_rate:.0%} of XLA's float32 matmul rate, {matmul_rate / 1e9:.0f} GFLOP/s")
     for peer, theirs in seconds.items():
@@ -51,7 +39,7 @@ def against_peers(dtype: str, length: int = 4096, side: int = 2048) -> None:
 
 
 def packing_and_ring(length: int = 8192) -> None:
-    inputs = random_inputs(length, HEADS, HEADS, DIM, "float32")
+    inputs = random_inputs(length, HEADS, HEADS, DIM, DIM, "float32")
     sharding = jax.NamedSharding(Mesh(np.array(jax.devices()[:4]), ("sequence",)), jax.P(None, "sequence"))
 
     def packed(documents: int) -> Callable[[], Any]:
@@ -71,7 +59,7 @@ def packing_and_ring(length: int = 8192) -> None:
 
 def ten_times_the_length(length: int = 8192, document: int = 512) -> None:
     def packed(length: int) -> Callable[[], Any]:
-        inputs = random_inputs(length, HEADS, HEADS, DIM, "float32")
+        inputs = random_inputs(length, HEADS, HEADS, DIM, DIM, "float32")
         return forward_and_backward(causal, inputs, segment_ids=jnp.arange(length)[None] // document)
 
     short, long = race({"short": packed(length), "long": packed(10 * length)}, ROUNDS).values()

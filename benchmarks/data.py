@@ -17,7 +17,6 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from benchmarks.timing import race
 from jaxcp.data.config import DataConfig
 from jaxcp.data.dataset import Dataset, list_sources
 from jaxcp.data.listing import list_files
@@ -26,6 +25,7 @@ from jaxcp.data.prefetch import Prefetch
 from jaxcp.data.stats import shares
 from jaxcp.hf.repository import open_repository
 from jaxcp.hf.tokenizer import Bytes, Tokenizer, open_tokenizer
+from jaxcp.measure.timing import race
 
 MODEL, ROW = "HuggingFaceTB/SmolLM2-135M", 32_768
 

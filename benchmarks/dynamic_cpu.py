@@ -49,7 +49,7 @@ class Contestant:
         mesh = make_mesh(config.parallel, hosts.machines)
         passes = passes_of(config, read_architecture(config.model.source), mesh, hosts.machines)
         self.trainer = Trainer(config, fitted_to(self.batches, passes))
-        self.costs = costs_of(config, passes.model, mesh.shape, CPU, 2)
+        self.costs = costs_of(config.train, passes.model.architecture, passes.model.matrix_weights, mesh.shape, CPU, 2)
         self.state = self.trainer.initial_state()
         self.seconds(partial(self.batches.row, 1))
 

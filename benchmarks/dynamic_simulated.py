@@ -126,9 +126,9 @@ def megatron_microbatch(lengths: list[int]) -> tuple[list[tuple[int, list[int]]]
 
 def planning_ms(scheduler: Scheduler, steps: list[Rows]) -> np.ndarray:
     def once(rows: Rows) -> float:
-        started = time.perf_counter()
+        started = time.process_time()
         scheduler.plan(np.concatenate(rows))
-        return 1e3 * (time.perf_counter() - started)
+        return 1e3 * (time.process_time() - started)
 
     return np.array([np.median([once(rows) for _ in range(3)]) for rows in steps])
 

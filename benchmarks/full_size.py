@@ -3,21 +3,14 @@
 JAX_PLATFORMS=cpu python -m benchmarks.full_size
 """
 
-import math
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import numpy as np
-
-from benchmarks.cards import absent_devices, compile_for
-from jaxcp.data.rows import Batch
 from jaxcp.models.families import read_architecture
 from jaxcp.models.stretch import rescaled
-from jaxcp.parallel.mesh import mesh_of
+from jaxcp.parallel.hardware import CARDS
+from jaxcp.plan.compiled import compile_step, memory_of, trainer_for
 from jaxcp.train.config import load_config
-from jaxcp.train.layouts import passes_of
-from jaxcp.train.step import Trainer
 
 # The released models are gated, so their sizes come from the files in models/.
 RUNS = [
@@ -37,14 +30,6 @@ class Compiled(NamedTuple):
     whole_rows_gathered: list[str]  # the shapes of all-gathers that have an axis as long as a row
 
 
-def compile_step(trainer: Trainer, rows: int, length: int) -> jax.stages.Compiled:
-    def abstract(x: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=trainer.layout.batch_sharding)
-
-    batch = jax.tree.map(abstract, trainer.layout.reorder(Batch(*np.zeros((4, rows, length), np.int32))))
-    return compile_for(trainer.layout.mesh, trainer.step, trainer.abstract_state, batch)
-
-
 def whole_rows_gathered(program: str, length: int) -> list[str]:
     """Of floats. Ulysses gathers the tokens' labels, which are two integers each."""
     results = re.findall(r"= (.*) all-gather(?:-start)?\(", program)
@@ -54,13 +39,12 @@ def whole_rows_gathered(program: str, length: int) -> list[str]:
 
 def compile_run(name: str, sizes: str, *overrides: str) -> Compiled:
     config = load_config(f"configs/{name}.yaml", overrides)
-    devices = absent_devices("h100", math.prod(config.parallel.given.values()))
-    architecture = rescaled(read_architecture(f"models/{sizes}.yaml"), config.model)
-    trainer = Trainer(config, passes_of(config, architecture, mesh_of(config.parallel, devices)))
+    trainer = trainer_for(config, rescaled(read_architecture(f"models/{sizes}.yaml"), config.model), CARDS["h100"])
     compiled = compile_step(trainer, config.data.batch_size, config.data.seq_len)
-    memory, gathered = compiled.memory_analysis(), whole_rows_gathered(compiled.as_text(), config.data.seq_len)
-    gib = memory.argument_size_in_bytes / 2**30, memory.temp_size_in_bytes / 2**30
-    return Compiled(trainer.layout.describe_strategy(), *gib, gathered)
+    gib = (size / 2**30 for size in memory_of(compiled))
+    return Compiled(
+        trainer.layout.describe_strategy(), *gib, whole_rows_gathered(compiled.as_text(), config.data.seq_len)
+    )
 
 
 if __name__ == "__main__":

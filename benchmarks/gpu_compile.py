@@ -1,23 +1,27 @@
-"""Registers and spills of the Pallas programs on each card. It compiles and runs nothing, so it needs no GPU.
+"""Registers, spills and shared memory of each kernel's programs. It compiles and runs nothing, so it needs no GPU.
 
-JAX_PLATFORMS=cpu python -m benchmarks.gpu_compile
+JAX_PLATFORMS=cpu python -m benchmarks.gpu_compile [KERNEL ...]
 """
 
+import sys
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
-from benchmarks.cards import Usage, absent_mesh, kernel_usage
+from benchmarks.usage import Usage, absent_mesh, kernel_usage
 from jaxcp import ring_attention
 
-PROGRAMS = ("forward", "query_gradient", "key_gradients")
+CARDS_OF = {"pallas": ("a100", "l4", "h100"), "triton": ("a100", "l4", "h100"), "mosaic": ("h100",)}
+DIMS = (64, 64), (128, 128), (192, 128), (256, 256)
 
 
-def training_call(mesh: Mesh, dim: int, value_dim: int, dtype: str, *, every_option: bool) -> tuple[Any, ...]:
-    """Causal attention with its gradients, and the shapes of its arguments. No kernel is named."""
+def training_call(
+    mesh: Mesh, dim: int, value_dim: int, dtype: str, *, every_option: bool, **more: Any
+) -> tuple[Any, ...]:
+    """Causal attention with its gradients, and the shapes of its arguments."""
     key_heads = 2 if every_option else 8
-    options = {"local_window_size": (1000, 0), "logits_soft_cap": 30.0} if every_option else {}
+    options = more | ({"local_window_size": (1000, 0), "logits_soft_cap": 30.0} if every_option else {})
 
     def shape(*rest: int, dtype: str = dtype) -> jax.ShapeDtypeStruct:
         sharding = jax.NamedSharding(mesh, jax.P(None, "sequence"))
@@ -33,20 +37,22 @@ def training_call(mesh: Mesh, dim: int, value_dim: int, dtype: str, *, every_opt
     return call, shape(8, dim), *keys, shape(8, value_dim), shape(dtype="int32")
 
 
-def usage_on(card: str, dim: int, value_dim: int, dtype: str, *, every_option: bool) -> list[Usage]:
+def usage_on(kernel: str, card: str, dim: int, value_dim: int, dtype: str, **options: Any) -> list[Usage]:
     mesh = absent_mesh(card)
-    usage = kernel_usage(mesh, *training_call(mesh, dim, value_dim, dtype, every_option=every_option))
-    return [usage[program] for program in PROGRAMS]
+    return kernel_usage(kernel, mesh, *training_call(mesh, dim, value_dim, dtype, implementation=kernel, **options))
 
 
 def main() -> None:
-    print(f"JAX {jax.__version__}, bfloat16, with GQA, a window and a soft cap: registers (spilled bytes)")
-    print("| Card | Dims | " + " | ".join(PROGRAMS) + " |")
-    for card in ("a100", "l4", "h100"):
-        for dim, value_dim in [(64, 64), (128, 128), (192, 128), (256, 256)]:
-            usage = usage_on(card, dim, value_dim, "bfloat16", every_option=True)
-            cells = (f"{each.registers} ({each.spilled_bytes})" for each in usage)
-            print(f"| {card.upper()} | {dim}/{value_dim} | " + " | ".join(cells) + " |", flush=True)
+    print(f"JAX {jax.__version__}, bfloat16, with GQA, a window and a soft cap")
+    print("| Kernel | Card | Dims | Registers | Spilled bytes | Shared KiB |")
+    for kernel in sys.argv[1:] or CARDS_OF:
+        for card in CARDS_OF[kernel]:
+            for dim, value_dim in DIMS:
+                usage = usage_on(kernel, card, dim, value_dim, "bfloat16", every_option=True)
+                rows = ((each.registers, each.spilled_bytes, round(each.shared_bytes / 1024)) for each in usage)
+                cells = " | ".join(", ".join(map(str, column)) for column in zip(*rows, strict=True))
+                serialized = " serialized" * any(each.serialized_wgmma for each in usage)
+                print(f"| `{kernel}` | {card.upper()} | {dim}/{value_dim} | {cells} |{serialized}", flush=True)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,8 @@ def exchanges(hlo: str) -> list[Exchange]:
             if started[2]:
                 done = re.compile(rf"collective-permute-done\([^)]*{re.escape(started[1])}\)")
                 in_flight = lines[number : next(i for i in range(number, len(lines)) if done.search(lines[i]))]
-            spans_kernel = any("custom-call(" in other and "jaxcp_" in other for other in in_flight)
+            spans_kernel = any(
+                re.search(r"custom-call\(.*(jaxcp_|mosaic_gpu|triton_kernel)", other) for other in in_flight
+            )
             found.append(Exchange(name[1] if name else "", "transpose(" in line, spans_kernel))
     return found

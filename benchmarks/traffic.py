@@ -35,6 +35,13 @@ class Shape:
     key_heads: int = 8
     dim: int = 128
     dtype: str = "bfloat16"
+    backward: bool = True
+
+    def queries_and_outputs_bytes(self, strategy: str, ulysses_size: int = 1, **_: Any) -> float:
+        """That a device sends in the forward pass."""
+        size = self.devices if strategy == "ulysses" else ulysses_size
+        values = self.length / self.devices * share_of_heads(self.heads, self.key_heads, size).heads * 2 * self.dim
+        return (size - 1) * values * jax.numpy.dtype(self.dtype).itemsize
 
     def lowered(self, order: str | None, mesh: Mesh | None = None, **options: Any) -> jax.stages.Lowered:
         """Causal attention and its gradients. `order=None` is the natural one."""
@@ -57,7 +64,7 @@ class Shape:
             out, pull_back = jax.vjp(attend, *qkv)
             return out, pull_back(out)
 
-        return jax.jit(both).trace(q, k, k).lower(lowering_platforms=("cpu",))
+        return jax.jit(both if self.backward else attend).trace(q, k, k).lower(lowering_platforms=("cpu",))
 
 
 def bytes_sent(shape: Shape, order: str | None = "zigzag", **options: Any) -> np.ndarray:

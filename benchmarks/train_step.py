@@ -11,10 +11,10 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.timing import race
 from jaxcp.data.config import DataConfig
 from jaxcp.data.corpus import Corpus
 from jaxcp.data.rows import Batch, Rows
+from jaxcp.measure.timing import race
 from jaxcp.parallel.mesh import make_mesh
 from jaxcp.train.config import load_config
 from jaxcp.train.layouts import passes_of

@@ -1,14 +1,8 @@
-"""Prints lines that may quote users' text, and shows progress."""
+"""Prints lines that may quote users' text."""
 
-import contextlib
 import os
 import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
-
-from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
-
-SECONDS_BETWEEN_LINES = 5
+from collections.abc import Iterator, Sequence
 
 
 def printable(text: str) -> str:
@@ -28,33 +22,3 @@ def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     """The first column is flush left, and the others flush right."""
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return ("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows)
-
-
-def can_show(bar: Progress) -> bool:
-    return sys.stdout.isatty() and bar.console.is_interactive
-
-
-@contextlib.contextmanager
-def byte_progress(work: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields the function to call with the bytes done: a bar on a terminal, and plain lines anywhere else."""
-    columns = (
-        TextColumn(work, markup=False),
-        BarColumn(),
-        DownloadColumn(),
-        TransferSpeedColumn(),
-        TimeRemainingColumn(),
-    )
-    if can_show(bar := Progress(*columns, refresh_per_second=2, transient=True)):
-        task = bar.add_task(work, total=total)
-        with bar:
-            yield lambda done: bar.update(task, completed=done)
-        return
-    printed_at = time.monotonic()
-
-    def show(done: int) -> None:
-        nonlocal printed_at
-        if time.monotonic() - printed_at >= SECONDS_BETWEEN_LINES:
-            printed_at = time.monotonic()
-            say(f"{work}: {done / total:.0%} of {total / 1e6:,.0f} MB")
-
-    yield show

@@ -200,3 +200,7 @@ def assert_close(actual, expected, tolerance, names=NAMES):
         size = np.abs(wanted).max(where=np.isfinite(wanted), initial=1)
         assert got.shape == wanted.shape, name
         np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * size, equal_nan=False, err_msg=name)
+
+
+def relative_rms(found, expected):
+    return np.linalg.norm(np.asarray(found, np.float32) - expected) / np.linalg.norm(expected)

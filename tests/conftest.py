@@ -27,6 +27,13 @@ if importlib.util.find_spec("jaxtyping") and importlib.util.find_spec("beartype"
     )
 
 
+def pytest_ignore_collect(collection_path, config):
+    """The other files import more than a machine that runs the GPU tests may have."""
+    if config.option.markexpr.split()[:1] == ["gpu"] and collection_path.name.startswith("test_"):
+        return "mark.gpu" not in collection_path.read_text() or None
+    return None
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs an NVIDIA GPU and JAX_PLATFORMS=cuda,cpu")

@@ -1,7 +1,7 @@
 """The public functions for `[batch, seq, heads, dim]`."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from jax import Array
 from jax.sharding import AbstractMesh, Mesh
@@ -33,6 +33,7 @@ def attention(
     logits_soft_cap: float | None = None,
     dropout_rate: float = 0.0,
     dropout_key: Array | None = None,
+    quantize: Literal["fp8"] | None = None,
     return_lse: bool = False,
     implementation: Implementation = "auto",
 ) -> Any:
@@ -63,9 +64,10 @@ def attention(
         logits_soft_cap: Turns `x = scale * q.k` into `cap * tanh(x / cap)`.
         dropout_rate: The share of weights to drop after the softmax.
         dropout_key: With the row, the head and the two tokens' places, it alone decides which are dropped.
+        quantize: `"fp8"` rounds q, k, v and the output's gradient to E4M3. K and V then travel in 8 bits.
         return_lse: Whether to return the log of the softmax's denominator too. It is differentiable.
-        implementation: `"auto"` takes `"pallas"` on NVIDIA GPUs from Ampere on, and `"xla"` elsewhere. On a CPU
-            `"pallas"` runs in Pallas's interpreter.
+        implementation: `"auto"` takes the kernel that `jaxcp doctor --tune` found fastest on this card; else
+            `"pallas"` on NVIDIA GPUs from Ampere on, and `"xla"` elsewhere. On a CPU `"pallas"` is interpreted.
 
     Returns:
         `[batch, queries, heads, value_dim]` in q's type, and with `return_lse` also `[batch, queries, heads]`

@@ -92,7 +92,10 @@ def checked_scoring(options: Options, head_dim: int) -> Scoring:
         raise ValueError(f"logits_soft_cap={soft_cap} must be above 0; pass None for no cap.")
     if not 0 <= (rate := _checked_number("dropout_rate", options.dropout_rate)) < 1:
         raise ValueError(f"dropout_rate={rate} must be at least 0 and below 1; pass 0.0 for no dropout.")
-    return Scoring(checked_mask(options.is_causal, options.local_window_size), scale, soft_cap, rate)
+    if not (options.quantize is None or (isinstance(options.quantize, str) and options.quantize == "fp8")):
+        raise ValueError(f"quantize={options.quantize!r} is not a format; use 'fp8', or None.")
+    mask = checked_mask(options.is_causal, options.local_window_size)
+    return Scoring(mask, scale, soft_cap, rate, fp8=options.quantize is not None)
 
 
 def checked_key(key: Any, rate: float) -> Array | None:

@@ -20,6 +20,7 @@ class Options:
     logits_soft_cap: float | None = None
     dropout_rate: float = 0.0
     dropout_key: Any = None
+    quantize: str | None = None
     return_lse: bool = False
     implementation: str = "auto"
 

@@ -10,7 +10,8 @@ from jaxcp._arrays import ceil_div
 from jaxcp.api.checks import checked_scoring
 from jaxcp.api.options import Options
 from jaxcp.api.placement import Placement, find_device, find_mesh, place
-from jaxcp.kernels.select import choose_kernel
+from jaxcp.kernels.contract import Scoring
+from jaxcp.kernels.select import Needs, choose_kernel
 from jaxcp.layout.orders import CHUNKS_PER_DEVICE
 from jaxcp.mask import Mask
 from jaxcp.strategies.choice import Choice, Problem, choose
@@ -39,7 +40,7 @@ class Plan:
 def make_plan(q: Any, k: Any, v: Any, options: Options, rows: Rows) -> Plan:
     scoring = checked_scoring(options, q.shape[-1])
     mesh = find_mesh(options.mesh, q, k, v)
-    kernel = choose_kernel(options.implementation, find_device(mesh, q), max(q.shape[-1], v.shape[-1]))
+    kernel = choose_kernel(options.implementation, find_device(mesh, q), _needs(q, v, options, scoring))
     placement = place(mesh, options.axis, q)
     if kernel.interpret and isinstance(q, jax.core.Tracer) and jax.typeof(q).manual_axis_type.varying:
         raise NotImplementedError(
@@ -64,6 +65,16 @@ def make_plan(q: Any, k: Any, v: Any, options: Options, rows: Rows) -> Plan:
     )
     choice = choose(options.strategy, options.ulysses_size, problem)
     return Plan(placement, Job(placement.axis, kernel, scoring), problem, choice, lengths)
+
+
+def _needs(q: Any, v: Any, options: Options, scoring: Scoring) -> Needs:
+    in_use = {
+        "bias": options.bias is not None,
+        "alibi_slopes": options.alibi_slopes is not None,
+        "dropout_rate": scoring.dropout_rate,
+        "quantize": scoring.fp8,
+    }
+    return Needs(q.dtype.name, q.shape[-1], v.shape[-1], tuple(name for name, value in in_use.items() if value))
 
 
 def _halo(mask: Mask, rows: Rows, devices: int, queries: int, keys: int, shift: int) -> Reach | str:

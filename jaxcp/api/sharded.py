@@ -19,6 +19,8 @@ from jaxcp.kernels.pairs import dropout_seeds
 from jaxcp.layout.zigzag import from_zigzag, to_zigzag
 from jaxcp.mask import PADDING, Labels
 from jaxcp.strategies.choice import attend
+from jaxcp.strategies.job import Job
+from jaxcp.strategies.quantize import quantized
 
 # A bias this low is meant as a mask. Beside it float32 holds nothing of a logit, nor of a log-sum-exp, so a query
 # with no other keys would get weights that depend on the layout.
@@ -123,17 +125,23 @@ def _share_key_heads(placement: Placement, keys: Keys) -> Keys:
 
 
 def _attend_shard(plan: Plan, has_users_padding: bool, queries: Queries, keys: Keys) -> Attended:
-    job, length = plan.job, queries.q.shape[1]
+    job = plan.job
     if queries.bias is not None:
         job = replace(job, kernel=WithBiasByPlace(job.kernel))
     if has_users_padding:
         queries = queries._replace(q=_zero_on_padding(queries.q, queries.labels))
         keys = keys._replace(k=_zero_on_padding(keys.k, keys.labels), v=_zero_on_padding(keys.v, keys.labels))
     queries, keys = vary_together((queries, keys))
+    in_balance = partial(_attend_in_balance, plan, job)
+    return quantized(job.axis, in_balance, queries, keys) if job.scoring.fp8 else in_balance(queries, keys)
+
+
+def _attend_in_balance(plan: Plan, job: Job, queries: Queries, keys: Keys) -> Attended:
     if not plan.problem.moves_to_zigzag(plan.choice):
         return attend(plan.choice, plan.problem, job, queries, keys)
 
-    queries, keys = jax.tree.map(partial(to_zigzag, axis=job.axis), _padded((queries, keys), 2))
+    length, move = queries.q.shape[1], partial(to_zigzag, axis=job.axis)
+    queries, keys = jax.tree.map(move, _padded(queries, 2)), job.keys_moved(move, _padded(keys, 2))
     result = attend(plan.choice, plan.problem, job, queries, keys)
     return Attended(*(from_zigzag(x, job.axis)[:, :length] for x in result))
 

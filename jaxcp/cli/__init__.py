@@ -1,19 +1,19 @@
 """The `jaxcp` command. Each imports its work late, so that help and bad options do not wait for Flax and Orbax."""
 
 import math
-from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
 from jaxcp._errors import PREEMPTED, InputError
 from jaxcp._terminal import say
-from jaxcp.cli import data
+from jaxcp.cli import cluster, data
 from jaxcp.cli.errors import plain_errors
-from jaxcp.cli.options import PLAIN, ConfigFile, Overrides, config_on_cpu
+from jaxcp.cli.options import PLAIN, ConfigFile, Overrides, numbers
 
 app = typer.Typer(no_args_is_help=True, **PLAIN)
+app.add_typer(cluster.app)
 app.add_typer(data.app, name="data")
 train_app = typer.Typer(**PLAIN)
 
@@ -52,26 +52,6 @@ def verify(config: ConfigFile, overrides: Overrides = None) -> None:
         from jaxcp.eval.verify import verify
 
         verify(settings)
-
-
-@app.command()
-def schedule(
-    config: ConfigFile,
-    overrides: Overrides = None,
-    step: Annotated[int, Option(min=1, max=2**31 - 1, metavar="N", help="To draw, and the first to estimate.")] = 1,
-    steps: Annotated[int, Option(min=1, max=10_000, metavar="N", help="How many to estimate.")] = 20,
-    gpu: Annotated[str, Option(metavar="NAME", help="Whose rates to take, or cpu.")] = "h100",
-    devices: Annotated[int | None, Option(min=1, metavar="N", help="In all, if one of the sizes is auto.")] = None,
-    devices_per_host: Annotated[int, Option(min=1, metavar="N", help="That share the fast links.")] = 8,
-    output: Annotated[str, Option(metavar="NAME", help="Writes NAME.png.")] = "schedule",
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace that file.")] = False,
-) -> None:
-    """Draw a step in static and in dynamic groups, and estimate the gain on the config's data."""
-    with plain_errors():
-        settings = config_on_cpu(config, overrides)
-        from jaxcp.plan.schedule import Machine, compare_schedules
-
-        compare_schedules(settings, Machine(gpu, devices, devices_per_host), step, steps, output, overwrite)
 
 
 @app.command()
@@ -149,8 +129,8 @@ def evaluate(
             raise InputError("there is nothing to measure; pass --text FILE, --passkey LENGTHS, or both.")
         _refuse_idle(options, bool(text), "--text", "tokens", "windows", "bucket")
         _refuse_idle(options, passkey is not None, "--passkey", "depths", "trials")
-        lengths = [] if passkey is None else _numbers("--passkey", passkey, int, 1, _MAX_TOKENS)
-        shares = _numbers("--depths", depths, float, 0, 1)
+        lengths = [] if passkey is None else numbers("--passkey", passkey, int, 1, _MAX_TOKENS)
+        shares = numbers("--depths", depths, float, 0, 1)
         from jaxcp.eval.evaluate import Settings, evaluate
 
         settings = Settings(
@@ -164,13 +144,3 @@ def _refuse_idle(options: typer.Context, have_effect: bool, needed: str, *names:
         source = options.get_parameter_source(name)
         if not have_effect and source and source.name == "COMMANDLINE":
             raise InputError(f"--{name}={options.params[name]} has no effect without {needed}; add that, or remove it.")
-
-
-def _numbers(flag: str, text: str, parse: Callable[[str], Any], least: int, most: int) -> list[Any]:
-    try:
-        numbers = [parse(part) for part in text.split(",")]
-        if all(least <= number <= most for number in numbers):
-            return numbers
-    except ValueError:
-        pass
-    raise InputError(f"{flag}={text!r} must be numbers from {least} to {most:,}, with commas between them.")

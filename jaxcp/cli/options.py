@@ -1,8 +1,11 @@
 """What several commands share."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
+
+from jaxcp._errors import InputError
 
 if TYPE_CHECKING:
     from jaxcp.train.config import Config
@@ -23,3 +26,13 @@ def config_on_cpu(file: str, overrides: Overrides) -> "Config":
 
     jax.config.update("jax_platforms", "cpu")
     return load_config(file, overrides or ())
+
+
+def numbers(flag: str, text: str, parse: Callable[[str], Any], least: int, most: int) -> list[Any]:
+    try:
+        found = [parse(part) for part in text.split(",")]
+        if all(least <= number <= most for number in found):
+            return found
+    except ValueError:
+        pass
+    raise InputError(f"{flag}={text!r} must be numbers from {least} to {most:,}, with commas between them.")

@@ -16,7 +16,8 @@ import numpy as np
 
 from jaxcp._errors import InputError, RunError
 from jaxcp._files import cache_home, read_json, user_path, write_json
-from jaxcp._terminal import byte_progress, say
+from jaxcp._progress import byte_progress
+from jaxcp._terminal import say
 from jaxcp.data.config import Reading
 from jaxcp.data.corpus import DOCUMENT, TOKEN, Corpus
 from jaxcp.data.listing import Listing

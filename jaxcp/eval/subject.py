@@ -17,7 +17,7 @@ from jaxcp.models.loss import Scores
 from jaxcp.models.sharding import placed
 from jaxcp.models.stretch import ModelConfig, rescaled
 from jaxcp.parallel.config import ParallelConfig
-from jaxcp.parallel.layout import choose_layout
+from jaxcp.parallel.layout import KernelOptions, choose_layout
 from jaxcp.parallel.mesh import explaining_lack_of_memory
 from jaxcp.parallel.passes import Passes
 from jaxcp.train.source import is_file_of_sizes, open_source
@@ -76,7 +76,7 @@ class Subject:
             yield model.with_weights(self._source.weights(placed(model.weights(), self._mesh)))
 
     def scorer(self, model: Decoder, length: int) -> Scorer:
-        layout = choose_layout(self.architecture, self._mesh, ParallelConfig(), length, self._dtype)
+        layout = choose_layout(self.architecture, self._mesh, ParallelConfig(), length, self._dtype, KernelOptions())
         score_batch = jax.jit(Passes(Decoder.blank(self.architecture, self._dtype), layout).scores)
 
         def score(tokens: np.ndarray) -> Scores:

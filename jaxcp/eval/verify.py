@@ -19,24 +19,24 @@ from jaxcp.models.decoder import Decoder, Weights
 from jaxcp.models.sharding import names_in
 from jaxcp.parallel.dynamic import DynamicLayout
 from jaxcp.parallel.hosts import Hosts
-from jaxcp.parallel.layout import Layout
-from jaxcp.parallel.mesh import describe, explaining_lack_of_memory, make_mesh
+from jaxcp.parallel.layout import KernelOptions, Layout
+from jaxcp.parallel.mesh import describe, explaining_lack_of_memory
 from jaxcp.parallel.passes import Passes
 from jaxcp.train.config import Config
 from jaxcp.train.inputs import source_of
 from jaxcp.train.layouts import passes_of
-from jaxcp.train.start import join_with_one_config
+from jaxcp.train.start import join_with_one_config, mesh_with_one_tuning
 from jaxcp.train.stop import Signals
 
 # Of a tensor's largest value. bfloat16's rounding can hide a fault, so float32 is always checked too.
-TOLERANCES = {"float32": 2e-4, "bfloat16": 0.15}
+TOLERANCES = {"float32": 2e-4, "bfloat16": 0.15, "fp8": 0.4}
 
 Expected = tuple[np.ndarray, Weights]  # each token's loss, and the gradients
 
 
 def verify(config: Config) -> None:
     hosts = join_with_one_config(config, Signals())
-    mesh = make_mesh(config.parallel, hosts.machines)
+    mesh = mesh_with_one_tuning(config, hosts)
     with hosts.together():
         full_size = source_of(config).architecture
         full = passes_of(config, full_size, mesh, hosts.machines)
@@ -55,9 +55,9 @@ def verify(config: Config) -> None:
         expected, failures = _on_one_device(architecture, weights, batch), []
         for layout in _as_at_full_size(passes.layout, full.layout):
             hosts.say(f"strategy: {layout.describe_strategy()}")
-            for dtypes in dict.fromkeys([("float32",) * 2, (config.train.dtype, config.train.gradient_dtype)]):
-                model = Decoder.blank(architecture, dtypes[0])
-                typed = replace(passes, layout=layout, model=model, gradient_dtype=dtypes[1])
+            for dtype, gradient_dtype, options in _precisions(config):
+                model, with_kernel = Decoder.blank(architecture, dtype), replace(layout, kernel_options=options)
+                typed = replace(passes, layout=with_kernel, model=model, gradient_dtype=gradient_dtype)
                 failures += _compare(typed, weights, batch, expected, hosts)
     if failures:
         raise RunError(
@@ -65,6 +65,14 @@ def verify(config: Config) -> None:
             "not train on it; try train.implementation=xla or another parallel.strategy to find the cause."
         )
     hosts.say("this layout matches one device")
+
+
+def _precisions(config: Config) -> list[tuple[str, str, KernelOptions]]:
+    """float32, in a kernel that takes it, and then the config's own."""
+    train = config.train
+    exact = KernelOptions("auto" if train.implementation in ("mosaic", "triton") else train.implementation)
+    own = train.dtype, train.gradient_dtype, KernelOptions(train.implementation, train.quantize)
+    return list(dict.fromkeys([("float32", "float32", exact), own]))
 
 
 def _as_at_full_size(small: Any, full: Layout | DynamicLayout) -> list[Any]:
@@ -78,6 +86,7 @@ def _as_at_full_size(small: Any, full: Layout | DynamicLayout) -> list[Any]:
 def _compare(passes: Passes, weights: Weights, batch: Batch, expected: Expected, hosts: Hosts) -> list[str]:
     """Says how close they are, and returns what differs."""
     loosest = passes.gradient_dtype if passes.model.dtype == "float32" else passes.model.dtype.name
+    loosest = passes.layout.kernel_options.quantize or loosest
     hosts.exchange(None)  # an exchange on the devices gives up on a process that is far behind
     of_each_host = hosts.exchange(dict(_errors(passes, weights, batch, expected)))
     errors = {name: max(each[name] for each in of_each_host) for name in of_each_host[0]}

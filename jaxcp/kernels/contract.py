@@ -24,6 +24,7 @@ class Scoring:
     scale: float
     soft_cap: float | None = None
     dropout_rate: float = 0.0
+    fp8: bool = False  # q and dout are `fp8.encoded` with no loss, and k and v are E4M3's values, in that type or q's
 
 
 class Queries(NamedTuple):
@@ -32,6 +33,7 @@ class Queries(NamedTuple):
     bias: Any = None  # [batch, queries, heads, keys], float32; see `bias.WithBiasByPlace` for strategies' form
     slopes: Any = None  # [batch, queries, heads, 1], float32
     seeds: Any = None  # [batch, queries, heads, 1], uint32, where there is dropout
+    scales: Any = None  # [batch, queries, heads, 1], float32: of an 8-bit q, inside a kernel
 
 
 class Keys(NamedTuple):
@@ -56,6 +58,7 @@ class Upstream(NamedTuple):
     dout: Array  # [batch, queries, heads, value_dim], in the type of q
     lse: Array  # [batch, queries, heads]; 0 where a query sees nothing
     delta: Array  # [batch, queries, heads]: out . dout - dlse
+    scales: Any = None  # as `Queries.scales`, of an 8-bit dout
 
 
 class Gradients(NamedTuple):
@@ -92,4 +95,4 @@ def name_of(kernel: Kernel) -> str:
 
 def differentiable(queries: Queries, keys: Keys) -> Gradients:
     """The inputs that have a gradient."""
-    return Gradients(queries._replace(labels=None, seeds=None), keys._replace(labels=None))
+    return Gradients(queries._replace(labels=None, seeds=None, scales=None), keys._replace(labels=None))

@@ -19,7 +19,7 @@ MAX_TOKENS = 2**31 - 2  # places are int32
 MAX_DOCUMENTS = 2**GROUP_BIT
 
 # A microbatch reads the weights and adds up their gradients, which takes about as long as this many tokens do.
-_OVERHEAD = 256
+OVERHEAD = 256
 _NEARLY = 1.05
 _WORTH_TRYING = 1.01
 
@@ -96,7 +96,7 @@ class Scheduler:
 
         def least_seconds(each: Scheduler) -> tuple[float, int]:
             microbatches = sum(map(each._fewest_microbatches, steps))
-            return attention + microbatches * clock.linear(each.tokens_per_device + _OVERHEAD), each.tokens_per_device
+            return attention + microbatches * clock.linear(each.tokens_per_device + OVERHEAD), each.tokens_per_device
 
         for each in sorted(tries, key=least_seconds):
             if _WORTH_TRYING * least_seconds(each)[0] < best[0]:
@@ -126,7 +126,7 @@ def seconds_for(scheduler: Scheduler, steps: Sequence[Any]) -> float:
 
 
 def _with_overhead(schedule: Schedule) -> float:
-    return schedule.seconds + len(schedule) * Clock(schedule._clock.costs).linear(_OVERHEAD)
+    return schedule.seconds + len(schedule) * Clock(schedule._clock.costs).linear(OVERHEAD)
 
 
 def _count(name: str, value: Any) -> int:

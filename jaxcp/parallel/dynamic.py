@@ -21,7 +21,7 @@ from jaxcp.layout.schedule import Microbatch, Schedule, labels_on
 from jaxcp.layout.scheduler import Scheduler, seconds_for
 from jaxcp.models.architecture import LayerKind
 from jaxcp.models.sharding import POOL
-from jaxcp.parallel.layout import Fetched
+from jaxcp.parallel.layout import Fetched, KernelOptions
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class DynamicLayout:
     """A batch is `[microbatches, slots of the pool]`, with room for the most microbatches that a step can need."""
 
     mesh: Mesh
-    implementation: Any
+    kernel_options: KernelOptions
     kernel: Kernel
     schedulers: tuple[Scheduler, ...]  # those that the config allows; the first is in use
     seq_len: int
@@ -85,7 +85,7 @@ class DynamicLayout:
     def attend(self, ids: Ordered, _: LayerKind, q: Array, k: Array, v: Array, **of_layer: Any) -> Array:
         """On one device's shards."""
         microbatch = Microbatch(ids.order.places, None, ids.array, self.scheduler.devices, self.scheduler.ulysses_size)
-        options = of_layer | {"axis": POOL, "is_causal": True, "implementation": self.implementation}
+        options = of_layer | self.kernel_options._asdict() | {"axis": POOL, "is_causal": True}
         return dynamic_attention(q, k, v, microbatch, **options)
 
     def describe_strategy(self) -> str:

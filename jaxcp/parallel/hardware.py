@@ -1,4 +1,4 @@
-"""The rates that estimates rest on."""
+"""The cards that estimates and compiles without one rest on."""
 
 from typing import NamedTuple
 
@@ -6,42 +6,48 @@ from jaxcp._errors import InputError
 
 
 class Hardware(NamedTuple):
-    """Of one device. Links are in GB/s and one way; the network is the share of one card in the usual machine."""
+    """One device. Links are in GB/s and one way; the network is the share of one card in the usual machine."""
 
+    kind: str  # as JAX names it
     peak_tflops: float  # dense bfloat16
     link: float
     network: float
+    memory_gib: float
+    capability: tuple[int, int] = (9, 0)
+    multiprocessors: int = 132
+    shared_memory: int = 233_472  # per multiprocessor; a block gets 1 KiB less
     linear_share: float = 0.5  # of the peak
     attention_share: float = 0.4
 
 
 # From the makers' data sheets. The first name that a device's kind holds counts.
 CARDS = {
-    "H100 PCIe": Hardware(756, 50, 25),
-    "H100 NVL": Hardware(835, 50, 25),
-    "H100": Hardware(989, 450, 50),
-    "H200": Hardware(989, 450, 50),
-    "B200": Hardware(2250, 900, 50),
-    "A100": Hardware(312, 300, 25),
-    "L40S": Hardware(362, 25, 12),
-    "L4": Hardware(121, 25, 3),
+    "h100-pcie": Hardware("NVIDIA H100 PCIe", 756, 50, 25, 79, multiprocessors=114),
+    "h100-nvl": Hardware("NVIDIA H100 NVL", 835, 50, 25, 93),
+    "h100": Hardware("NVIDIA H100 80GB HBM3", 989, 450, 50, 79),
+    "h200": Hardware("NVIDIA H200", 989, 450, 50, 139),
+    "b200": Hardware("NVIDIA B200", 2250, 900, 50, 178, (10, 0), 148),
+    "a100": Hardware("NVIDIA A100-SXM4-80GB", 312, 300, 25, 79, (8, 0), 108, 167_936),
+    "a100-40gb": Hardware("NVIDIA A100-SXM4-40GB", 312, 300, 25, 39, (8, 0), 108, 167_936),
+    "l40s": Hardware("NVIDIA L40S", 362, 25, 12, 44, (8, 9), 142, 102_400),
+    "l4": Hardware("NVIDIA L4", 121, 25, 3, 22, (8, 9), 58, 102_400),
 }
 # One core in float32, with the shares that `benchmarks.dynamic_cpu` measures. Its links are a round guess.
-CPU = Hardware(0.1, 1, 1, linear_share=0.25, attention_share=0.38)
+CPU = Hardware("cpu", 0.1, 1, 1, 0, linear_share=0.25, attention_share=0.38)
 
 
 def card_of(device_kind: str) -> Hardware | None:
-    words = " {} ".format(device_kind.replace("-", " ").lower())
-    return next((card for name, card in CARDS.items() if f" {name.lower()} " in words), None)
+    words = "-{}-".format(device_kind.replace(" ", "-").lower())
+    return next((card for name, card in CARDS.items() if f"-{name}-" in words), None)
 
 
 def hardware_of(device_kind: str) -> Hardware:
-    """Only the ratios matter to a plan, so an unknown accelerator is taken for an H100."""
-    return CPU if device_kind == "cpu" else card_of(device_kind) or CARDS["H100"]
+    """Only the ratios matter to a schedule, so an unknown accelerator is taken for an H100."""
+    return CPU if device_kind == "cpu" else card_of(device_kind) or CARDS["h100"]
 
 
-def named_hardware(name: str) -> Hardware:
-    known = {card.lower().replace(" ", "-"): hardware for card, hardware in CARDS.items()} | {"cpu": CPU}
+def named_hardware(name: str, or_cpu: bool = False) -> Hardware:
+    known = CARDS | ({"cpu": CPU} if or_cpu else {})
     if name.lower() not in known:
-        raise InputError(f"--gpu={name!r} is not a known card; use one of {', '.join(known)}.")
+        raise InputError(f"--gpu={name!r} is not a known card; use one of {', '.join(sorted(known))}.")
     return known[name.lower()]

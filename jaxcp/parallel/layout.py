@@ -18,13 +18,18 @@ from jaxcp.api.ordered import Ordered, TokenOrder
 from jaxcp.api.plan import Plan, Rows, make_plan
 from jaxcp.data.rows import FILLS, Batch, Row
 from jaxcp.kernels.contract import Kernel
-from jaxcp.kernels.select import choose_kernel
+from jaxcp.kernels.select import Needs, choose_kernel
 from jaxcp.layout.orders import LARGEST_DEALT_TILE, dealt_tile
 from jaxcp.models.architecture import Architecture, LayerKind
 from jaxcp.models.sharding import FSDP, MESH_AXES, PIPELINE, SEQUENCE, TENSOR
 from jaxcp.parallel.config import ParallelConfig, check_model_fits
 from jaxcp.parallel.mesh import neighbours_along
 from jaxcp.strategies.choice import choose
+
+
+class KernelOptions(NamedTuple):
+    implementation: Any = "auto"
+    quantize: Any = None
 
 
 class Fetched(NamedTuple):
@@ -35,7 +40,7 @@ class Fetched(NamedTuple):
 @dataclass(frozen=True)
 class Layout:
     mesh: Mesh
-    implementation: Any
+    kernel_options: KernelOptions
     kernel: Kernel
     order: str
     plans: dict[LayerKind, Plan]
@@ -71,7 +76,7 @@ class Layout:
 
     def attend(self, ids: Ordered, kind: LayerKind, q: Array, k: Array, v: Array, **of_layer: Any) -> Array:
         """On one device's shards."""
-        options = self.plans[kind].choice._asdict() | of_layer | {"implementation": self.implementation}
+        options = self.plans[kind].choice._asdict() | of_layer | self.kernel_options._asdict()
         return attention(*map(ids.with_array, (q, k, v)), is_causal=True, segment_ids=ids, **options).array
 
     def reorder(self, batch: Batch) -> Batch:
@@ -91,9 +96,10 @@ class Layout:
         return f"{' and '.join(names)}, in {self.order} order"
 
 
-def kernel_for(architecture: Architecture, mesh: Mesh, implementation: str) -> Kernel:
+def kernel_for(architecture: Architecture, mesh: Mesh, dtype: str, options: KernelOptions) -> Kernel:
+    needs = Needs(dtype, architecture.dim, architecture.dim, ("quantize",) * bool(options.quantize))
     try:
-        return choose_kernel(implementation, mesh.devices.flat[0], architecture.dim)
+        return choose_kernel(options.implementation, mesh.devices.flat[0], needs)
     except NotImplementedError as error:
         raise InputError(_in_config_terms(str(error))) from None
 
@@ -104,10 +110,11 @@ def choose_layout(
     parallel: ParallelConfig,
     length: int,
     dtype: str,
-    implementation: Any = "auto",
+    kernel_options: KernelOptions,
     machines: Sequence[str] | None = None,
 ) -> Layout:
     check_model_fits(architecture, mesh.shape[PIPELINE], mesh.shape[FSDP], mesh.shape[TENSOR])
+    kernel = kernel_for(architecture, mesh, dtype, kernel_options)
     neighbours = neighbours_along((SEQUENCE,), mesh, machines)
 
     def plan(kind: LayerKind, order: str) -> Plan:
@@ -118,7 +125,7 @@ def choose_layout(
             for heads in (architecture.num_attention_heads, architecture.key_heads)
         )
         window = architecture.window(kind)
-        options = Options(mesh=mesh, is_causal=True, local_window_size=window, implementation=implementation)
+        options = Options(mesh=mesh, is_causal=True, local_window_size=window, **kernel_options._asdict())
         found = make_plan(q, k, k, options, Rows(order, (length, length)))
         problem = replace(found.problem, devices_per_host=neighbours)
         choice = choose(parallel.strategy, parallel.ulysses_size, problem, within_host=True)
@@ -132,8 +139,7 @@ def choose_layout(
 
     order = _best_order([*plans_in("contiguous").values()]) if parallel.order == "auto" else parallel.order
     sees_most = "full_attention" if "full_attention" in architecture.kinds else architecture.kinds[0]
-    kernel = kernel_for(architecture, mesh, implementation)
-    return Layout(mesh, implementation, kernel, order, plans_in(order), architecture.window(sees_most))
+    return Layout(mesh, kernel_options, kernel, order, plans_in(order), architecture.window(sees_most))
 
 
 def _best_order(plans: list[Plan]) -> str:

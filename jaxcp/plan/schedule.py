@@ -39,10 +39,17 @@ def compare_schedules(config: Config, machine: Machine, step: int, steps: int, o
         )
         config = config.model_copy(update={"parallel": parallel})
     (picture,) = output_files(output, [".png"], overwrite)
-    hardware, sizes, files = named_hardware(machine.card), _sizes(config, machine.devices), list_sources(config.data)
+    hardware, sizes, files = (
+        named_hardware(machine.card, or_cpu=True),
+        _sizes(config, machine.devices),
+        list_sources(config.data),
+    )
     source, pool = source_of(config), math.prod(sizes[axis] for axis in POOL)
-    model = Decoder.blank(source.architecture, config.train.dtype)
-    costs = costs_of(config, model, sizes, hardware, _neighbours(sizes, machine.devices_per_host))
+    weights, neighbours = (
+        Decoder.blank(source.architecture).matrix_weights,
+        _neighbours(sizes, machine.devices_per_host),
+    )
+    costs = costs_of(config.train, source.architecture, weights, sizes, hardware, neighbours)
     schedulers = schedulers_of(config, source.architecture, sizes, costs)
     make_writable(picture)
     batches = dataset_of(config, source, files).batches(config.seed)

@@ -46,7 +46,7 @@ def _forward(job: Job, queries: Queries, keys: Keys) -> tuple[Attended, Residual
     labels = _gather(job, keys.labels)
 
     def attend(queries: Queries, keys: Keys) -> Attended:
-        return job.forward(queries, _gather(job, keys)._replace(labels=labels))
+        return job.forward(queries, _gather(job, job.for_the_wire(keys))._replace(labels=labels))
 
     result = finish(_map_heads(attend, queries, keys._replace(labels=None)), queries.q.dtype)
     return result, (queries, keys, result)
@@ -57,7 +57,7 @@ def _backward(job: Job, residuals: Residuals, cotangent: Attended) -> tuple[Any,
     labels = _gather(job, keys.labels)
 
     def differentiate(queries: Queries, keys: Keys, upstream: Upstream) -> Gradients:
-        share = job.backward(queries, _gather(job, keys)._replace(labels=labels), upstream)
+        share = job.backward(queries, _gather(job, job.for_the_wire(keys))._replace(labels=labels), upstream)
         return share._replace(keys=lax.psum_scatter(share.keys, job.axis, scatter_dimension=1, tiled=True))
 
     of_queries, of_keys = _map_heads(differentiate, queries, keys._replace(labels=None), upstream_of(result, cotangent))

@@ -115,4 +115,4 @@ def attend(choice: Choice, problem: Problem, job: Job, queries: Queries, keys: K
         return halo(job, problem.halo, queries, keys)
     size = problem.group_size(choice)
     across_groups = walk if choice.strategy == "dynamic" and size < problem.devices else ring
-    return ulysses(job.axis, size, partial(across_groups, job, size), queries, keys)
+    return ulysses(job, size, partial(across_groups, job, size), queries, keys)

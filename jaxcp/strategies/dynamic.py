@@ -69,7 +69,7 @@ def _forward(job: Job, stride: int, queries: Queries, keys: Keys) -> tuple[Atten
         return _on_route(job, stride, step + 1, lambda swap: (swap("keys", held), attend(step, held, total)))
 
     last = _steps(queries) - 1
-    held, total = lax.fori_loop(0, last, take_step, (Parcel.of(keys), nothing_seen(queries, keys)))
+    held, total = lax.fori_loop(0, last, take_step, (Parcel.of(job.for_the_wire(keys)), nothing_seen(queries, keys)))
     result = finish(attend(last, held, total), queries.q.dtype)
     return result, (queries, keys, result)
 
@@ -89,7 +89,9 @@ def _backward(job: Job, stride: int, residuals: Residuals, cotangent: Attended) 
 
         return _on_route(job, stride, step, follow)
 
-    _, sums = lax.fori_loop(1, steps, take_step, (Parcel.of(keys), job.backward(queries, keys, upstream)))
+    _, sums = lax.fori_loop(
+        1, steps, take_step, (Parcel.of(job.for_the_wire(keys)), job.backward(queries, keys, upstream))
+    )
 
     # A Gray code ends one bit from its start. The sums are complete, so rounding them first loses nothing.
     of_queries, of_keys = rounded_like(sums, inputs)

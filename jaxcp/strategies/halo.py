@@ -3,6 +3,7 @@
 The gradient of a fetch is the opposite fetch, so JAX derives the backward pass.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -63,7 +64,7 @@ def _with_halos(job: Job, reach: Reach, chunks: list[Keys], like: Keys) -> list[
         takers = (chunk for chunk in range(slot, count, len(chunks)) if 0 <= chunk + hops < count)
         routes = [(holder(chunk + hops, devices), holder(chunk, devices)) for chunk in takers]
         # Past the ends of the row a device receives zeros. Inverting the ids twice makes those padding.
-        return _invert_ids(permute(_invert_ids(part), job.axis, routes))
+        return _invert_ids(job.keys_moved(partial(permute, axis=job.axis, routes=routes), _invert_ids(part)))
 
     all_hops = range(-reach.before // length, 1 - -reach.after // length)
     return [

@@ -1,12 +1,16 @@
 """What every strategy is given: an axis to exchange over, and the kernel to call in between."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
+from jax import Array
 
 from jaxcp._arrays import Tree
 from jaxcp.kernels.contract import Attended, Gradients, Kernel, Keys, Queries, Scoring, Upstream
+from jaxcp.kernels.fp8 import E4M3
 from jaxcp.layout.routes import Axis
+from jaxcp.strategies.quantize import in_8_bits
 
 Residuals = tuple[Queries, Keys, Attended]
 
@@ -22,6 +26,17 @@ class Job:
 
     def backward(self, queries: Queries, keys: Keys, upstream: Upstream) -> Gradients:
         return self.kernel.backward(queries, keys, upstream, self.scoring)
+
+    def for_the_wire(self, keys: Keys) -> Keys:
+        """A kernel takes them as they arrive."""
+        return keys._replace(k=keys.k.astype(E4M3), v=keys.v.astype(E4M3)) if self.scoring.fp8 else keys
+
+    def moved(self, send: Callable[[Array], Array], k_or_v: Array) -> Array:
+        """For an exchange that JAX differentiates."""
+        return in_8_bits(send, k_or_v) if self.scoring.fp8 else send(k_or_v)
+
+    def keys_moved(self, send: Callable[[Array], Array], keys: Keys) -> Keys:
+        return Keys(self.moved(send, keys.k), self.moved(send, keys.v), *jax.tree.map(send, keys[2:]))
 
 
 def added(a: Tree, b: Tree) -> Tree:

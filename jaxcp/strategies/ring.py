@@ -39,7 +39,9 @@ def _forward(job: Job, stride: int, queries: Queries, keys: Keys) -> tuple[Atten
         total = job.forward(queries, keys)
     else:
         queries, keys = lax.optimization_barrier((queries, keys))
-        held, total = lax.fori_loop(0, members - 1, step, (Parcel.of(keys), nothing_seen(queries, keys)))
+        held, total = lax.fori_loop(
+            0, members - 1, step, (Parcel.of(job.for_the_wire(keys)), nothing_seen(queries, keys))
+        )
         total = merge(total, job.forward(queries, held.open()))
     result = finish(total, queries.q.dtype)
     return result, (queries, keys, result)
@@ -62,7 +64,7 @@ def _backward(job: Job, stride: int, residuals: Residuals, cotangent: Attended) 
 
     # The first step has no sums to send yet, and the last has no keys to send any more.
     queries, keys, upstream = lax.optimization_barrier((queries, keys, upstream))
-    arriving = pass_on("keys", Parcel.of(keys))
+    arriving = pass_on("keys", Parcel.of(job.for_the_wire(keys)))
     arriving, share = lax.optimization_barrier((arriving, job.backward(queries, keys, upstream)))
 
     held, of_queries = lax.fori_loop(0, members - 2, step, (Parcel.of((arriving.open(), share.keys)), share.queries))

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxcp._arrays import ceil_div, pad_to_multiple
 from jaxcp.kernels.contract import Attended, Keys, Queries
 from jaxcp.layout.routes import Axis
+from jaxcp.strategies.job import Job
 
 _SEQ, _HEADS = 1, 2
 
@@ -33,24 +34,25 @@ def share_of_heads(heads: int, key_heads: int, size: int) -> Share:
     return min(Share(bundle * count, count) for bundle, count in bundles)
 
 
-def ulysses(
-    axis: Axis, size: int, attend: Callable[[Queries, Keys], Attended], queries: Queries, keys: Keys
-) -> Attended:
+def ulysses(job: Job, size: int, attend: Callable[[Queries, Keys], Attended], queries: Queries, keys: Keys) -> Attended:
     """Groups are `size` consecutive devices. `attend` gets all of a group's tokens, for some of the heads."""
     if size == 1:
         return attend(queries, keys)
-    heads, key_heads = queries.q.shape[2], keys.k.shape[2]
+    axis, heads, key_heads = job.axis, queries.q.shape[2], keys.k.shape[2]
     share = share_of_heads(heads, key_heads, size)
     copies = heads // key_heads // (share.heads // share.key_heads)
 
-    def to_heads(x: Array, per_device: int = share.heads) -> Array:
+    def to_heads(x: Array) -> Array:
         if x.ndim == 2 or (x is queries.bias and x.shape[2] == 1):  # the same for all heads
             return lax.all_gather(x, axis, axis=1, axis_index_groups=_groups(axis, size), tiled=True)
-        return _trade(axis, size, _HEADS, _SEQ, pad_to_multiple(x, per_device * size, axis=_HEADS))
+        return _trade(axis, size, _HEADS, _SEQ, pad_to_multiple(x, share.heads * size, axis=_HEADS))
 
     def to_key_heads(x: Array) -> Array:
         # Copying in float32 makes the copies' gradients add up in it.
-        return to_heads(jnp.repeat(x.astype(jnp.float32), copies, axis=2).astype(x.dtype), share.key_heads)
+        x = jnp.repeat(x.astype(jnp.float32), copies, axis=2).astype(x.dtype)
+        return job.moved(
+            partial(_trade, axis, size, _HEADS, _SEQ), pad_to_multiple(x, share.key_heads * size, axis=_HEADS)
+        )
 
     traded_keys = Keys(to_key_heads(keys.k), to_key_heads(keys.v), *jax.tree.map(to_heads, (keys.labels, keys.bias)))
     result = attend(jax.tree.map(to_heads, queries), traded_keys)

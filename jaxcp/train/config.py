@@ -23,6 +23,7 @@ class TrainConfig(Section):
     stop_after: PositiveInt | None = None
     dtype: Literal["float32", "bfloat16"] = "float32"
     implementation: Implementation = "auto"
+    quantize: Literal["fp8"] | None = None
     microbatches: PositiveInt | None = None
     gradient_dtype: Literal["float32", "bfloat16"] = "float32"
     remat: Remat = "layer"
@@ -109,7 +110,14 @@ class Config(Section):
 
 
 def load_config(file: str, overrides: Sequence[str] = ()) -> Config:
-    values = read_mapping(own_or_shipped(file, "configs", "--config"))
+    return _overridden(read_mapping(own_or_shipped(file, "configs", "--config")), overrides)
+
+
+def with_overrides(config: Config, overrides: Sequence[str]) -> Config:
+    return _overridden(config.model_dump(exclude_unset=True), overrides)
+
+
+def _overridden(values: Any, overrides: Sequence[str]) -> Config:
     for override in overrides:
         key, equals, text = override.partition("=")
         if not (key and equals):

@@ -18,10 +18,10 @@ from jaxcp.models.sharding import DATA, FSDP, PIPELINE, POOL, SEQUENCE, TENSOR
 from jaxcp.parallel.config import check_batch_fits, check_model_fits, check_pool_fits
 from jaxcp.parallel.dynamic import DynamicLayout
 from jaxcp.parallel.hardware import CPU, Hardware, hardware_of
-from jaxcp.parallel.layout import choose_layout, kernel_for
+from jaxcp.parallel.layout import KernelOptions, choose_layout, kernel_for
 from jaxcp.parallel.mesh import neighbours_along
 from jaxcp.parallel.passes import Passes
-from jaxcp.train.config import Config
+from jaxcp.train.config import Config, TrainConfig
 
 _SAMPLE_STEPS = range(2, 17)
 _SAMPLE_DOCUMENTS = 2000
@@ -35,19 +35,20 @@ def passes_of(config: Config, architecture: Architecture, mesh: Mesh, machines: 
             f"train.microbatches={train.microbatches} has no effect beside parallel.tokens_per_device={budget}, from "
             "which the number of microbatches follows; set one of them to null."
         )
+    options = KernelOptions(train.implementation, train.quantize)
     if not config.parallel.dynamic:
-        static = choose_layout(
-            architecture, mesh, config.parallel, data.seq_len, train.dtype, train.implementation, machines
-        )
+        static = choose_layout(architecture, mesh, config.parallel, data.seq_len, train.dtype, options, machines)
         microbatches = train.microbatches or sizes[PIPELINE]
         check_batch_fits(data.batch_size, sizes[DATA], sizes[FSDP], sizes[PIPELINE], microbatches)
         microbatches = _microbatches_within(budget, config, sizes) if budget else microbatches
         return Passes(model, static, microbatches, train.remat, train.mlp_tile, train.gradient_dtype)
 
     hardware, neighbours = hardware_of(mesh.devices.flat[0].device_kind), neighbours_along(POOL, mesh, machines)
-    schedulers = schedulers_of(config, architecture, sizes, costs_of(config, model, sizes, hardware, neighbours))
-    kernel = kernel_for(architecture, mesh, train.implementation)
-    layout = DynamicLayout(mesh, train.implementation, kernel, schedulers, data.seq_len)
+    costs = costs_of(train, architecture, model.matrix_weights, sizes, hardware, neighbours)
+    schedulers = schedulers_of(config, architecture, sizes, costs)
+    layout = DynamicLayout(
+        mesh, options, kernel_for(architecture, mesh, train.dtype, options), schedulers, data.seq_len
+    )
     return Passes(model, layout, 1, train.remat, train.mlp_tile, train.gradient_dtype)
 
 
@@ -79,16 +80,24 @@ def sample_of(batches: Batches) -> list[np.ndarray]:
     return steps
 
 
-def costs_of(config: Config, model: Decoder, sizes: Mapping[str, int], hardware: Hardware, neighbours: int) -> Costs:
-    architecture, train, tensor, is_cpu = model.architecture, config.train, sizes[TENSOR], hardware is CPU
+def costs_of(
+    train: TrainConfig,
+    architecture: Architecture,
+    weights: int,
+    sizes: Mapping[str, int],
+    hardware: Hardware,
+    neighbours: int,
+) -> Costs:
+    """`weights` are `Decoder.matrix_weights`, and `neighbours` the consecutive devices that share a host."""
+    tensor, is_cpu = sizes[TENSOR], hardware is CPU
     peak = hardware.peak_tflops * 1e12 / (1 if is_cpu or train.dtype == "bfloat16" else 2)  # TF32 has half the rate
     return Costs(
-        weights=model.matrix_weights / tensor,
+        weights=weights / tensor,
         heads=architecture.num_attention_heads // tensor,
         key_heads=architecture.key_heads // tensor,
         dim=architecture.dim,
         windows=tuple((window := architecture.window(kind)) and window[0] + 1 for kind in architecture.kinds),
-        itemsize=model.dtype.itemsize,
+        itemsize=2 if train.dtype == "bfloat16" else 4,
         # Rematerialising runs a third of the products again.
         linear_rate=peak * hardware.linear_share * (1 if train.remat == "none" else 3 / 4),
         attention_rate=peak * hardware.attention_share * (3 / 4 if train.remat == "full" else 1),

@@ -9,7 +9,8 @@ from datetime import timedelta
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from jaxcp._terminal import SECONDS_BETWEEN_LINES, can_show, say
+from jaxcp._progress import SECONDS_BETWEEN_LINES, can_show
+from jaxcp._terminal import say
 from jaxcp.train.metrics import Metrics
 
 

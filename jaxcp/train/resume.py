@@ -14,7 +14,7 @@ from jaxcp.train.source import is_file_of_sizes
 
 # With any of these changed, the checkpoint's arrays mean something else.
 _FIXED = ("model.", "architecture.", "data.tokenizer", "optimizer.name")
-_MATHEMATICS = ("seed", "data.", "optimizer.", "train.steps", "train.dtype", "train.gradient_dtype")
+_MATHEMATICS = ("seed", "data.", "optimizer.", "train.steps", "train.dtype", "train.gradient_dtype", "train.quantize")
 # The other keys under `data` act through the tokens, or leave the batches as they are.
 _SHAPE_BATCHES = {"seq_len", "batch_size", "packing", "long_documents", "document_mask"}
 _FILES_NAMED = 3

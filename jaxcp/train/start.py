@@ -6,11 +6,13 @@ from functools import partial
 from pathlib import Path
 
 import jax
+from jax.sharding import Mesh
 
 from jaxcp._errors import InputError, Interrupted, RunError
 from jaxcp._files import cache_home, read_json, user_path, whole_or_nothing, write_json
 from jaxcp.data.dataset import Dataset, list_sources
 from jaxcp.kernels.contract import name_of
+from jaxcp.kernels.tuning import agree
 from jaxcp.parallel.hosts import Hosts, join
 from jaxcp.parallel.mesh import describe, explaining_lack_of_memory, make_mesh
 from jaxcp.train.callbacks import Callback, Result
@@ -36,7 +38,7 @@ def train(config: Config, callbacks: Sequence[Callback], signals: Signals) -> Re
     hosts = join_with_one_config(config, signals)
     remedies = _LESS_MEMORY_IF_DYNAMIC if config.parallel.dynamic else _LESS_MEMORY
     try:
-        with hosts.explaining_a_loss(), explaining_lack_of_memory(remedies):
+        with hosts.explaining_a_loss(), explaining_lack_of_memory(f"see what fits with `jaxcp plan`, {remedies}"):
             return _train(config, callbacks, signals, hosts)
     except Interrupted as interruption:
         hosts.say(str(interruption))
@@ -50,11 +52,18 @@ def join_with_one_config(config: Config, signals: Signals) -> Hosts:
     return hosts
 
 
+def mesh_with_one_tuning(config: Config, hosts: Hosts) -> Mesh:
+    mesh = make_mesh(config.parallel, hosts.machines)
+    if not agree(mesh.devices.flat[0].device_kind, hosts.exchange):
+        hosts.say("note: the processes' tuning files differ, so none is used; copy one to all, or share its folder.")
+    return mesh
+
+
 def _train(config: Config, callbacks: Sequence[Callback], signals: Signals, hosts: Hosts) -> Result:
     with hosts.together():
         check_installed(config.watch)
         files = list_sources(config.data)
-    mesh = make_mesh(config.parallel, hosts.machines)
+    mesh = mesh_with_one_tuning(config, hosts)
     with hosts.together(), signals.at_once():
         _use_compile_cache(
             config.train.compile_cache, user_path(config.output_dir) if hosts.count > 1 else cache_home()
@@ -117,7 +126,7 @@ def _describe(source: Source, trainer: Trainer, dataset: Dataset) -> list[str]:
     return [
         f"mesh:     {describe(layout.mesh)}",
         f"strategy: {layout.describe_strategy()}",
-        f"kernel:   {name_of(layout.kernel)}",
+        f"kernel:   {name_of(layout.kernel)}" + ", with FP8" * bool(layout.kernel_options.quantize),
         f"model:    {architecture.model_type}, {weights}, {layers}, {trainer.model.dtype}{rope}",
         *dataset.describe(),
     ]

@@ -13,6 +13,7 @@ from jaxcp.models.decoder import Decoder, Weights
 from jaxcp.models.sharding import placed
 from jaxcp.parallel.passes import Passes
 from jaxcp.train.config import Config
+from jaxcp.train.flags import compiler_options
 from jaxcp.train.optimizer import learning_rate_schedule, make_optimizer, steps_done
 
 
@@ -40,7 +41,12 @@ class Trainer:
         weights = self.model.weights()
         self.abstract_state = placed(State(weights, jax.eval_shape(self._optimizer.init, weights)), mesh)
         self._shardings, everywhere = jax.tree.map(lambda x: x.sharding, self.abstract_state), NamedSharding(mesh, P())
-        self.step = jax.jit(self._step, out_shardings=(self._shardings, everywhere), donate_argnums=0)
+        self.step = jax.jit(
+            self._step,
+            out_shardings=(self._shardings, everywhere),
+            donate_argnums=0,
+            compiler_options=compiler_options(mesh),
+        )
         self.score = jax.jit(self._score, out_shardings=everywhere)
 
     def initial_state(self, weights: Weights | None = None) -> State:

@@ -13,7 +13,7 @@ from jax import NamedSharding, P
 from jax.sharding import AxisType
 
 from jaxcp import attention, ring_attention
-from jaxcp.kernels.select import choose_kernel
+from jaxcp.kernels.select import Needs, choose_kernel
 from tests.cases import NAMES, Case, assert_close, cpu_mesh
 
 CASE = Case(length=24)
@@ -200,12 +200,12 @@ jax.config.update("jax_num_cpu_devices", 3)  # raises once a device has been tou
 def test_pallas_is_the_default_from_ampere_on_and_refused_elsewhere(platform, kind, stated, capability):
     device = SimpleNamespace(platform=platform, device_kind=kind, compute_capability=stated)
     if capability:
-        assert choose_kernel("auto", device, 128).capability == capability
-        assert choose_kernel("auto", device, 512).name == "xla"
+        assert choose_kernel("auto", device, Needs("bfloat16", 128, 128)).capability == capability
+        assert choose_kernel("auto", device, Needs("bfloat16", 512, 512)).name == "xla"
     else:
-        assert choose_kernel("auto", device, 128).name == "xla"
+        assert choose_kernel("auto", device, Needs("bfloat16", 128, 128)).name == "xla"
         with pytest.raises(NotImplementedError, match=f"not {kind}; use implementation='xla'"):
-            choose_kernel("pallas", device, 128)
+            choose_kernel("pallas", device, Needs("bfloat16", 128, 128))
 
 
 X = np.zeros((2, 8, 4, 16), np.float32)
@@ -234,7 +234,9 @@ WIDE = np.zeros((1, 2, 1, 512), np.float32)
         ({"scale": float("nan")}, ValueError, "scale=nan must be finite"),
         ({"scale": "0.1"}, TypeError, "must be one number"),
         ({"is_causal": "no"}, TypeError, "is_causal='no' must be True or False"),
-        ({"implementation": "cudnn"}, ValueError, "'cudnn' is not a kernel; use 'auto', 'xla' or 'pallas'"),
+        ({"implementation": "cudnn"}, ValueError, "'cudnn' is not a kernel; use auto, xla, pallas, mosaic, triton"),
+        ({"implementation": "mosaic"}, NotImplementedError, "needs a Hopper GPU.* use implementation='xla'"),
+        ({"quantize": "int8"}, ValueError, "'int8' is not a format"),
         (dict.fromkeys("qkv", WIDE) | {"implementation": "pallas"}, NotImplementedError, "up to 256, not 512"),
         ({"strategy": "tree"}, ValueError, "'tree' is unknown; use one of auto, ring, all_gather"),
         ({"strategy": "hierarchical", "ulysses_size": 3}, ValueError, "=3 does not divide the 2 devices .* 1 or 2"),

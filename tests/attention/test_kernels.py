@@ -1,5 +1,8 @@
 """The one suite that every kernel passes."""
 
+import faulthandler
+import subprocess
+import sys
 from dataclasses import replace
 
 import jax
@@ -12,25 +15,66 @@ from jaxcp import attention
 from jaxcp.api import plan
 from jaxcp.kernels.contract import Attended, Keys, Queries
 from jaxcp.kernels.pallas import PallasKernel
-from jaxcp.kernels.pallas.settings import Setting, Settings
-from jaxcp.kernels.select import choose_kernel
+from jaxcp.kernels.select import Needs, make_kernel, obstacle, obstacle_to_jax_triton
+from jaxcp.kernels.settings import Setting, Settings, settings_from
 from jaxcp.kernels.xla import XlaKernel
 from jaxcp.strategies.softmax import upstream_of
-from tests.cases import Case, assert_close
+from tests.cases import TOLERANCE, Case, assert_close
 
+TAKE_EVERYTHING = "xla", "pallas"
 # Small tiles of different sizes, so that short rows have tiles of every kind.
 SMALL_TILES = Settings(Setting(32, 16, 4, 2), Setting(16, 32, 4, 2), Setting(32, 16, 4, 2))
 
 
-@pytest.fixture(params=["xla", "pallas interpreted", pytest.param("pallas on a gpu", marks=pytest.mark.gpu)])
-def kernel(request):
-    with jax.default_matmul_precision("highest"):  # a GPU would round float32 to TF32
-        if request.param == "xla":
-            yield XlaKernel(max_tile=32, scores_per_step=2048)
-        elif request.param == "pallas interpreted":
-            yield PallasKernel((9, 0), interpret=True, settings=SMALL_TILES)
-        else:
-            yield choose_kernel("pallas", jax.devices()[0], 256)
+# Mosaic's interpreter is complete from JAX 0.12.1 on, and jax-triton stops at 0.11. CI runs one of each.
+INTERPRETED = [
+    "pallas",
+    *["mosaic"] * (jax.__version_info__ >= (0, 12, 1)),
+    *["triton"] * (not obstacle_to_jax_triton()),
+]
+# On a GPU, those that are made for it.
+ON_A_GPU = [
+    pytest.param(f"{name} on a gpu", marks=pytest.mark.gpu)
+    for name in ("pallas", "mosaic", "triton")
+    if jax.default_backend() != "gpu" or not obstacle(name, jax.devices()[0], Needs("bfloat16", 64, 64))
+]
+
+
+@pytest.fixture(params=["xla", *(f"{name} interpreted" for name in INTERPRETED), *ON_A_GPU])
+def kernel(request, monkeypatch):
+    name = request.param.split()[0]
+    if request.param.endswith("gpu"):
+        made = make_kernel(name, jax.devices()[0])
+    elif name == "mosaic":
+        made = interpreted_mosaic()
+    elif name == "triton":
+        from jaxcp.kernels.triton import launch
+        from tests.triton_interpreter import interpreted_call
+
+        monkeypatch.setattr(launch, "triton_call", interpreted_call)
+        made = launch.TritonKernel((9, 0), settings_from([(64, 32, 4, 2), (32, 64, 4, 2), (64, 32, 4, 2)]))
+    else:
+        made = PallasKernel((9, 0), True, SMALL_TILES) if name == "pallas" else XlaKernel(32, scores_per_step=2048)
+
+    faulthandler.dump_traceback_later(600, exit=True, file=sys.__stderr__)  # a deadlock hangs, on a card or off it
+    with jax.default_matmul_precision("highest" if name in TAKE_EVERYTHING else "default"):  # or float32 is TF32
+        yield made
+    faulthandler.cancel_dump_traceback_later()
+
+
+def interpreted_mosaic():
+    from jaxcp.kernels.mosaic.launch import MosaicKernel
+
+    return MosaicKernel(settings_from([(128, 64, 8, 2), (128, 128, 8, 2), (128, 64, 8, 2)]), interpret=True)
+
+
+def suited(kernel, case):
+    """Without what the kernel refuses."""
+    if kernel.name in TAKE_EVERYTHING:
+        return case
+    if kernel.interpret and case.length > 128:  # Mosaic's interpreter takes a second for each tile
+        case = replace(case, batch=1, heads=min(case.heads, 2), key_heads=1)
+    return replace(case, dtype=case.dtype.replace("float32", "float16"), bias=None, alibi=False, dropout=0.0)
 
 
 def run(kernel, case, inputs, cotangents, labels):
@@ -47,6 +91,7 @@ def run(kernel, case, inputs, cotangents, labels):
 def check(kernel, case, monkeypatch):
     """On one device `attention` only turns the options into the kernel's inputs."""
     monkeypatch.setattr(plan, "choose_kernel", lambda *_: kernel)
+    case = suited(kernel, case)
     case.check(case.bound(attention))
 
 
@@ -75,18 +120,23 @@ def test_head_dims_with_the_tiles_that_ship(kernel, dim, value_dim, monkeypatch)
 
 
 def test_the_order_of_tokens_does_not_matter(kernel):
-    case = Case(length=70, packed=True, window=(20, 0))
+    case = suited(kernel, Case(length=70, packed=True, window=(20, 0)))
     order = np.random.default_rng(0).permutation(case.length)
     inputs, cotangents, labels, expected = jax.tree.map(
         lambda x: np.asarray(x)[:, order], (*case.arrays(), case.labels(), case.expected())
     )
-    assert_close(run(kernel, case, inputs, cotangents, labels), expected, 1e-5)
+    assert_close(run(kernel, case, inputs, cotangents, labels), expected, TOLERANCE[case.dtype])
 
 
 @pytest.mark.parametrize("cause", ["causality", "documents", "window"])
-def test_empty_tiles_are_never_read(kernel, cause):
+def test_empty_tiles_are_never_read(kernel, cause, request):
     """A masked tile would still spread its NaN, since zero times NaN is NaN."""
     case = Case(batch=1, length=512, is_causal=cause == "causality", window=(9, 9) if cause == "window" else None)
+    case = suited(kernel, replace(case, heads=1, key_heads=1))
+    if kernel.name in ("mosaic", "triton"):  # larger tiles are quicker to interpret
+        kernel = replace(
+            kernel, settings=settings_from([(128, 128, 8, 2)] * 3) if "gpu" not in request.node.name else None
+        )
     labels = case.labels()
     if cause == "documents":
         labels = [each._replace(segment=each.place // 256) for each in labels]
@@ -104,7 +154,7 @@ def test_empty_tiles_are_never_read(kernel, cause):
 
 
 def test_key_heads_are_not_repeated(kernel):
-    case = Case(batch=1, length=16, key_length=4096, heads=32, key_heads=1)
+    case = suited(kernel, Case(batch=1, length=16, key_length=8192, heads=32, key_heads=1, dim=64))
     traced = jax.make_jaxpr(lambda *arguments: run(kernel, case, *arguments))(*case.arrays(), case.labels())
 
     def sizes(jaxpr):
@@ -116,8 +166,29 @@ def test_key_heads_are_not_repeated(kernel):
     assert one_head <= max(sizes(traced.jaxpr)) < 2 * one_head
 
 
-@pytest.mark.gpu
-def test_the_backward_pass_repeats_bit_for_bit_on_a_gpu():
-    case, kernel = Case(length=4096, dim=64, dtype="bfloat16"), choose_kernel("pallas", jax.devices()[0], 64)
+@pytest.mark.parametrize("name", ON_A_GPU)
+def test_long_rows_are_right_and_repeat_bit_for_bit_on_a_gpu(name):
+    """A race shows only with many blocks in flight, each going round its stages many times."""
+    case, kernel = Case(length=4096, dim=128, dtype="bfloat16"), make_kernel(name.split()[0], jax.devices()[0])
     first, second = (run(kernel, case, *case.arrays(), case.labels()) for _ in range(2))
     assert_close(first, second, 0)
+    assert_close(first, case.expected(), TOLERANCE[case.dtype])
+
+
+RELEASED_TOO_SOON = """
+import jax
+from jaxcp.kernels.mosaic.pipeline import Stream
+from tests.attention.test_kernels import Case, interpreted_mosaic, run
+
+arrived, release = Stream.arrived, Stream.release
+Stream.arrived, Stream.release = lambda *given: (arrived(*given), release(*given))[0], lambda *_: None
+case = Case(batch=1, length=192, key_length=1, heads=1, key_heads=1, dtype="float16", is_causal=False)
+jax.block_until_ready(run(interpreted_mosaic(), case, *case.arrays(), case.labels()))
+"""
+
+if "mosaic" in INTERPRETED:
+
+    def test_mosaics_interpreter_would_see_a_stage_reused_too_soon(request):
+        """In a process of its own, since a race leaves the interpreter unusable."""
+        options = {"cwd": request.config.rootpath, "capture_output": True, "text": True, "timeout": 600}
+        assert "RACE DETECTED" in subprocess.run([sys.executable, "-c", RELEASED_TOO_SOON], **options).stderr

@@ -1,13 +1,19 @@
-"""The Pallas kernel compiled for cards that are not there. Nothing here runs GPU code."""
+"""The GPU kernels compiled for cards that are not there. Nothing here runs GPU code."""
+
+import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
-from benchmarks.cards import absent_mesh, compile_for
 from benchmarks.gpu_compile import training_call, usage_on
 from benchmarks.schedule import exchanges
+from benchmarks.usage import absent_mesh
 from jaxcp import attention, ring_attention
+from jaxcp.kernels.select import obstacle_to_jax_triton
+from jaxcp.parallel.hardware import CARDS as HARDWARE
+from jaxcp.plan.absent import compile_for
 
 CARDS = ["a100", "l4", "h100"]
 slow = pytest.mark.slow
@@ -27,11 +33,92 @@ slow = pytest.mark.slow
 )
 @pytest.mark.every_jax
 def test_no_spills_at_dims_64_and_128(card, dim, dtype, every_option):
-    for usage in usage_on(card, dim, dim, dtype, every_option=every_option):
-        assert usage.spilled_bytes == 0
-        assert usage.tensor_cores
+    assert_is_sound(usage_on("pallas", card, dim, dim, dtype, every_option=every_option), card, may_spill=False)
+
+
+def assert_is_sound(programs, card, may_spill):
+    assert {usage.program for usage in programs} == {"forward", "query_gradient", "key_gradients"}
+    for usage in programs:
+        assert may_spill or usage.spilled_bytes == 0, usage
+        assert 0 < usage.shared_bytes <= HARDWARE[card].shared_memory - 1024, usage
+        assert "mma." in usage.ptx
         assert not usage.serialized_wgmma
-        assert not usage.atomics  # so the result cannot depend on the order in which programs run
+        assert not re.search(r"\s(atom|red)\.", usage.ptx)  # so the result cannot depend on the order of programs
+
+
+SHIPPED = [
+    (128, 128, "bfloat16", True),
+    *(
+        pytest.param(*row, marks=slow)
+        for row in [
+            (128, 128, "float16", False),
+            (64, 64, "float16", True),
+            (192, 128, "bfloat16", True),
+            (256, 256, "bfloat16", True),
+        ]
+    ),
+]
+
+
+@pytest.mark.parametrize(("dim", "value_dim", "dtype", "every_option"), SHIPPED)
+@pytest.mark.every_jax
+def test_mosaic_uses_hoppers_hardware(dim, value_dim, dtype, every_option):
+    programs = usage_on("mosaic", "h100", dim, value_dim, dtype, every_option=every_option)
+    assert_is_sound(programs, "h100", may_spill=dim > 128)
+    assert all(each in usage.ptx for usage in programs for each in ("cp.async.bulk.tensor", "wgmma.", "setmaxnreg"))
+
+
+if obstacle_to_jax_triton():
+
+    def test_triton_says_which_versions_it_needs():
+        with pytest.raises(NotImplementedError, match=r"needs jax-triton.*JAX 0.1.*use implementation='pallas'"):
+            trace("triton")
+
+else:
+
+    @pytest.mark.parametrize("card", ["h100", *(pytest.param(card, marks=slow) for card in CARDS[:2])])
+    @pytest.mark.parametrize(("dim", "value_dim", "dtype", "every_option"), SHIPPED)
+    def test_triton_compiles(card, dim, value_dim, dtype, every_option):
+        programs = usage_on("triton", card, dim, value_dim, dtype, every_option=every_option)
+        assert_is_sound(programs, card, may_spill=dim > 128)
+
+
+def trace(implementation, card="h100", dtype="bfloat16", **options):
+    mesh = absent_mesh(card)
+    call, *shapes = training_call(mesh, 64, 64, dtype, every_option=False, implementation=implementation, **options)
+    return jax.jit(call).trace(*shapes)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"card": "a100"}, "needs a Hopper GPU, such as an H100, not NVIDIA A100"),
+        ({"dtype": "float32"}, "takes bfloat16 and float16, not float32"),
+        ({"quantize": "fp8", "alibi_slopes": np.ones(8)}, "does not take alibi_slopes or quantize"),
+    ],
+)
+def test_a_named_kernel_refuses_what_it_lacks(options, message):
+    with pytest.raises(NotImplementedError, match=f"{message}.*; use implementation='pallas'"):
+        trace("mosaic", **options)
+
+
+@slow
+@pytest.mark.every_jax
+@pytest.mark.parametrize("name", ["mosaic", *["triton"] * (not obstacle_to_jax_triton())])
+def test_the_other_kernels_compile_in_a_ring(name):
+    mesh = absent_mesh("h100", 2)
+    call = training_call(mesh, 64, 64, "bfloat16", every_option=False, implementation=name)
+    found = exchanges(compile_for(mesh, *call).as_text())
+    assert [exchange.spans_kernel for exchange in found if exchange.name in ("keys", "sums")] == [True] * 3
+
+
+@slow
+@pytest.mark.every_jax
+@pytest.mark.parametrize(("card", "dim"), [("h100", 128), ("h100", 64), ("l4", 128), ("l4", 64), ("a100", 128)])
+def test_fp8_is_multiplied_where_the_card_can(card, dim):
+    programs = usage_on("pallas", card, dim, dim, "bfloat16", every_option=True, quantize="fp8")
+    assert_is_sound(programs, card, may_spill=False)
+    assert [bool(re.search(r"mma\S*\.e4m3\.e4m3", usage.ptx)) for usage in programs] == [card != "a100"] * 3
 
 
 def assert_compiles(card, dim, value_dim, dtype):

@@ -1,11 +1,13 @@
 import jax
 import pytest
 
-from benchmarks.cards import absent_devices, absent_mesh, compile_for
-from benchmarks.full_size import compile_run, compile_step, whole_rows_gathered
+from benchmarks.full_size import compile_run, whole_rows_gathered
 from benchmarks.schedule import exchanges
+from benchmarks.usage import absent_mesh
 from jaxcp.models.families import read_architecture
 from jaxcp.models.llama import Llama
+from jaxcp.plan.absent import compile_for
+from jaxcp.plan.compiled import compile_step
 from tests.training.helpers import SIZES, make_trainer
 
 WIDE = Llama(**SIZES | {"hidden_size": 1024, "num_attention_heads": 8, "intermediate_size": 4096})
@@ -21,7 +23,7 @@ WIDE = Llama(**SIZES | {"hidden_size": 1024, "num_attention_heads": 8, "intermed
 )
 def test_the_train_step_compiles_for_four_h100s(architecture, length, dtype):
     overrides = f"data.seq_len={length}", f"train.dtype={dtype}"
-    trainer, _ = make_trainer(*overrides, architecture=architecture, devices=absent_devices("h100", 4))
+    trainer, _ = make_trainer(*overrides, architecture=architecture, devices=list(absent_mesh("h100", 4).devices))
     program = compile_step(trainer, 2, length).as_text()
 
     assert all(f"jaxcp_{name}" in program for name in ("forward", "query_gradient", "key_gradients"))
@@ -34,7 +36,7 @@ def test_the_train_step_compiles_for_four_h100s(architecture, length, dtype):
 @pytest.mark.slow
 def test_dynamic_groups_swap_beside_the_kernel():
     overrides = "data.seq_len=131072", "train.dtype=bfloat16", "parallel.dynamic=true"
-    trainer, _ = make_trainer(*overrides, architecture=WIDE, devices=absent_devices("h100", 4))
+    trainer, _ = make_trainer(*overrides, architecture=WIDE, devices=list(absent_mesh("h100", 4).devices))
     found = exchanges(compile_step(trainer, 2, 131_072).as_text())
     hidden = {(exchange.name, exchange.is_backward, exchange.spans_kernel) for exchange in found}
     assert hidden == {("keys", False, True), ("block", True, False), ("sums", True, True), ("home", True, False)}

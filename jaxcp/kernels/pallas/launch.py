@@ -11,12 +11,15 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from jaxcp._arrays import Tree, pad_to_multiple
-from jaxcp.kernels.contract import Attended, Gradients, Keys, Queries, Scoring, Upstream, differentiable
+from jaxcp._arrays import Tree
+from jaxcp.kernels import fp8
+from jaxcp.kernels.contract import Attended, Gradients, Keys, Queries, Scoring, Upstream
+from jaxcp.kernels.padding import Padding, attended_shapes, gradient_shapes, unpadded_gradients, unpadded_result
 from jaxcp.kernels.pallas import programs
-from jaxcp.kernels.pallas.settings import Setting, Settings, padded_dim, settings_for
+from jaxcp.kernels.pallas.settings import padded_dim, settings_for
+from jaxcp.kernels.settings import Setting, Settings, live_tiles
 from jaxcp.mask import Labels
-from jaxcp.tiles import Schedule, schedule, tile_map
+from jaxcp.tiles import Schedule
 
 
 @dataclass(frozen=True)
@@ -28,47 +31,56 @@ class PallasKernel:
 
     @partial(jax.jit, static_argnames=("self", "scoring"))
     def forward(self, queries: Queries, keys: Keys, scoring: Scoring) -> Attended:
-        length, value_dim = queries.q.shape[1], keys.v.shape[-1]
-        setting = self._settings(queries, keys).forward
-        queries, keys = _laid_out(queries, keys, setting.tile, setting.step)
-        batch, padded_length, heads, _ = queries.q.shape
-        result = Attended(
-            _float32(queries.q, (batch, padded_length, heads, keys.v.shape[-1])),
-            _float32(queries.q, (batch, heads, padded_length)),
-        )
-        out, lse = self._launch(programs.forward, scoring, setting, (queries, keys), result)
-        return Attended(out[:, :length, :, :value_dim], lse.mT[:, :length] / programs.LOG2_E)
+        setting = self.tiles(queries, keys, scoring).forward
+        queries, keys = self._typed(queries, keys, scoring)
+        padding = Padding(setting.tile, setting.step, padded_dim)
+        inputs = padding.queries(queries), padding.keys(keys)
+        result = self._launch(programs.forward, scoring, setting, inputs, attended_shapes(*inputs))
+        return unpadded_result(result, queries, keys)
 
     @partial(jax.jit, static_argnames=("self", "scoring"))
     def backward(self, queries: Queries, keys: Keys, upstream: Upstream, scoring: Scoring) -> Gradients:
-        _, for_queries, for_keys = self._settings(queries, keys)
-        multiple = max(for_queries.tile, for_keys.step)
-        inputs = (
-            *_laid_out(queries, keys, multiple, max(for_queries.step, for_keys.tile)),
-            Upstream(
-                _padded_heads(upstream.dout, multiple),
-                pad_to_multiple(upstream.lse * programs.LOG2_E, multiple).mT,
-                pad_to_multiple(upstream.delta, multiple).mT,
-            ),
-        )
-        shapes = jax.tree.map(lambda x: _float32(x, x.shape), differentiable(*inputs[:2]))
+        settings = self.tiles(queries, keys, scoring)
+        queries, keys = self._typed(queries, keys, scoring)
+        if queries.scales is not None:
+            dout, scales = fp8.encoded(upstream.dout)
+            upstream = upstream._replace(dout=dout, scales=scales)
+        padding = Padding(*settings.backward_multiples, padded_dim)
+        inputs = padding.queries(queries), padding.keys(keys), padding.upstream(upstream)
+        shapes = gradient_shapes(*inputs[:2])
         padded = Gradients(
-            self._launch(programs.query_gradient, scoring, for_queries, inputs, shapes.queries),
-            self._launch(programs.key_gradients, scoring, for_keys, inputs, shapes.keys),
+            self._launch(programs.query_gradient, scoring, settings.query_gradient, inputs, shapes.queries),
+            self._launch(programs.key_gradients, scoring, settings.key_gradients, inputs, shapes.keys),
         )
-        of_queries, of_keys = jax.tree.map(_laid_out_as, padded, differentiable(queries, keys))
+        of_queries, of_keys = unpadded_gradients(padded, queries, keys)
         if of_queries.bias is not None:  # its empty tiles were never written
             query = Labels(*(label[:, :, None, None] for label in queries.labels))
             key = Labels(*(label[:, None, None, :] for label in keys.labels))
             of_queries = of_queries._replace(bias=jnp.where(scoring.mask.visible(query, key), of_queries.bias, 0))
         return Gradients(of_queries, of_keys)
 
-    def _settings(self, queries: Queries, keys: Keys) -> Settings:
-        dim, itemsize = max(keys.k.shape[-1], keys.v.shape[-1]), keys.k.dtype.itemsize
+    def _typed(self, queries: Queries, keys: Keys, scoring: Scoring) -> tuple[Queries, Keys]:
+        if self._multiplies_8_bits(keys, scoring):
+            q, scales = fp8.encoded(queries.q)
+            queries = queries._replace(q=q, scales=scales)
+        return queries, keys._replace(k=keys.k.astype(queries.q.dtype), v=keys.v.astype(queries.q.dtype))
+
+    def _multiplies_8_bits(self, keys: Keys, scoring: Scoring) -> bool:
+        """Such products are at least 32 deep."""
+        is_deep = all(padded_dim(x.shape[-1]) % 32 == 0 for x in (keys.k, keys.v))
+        return scoring.fp8 and self.capability >= fp8.MIN_CAPABILITY and is_deep
+
+    def tiles(self, queries: Queries, keys: Keys, scoring: Scoring) -> Settings:
+        dim, itemsize = max(keys.k.shape[-1], keys.v.shape[-1]), queries.q.dtype.itemsize
         # Tiles of bias take shared memory, and so do float32 products at a precision above TF32.
         precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
         frugal = queries.bias is not None or (itemsize == 4 and precision not in (None, "default"))
-        return self.settings or settings_for(self.capability, dim, itemsize, frugal)
+        shipped = settings_for(self.capability, dim, itemsize, frugal)
+        if self._multiplies_8_bits(keys, scoring):  # a tile is then held in both 8 and 16 bits
+            shipped = Settings(*(setting.halved() for setting in shipped))
+            if self.capability < (9, 0):
+                shipped = shipped._replace(key_gradients=shipped.key_gradients._replace(step=16))
+        return self.settings or shipped
 
     def _launch(
         self, program: Callable[..., None], scoring: Scoring, setting: Setting, inputs: tuple, result: Tree
@@ -78,11 +90,7 @@ class PallasKernel:
         owns_keys = isinstance(result, Keys)
         batch, length, heads, _ = (keys.k if owns_keys else queries.q).shape
         grid = _Grid(owns_keys, setting.tile, length // setting.tile, queries.q.shape[2] // keys.k.shape[2])
-        if owns_keys:
-            tiles = tile_map(scoring.mask, queries.labels, keys.labels, setting.step, setting.tile).transposed()
-        else:
-            tiles = tile_map(scoring.mask, queries.labels, keys.labels, setting.tile, setting.step)
-        inputs = (*inputs, schedule(tiles))
+        inputs = (*inputs, live_tiles(scoring, queries, keys, setting, owns_keys))
 
         def run(*refs: Any) -> None:
             program(programs.Constants(scoring, setting.step, self.interpret, grid.own_tile(pl.program_id(0))), *refs)
@@ -139,33 +147,3 @@ class _Grid:
         tokens = self.tile if is_own else x.shape[2 if x.ndim == 3 else 1]
         heads = self.group if self.owns_keys and not by_key_head else None  # None takes one and drops the axis
         return pl.BlockSpec(arrange(None, tokens, heads, x.shape[-1]), index)
-
-
-def _float32(like: Array, shape: tuple[int, ...]) -> Any:
-    return jax.ShapeDtypeStruct(shape, jnp.float32, manual_axis_type=jax.typeof(like).manual_axis_type)
-
-
-def _padded_heads(x: Array, multiple: int) -> Array:
-    return pad_to_multiple(pad_to_multiple(x, multiple), padded_dim(x.shape[-1]), axis=-1)
-
-
-def _laid_out(queries: Queries, keys: Keys, query_multiple: int, key_multiple: int) -> tuple[Queries, Keys]:
-    """Pads to whole tiles, and turns one value per token and head so that a tile's values lie together."""
-
-    def by_head(tree: Tree, multiple: int) -> Tree:
-        return jax.tree.map(lambda x: pad_to_multiple(x[..., 0], multiple).mT, tree)
-
-    bias = jax.tree.map(
-        lambda x: pad_to_multiple(pad_to_multiple(x, query_multiple), key_multiple, axis=-1), queries.bias
-    )
-    q, labels = _padded_heads(queries.q, query_multiple), queries.labels.padded(query_multiple)
-    k, v = (_padded_heads(x, key_multiple) for x in (keys.k, keys.v))
-    return (
-        Queries(q, labels, bias, *by_head((queries.slopes, queries.seeds), query_multiple)),
-        Keys(k, v, keys.labels.padded(key_multiple), by_head(keys.bias, key_multiple)),
-    )
-
-
-def _laid_out_as(gradient: Array, x: Array) -> Array:
-    """Undoes `_laid_out`."""
-    return (gradient.mT[..., None] if gradient.ndim == 3 else gradient)[:, : x.shape[1], :, : x.shape[3]]

@@ -6,9 +6,8 @@ is that the dq and the dk-dv programs each compute the scores.
 Softmax is done in base 2, which the hardware computes directly. Every `lse` here is in that base.
 """
 
-import math
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -17,12 +16,13 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
+from jaxcp._compat import fp8_row_products
 from jaxcp.kernels.contract import Attended, Keys, Queries, Scoring, Upstream
+from jaxcp.kernels.padding import LOG2_E
 from jaxcp.kernels.pairs import distance, is_kept
 from jaxcp.mask import Labels
 from jaxcp.tiles import Schedule, fold_tiles
 
-LOG2_E = math.log2(math.e)
 _ALL = slice(None)
 
 Ref = Any
@@ -45,6 +45,14 @@ class Constants:
         return pltriton.elementwise_inline_asm(
             "ex2.approx.ftz.f32 $0, $1;", args=[x], constraints="=f,f", pack=1, result_shape_dtypes=like_x
         )[0]
+
+    def row_products(self, a: Pieces, b: Pieces) -> Array:
+        """`a @ b.T`"""
+        multiply = partial(
+            lax.dot_general, dimension_numbers=(((1,), (1,)), ((), ())), preferred_element_type=jnp.float32
+        )
+        is_fp8 = a[0].dtype.itemsize == 1 and not self.interpret
+        return reduce(jnp.add, map(fp8_row_products() if is_fp8 else multiply, a, b))
 
 
 def _piece_slices(dim: int) -> list[slice]:
@@ -70,18 +78,13 @@ def _zero_per_token(ref: Ref | None) -> Array | None:
     return None if ref is None else jnp.zeros(ref.shape[-1], jnp.float32)
 
 
-def _row_products(a: Pieces, b: Pieces) -> Array:
-    """`a @ b.T`"""
-    contract = ((1,), (1,)), ((), ())
-    products = (lax.dot_general(x, y, contract, preferred_element_type=jnp.float32) for x, y in zip(a, b, strict=True))
-    return reduce(jnp.add, products)
-
-
 def _accumulate(totals: Pieces, weights: Array, values: Pieces) -> Pieces:
     """`totals + weights @ values`"""
-    weights = weights.astype(values[0].dtype)
+    # Only inputs are multiplied in 8 bits. Rounding the weights so far would make the result depend on the tiles.
+    dtype = jnp.bfloat16 if values[0].dtype.itemsize == 1 else values[0].dtype
+    weights = weights.astype(dtype)
     return tuple(
-        total + jnp.dot(weights, value, preferred_element_type=jnp.float32)
+        total + jnp.dot(weights, value.astype(dtype), preferred_element_type=jnp.float32)
         for total, value in zip(totals, values, strict=True)
     )
 
@@ -105,9 +108,14 @@ class _Tile:
     def of_keys(self, ref: Ref, *head: Array) -> Array:
         return ref[*head, :][:, None] if self.keys_first else ref[*head, self.tokens][None, :]
 
+    def scaled(self, x: Array, scales: Ref | None) -> Array:
+        """`x` has met a q or a dout, or is about to, which may be in 8 bits."""
+        return x if scales is None else x * self.of_queries(scales, *self.head)
+
     def logits(self, products: Array) -> tuple[Array, Array | None]:
         """The logits in base 2, and the slope of the soft cap if there is one."""
         scoring, queries = self.given.scoring, self.queries
+        products = self.scaled(products, queries.scales)
         if scoring.soft_cap is None:
             logits, cap_slope = products * (scoring.scale * LOG2_E), None
         else:
@@ -144,7 +152,7 @@ def forward(given: Constants, queries: Queries, keys: Keys, row: Schedule, resul
     def visit(number: Array, state: tuple[Pieces, Array, Array], masked: bool) -> tuple[Pieces, Array, Array]:
         out, peak, total = state
         tile = _Tile(given, queries, keys, number)
-        logits, _ = tile.logits(_row_products(q, _load(keys.k, tile.tokens)))
+        logits, _ = tile.logits(given.row_products(q, _load(keys.k, tile.tokens)))
         if masked:
             logits = tile.masked(logits, -jnp.inf)
         new_peak = jnp.maximum(peak, logits.max(1))
@@ -172,11 +180,12 @@ def query_gradient(
         dq, dslopes = sums
         tile = _Tile(given, queries, keys, number)
         k = _load(keys.k, tile.tokens)
-        logits, cap_slope = tile.logits(_row_products(q, k))
+        logits, cap_slope = tile.logits(given.row_products(q, k))
         weights = given.exp2(logits - lse)
         if masked:
             weights = tile.masked(weights, 0.0)
-        dlogits = weights * (tile.dropped(_row_products(dout, _load(keys.v, tile.tokens))) - delta)
+        dweights = tile.scaled(given.row_products(dout, _load(keys.v, tile.tokens)), upstream.scales)
+        dlogits = weights * (tile.dropped(dweights) - delta)
         if result.bias is not None:
             result.bias[:, tile.tokens] = dlogits
         if dslopes is not None:
@@ -200,15 +209,17 @@ def key_gradients(
             dk, dv, dbias = sums
             tile = _Tile(given, queries, keys, number, head)
             q, dout = _load(queries.q, tile.tokens, head), _load(upstream.dout, tile.tokens, head)
-            logits, cap_slope = tile.logits(_row_products(k, q))
+            logits, cap_slope = tile.logits(given.row_products(k, q))
             weights = given.exp2(logits - tile.of_queries(upstream.lse, head))
             if masked:
                 weights = tile.masked(weights, 0.0)
-            dv = _accumulate(dv, tile.dropped(weights), dout)
-            dlogits = weights * (tile.dropped(_row_products(v, dout)) - tile.of_queries(upstream.delta, head))
+            dv = _accumulate(dv, tile.scaled(tile.dropped(weights), upstream.scales), dout)
+            dweights = tile.scaled(given.row_products(v, dout), upstream.scales)
+            dlogits = weights * (tile.dropped(dweights) - tile.of_queries(upstream.delta, head))
             if dbias is not None:
                 dbias += dlogits.sum(1)
-            return _accumulate(dk, dlogits if cap_slope is None else dlogits * cap_slope, q), dv, dbias
+            dproducts = dlogits if cap_slope is None else dlogits * cap_slope
+            return _accumulate(dk, tile.scaled(dproducts, queries.scales), q), dv, dbias
 
         dk, dv, dbias = fold_tiles(column, visit, (*sums, _zero_per_token(result.bias)))
         if dbias is not None:

@@ -4,26 +4,13 @@ Each is the largest that fits the card's shared memory and that `ptxas` compiles
 without grouped heads, a window and a soft cap. They come from compiling and not from timing.
 """
 
-from typing import NamedTuple
+from jaxcp.kernels.settings import Settings, settings_from
 
 MIN_CAPABILITY = (8, 0)
 SMALLEST_CARD = (8, 6)
 # A head is one or two powers of two wide. Any other is padded to the next of these.
 _DIMS = (16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256)
 MAX_HEAD_DIM = _DIMS[-1]
-
-
-class Setting(NamedTuple):
-    tile: int  # tokens that one program owns
-    step: int  # tokens of the other side per turn of its loop
-    warps: int
-    stages: int  # depth of the prefetch pipeline
-
-
-class Settings(NamedTuple):
-    forward: Setting
-    query_gradient: Setting
-    key_gradients: Setting
 
 
 # (bytes per value, largest head dim) -> the fields of `Settings`
@@ -73,4 +60,4 @@ def settings_for(capability: tuple[int, int], dim: int, itemsize: int, frugal: b
         return Settings(*(setting._replace(stages=1) for setting in smallest))
     table = {(9, 0): _HOPPER, (8, 0): _A100, (10, 0): _A100, (10, 3): _A100}.get(capability, _SMALL)
     fields = next(row for (size, largest), row in table.items() if size == itemsize and largest >= dim)
-    return Settings(*(Setting(*setting) for setting in fields))
+    return settings_from(fields)

@@ -15,6 +15,7 @@ from jax import Array, lax
 from jaxcp._arrays import Tree, ceil_div, pad_to_multiple
 from jaxcp._shapes import Float, Shaped
 from jaxcp.kernels.contract import Attended, Gradients, Keys, Queries, Scoring, Upstream, differentiable
+from jaxcp.kernels.settings import Setting, Settings
 from jaxcp.kernels.xla.softmax import backward_lane, forward_lane, take
 from jaxcp.mask import Labels
 from jaxcp.tiles import TileMap, schedule, tile_map
@@ -57,6 +58,10 @@ class XlaKernel:
             )
 
         return cut.fold_lanes(add_lane, jax.tree.map(lambda x: _blank(x, x.shape), differentiable(queries, keys)))
+
+    def tiles(self, queries: Queries, keys: Keys, scoring: Scoring) -> Settings:
+        """Only the last one's tile counts."""
+        return Settings(*[Setting(self.max_tile, self.max_tile, 0, 0)] * 3)
 
     def _cut(self, queries: Queries, keys: Keys) -> "_Cut":
         (batch, query_length, heads, _), (_, key_length, key_heads, _) = queries.q.shape, keys.k.shape

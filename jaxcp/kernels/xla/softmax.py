@@ -112,7 +112,7 @@ def backward_lane(scoring: Scoring, queries: Queries, keys: Keys, upstream: Upst
 
         def visit(row: Array, sums: Gradients, masked: bool) -> Gradients:
             tile = _Tile(scoring, take(queries, row), keys, column, keys_first=True)
-            dout, lse, delta = take(upstream, row)
+            dout, lse, delta, _ = take(upstream, row)
             capped = tile.capped()
             weights = jnp.exp(tile.logits(capped) - lse.mT)
             if masked:

@@ -1,0 +1,60 @@
+"""`jaxcp plan`'s memory beside the compiler's count for H100s that are not there.
+
+JAX_PLATFORMS=cpu python -m benchmarks.plan_memory
+"""
+
+from jax.sharding import AbstractMesh
+
+from jaxcp.models.decoder import Decoder
+from jaxcp.models.families import read_architecture
+from jaxcp.models.sharding import AXES
+from jaxcp.parallel.hardware import CARDS
+from jaxcp.plan.compiled import Memory, compile_step, memory_of, trainer_for
+from jaxcp.plan.estimate import Estimate, Model, Thrift
+from jaxcp.train.config import load_config
+
+# The model, the length and number of rows, and the keys under `parallel` and `train`. The type is bfloat16.
+FITTED = [
+    ("llama3_8b", 131_072, 1, "context: 8", ""),
+    ("llama3_8b", 131_072, 1, "context: 4, tensor: 2", ""),
+    ("llama3_8b", 1_048_576, 1, "context: 16", "remat: full"),
+    ("llama3_8b", 8_192, 32, "fsdp: 8", "microbatches: 2"),
+    ("llama3_8b", 32_768, 2, "context: 8, strategy: ring", "remat: none"),
+    ("llama3_2_1b", 65_536, 4, "context: 2, data: 2", "microbatches: 2"),
+    ("llama3_2_1b", 262_144, 1, "context: 2, strategy: ring", "remat: offload"),
+    ("llama3_70b", 65_536, 8, "context: 8, fsdp: 8", ""),
+    ("llama3_70b", 32_768, 8, "context: 4, tensor: 4, pipeline: 4", "microbatches: 8"),
+    ("qwen3_0_6b", 32_768, 1, "context: 1", ""),
+    ("qwen2_7b", 262_144, 1, "context: 8", "mlp_tile: 4096"),
+    ("gemma2_9b", 65_536, 1, "context: 8", ""),
+    ("llama3_8b", 65_536, 2, "context: 8, fsdp: 2", "dtype: float32"),
+    ("llama3_8b", 16_384, 8, "tensor: 8", "microbatches: 4, remat: none"),
+    ("llama2_7b", 32_768, 8, "fsdp: 4, pipeline: 2", "microbatches: 2, remat: full"),
+    ("llama3_2_3b", 4_096, 16, "data: 4", ""),
+    ("gemma3_4b", 262_144, 1, "context: 8", ""),
+]
+HELD_OUT = [
+    ("mistral_7b", 131_072, 2, "context: 8, fsdp: 2", ""),
+    ("llama2_13b", 16_384, 32, "fsdp: 16", "microbatches: 2"),
+    ("qwen3_8b", 524_288, 1, "context: 16, tensor: 2", "remat: full"),
+    ("llama3_70b", 131_072, 2, "context: 16, tensor: 2, fsdp: 2", "remat: offload"),
+    ("gemma3_12b", 131_072, 2, "context: 8, fsdp: 2", ""),
+    ("gemma2_27b", 32_768, 4, "context: 4, tensor: 2, fsdp: 2", "microbatches: 2"),
+    ("qwen2_0_5b", 65_536, 8, "context: 2, data: 2", "microbatches: 4, remat: none"),
+]
+
+
+def estimated_and_compiled(sizes: str, length: int, rows: int, parallel: str, train: str) -> tuple[Memory, Memory]:
+    overrides = f"data={{seq_len: {length}, batch_size: {rows}}}", f"parallel={{{parallel}}}", f"train={{{train}}}"
+    config, card = load_config("configs/llama3_8b_128k.yaml", ["parallel.context=1", *overrides]), CARDS["h100"]
+    architecture, mesh = read_architecture(f"models/{sizes}.yaml"), AbstractMesh(config.parallel.shape(1), AXES)
+    estimate = Estimate(config, Model(Decoder.blank(architecture, config.train.dtype)), card, 8, mesh)
+    thrift = Thrift(config.train.microbatches or 1, config.train.remat, config.train.mlp_tile)
+    return estimate.memory(thrift), memory_of(compile_step(trainer_for(config, architecture, card), rows, length))
+
+
+if __name__ == "__main__":
+    for layout in FITTED + HELD_OUT:
+        estimated, compiled = (memory.gib for memory in estimated_and_compiled(*layout))
+        role = "fitted" if layout in FITTED else "held out"
+        print(f"{role}, {layout}: {estimated:.1f} GiB / {compiled:.1f} = {estimated / compiled:.3f}", flush=True)

@@ -1,0 +1,1 @@
+"""Flash attention for Hopper, through Pallas's Mosaic GPU lowering."""

@@ -1,0 +1,112 @@
+"""`jaxcp doctor`: what is installed, whether each kernel is right on this card, and which is fastest.
+
+This process touches no device, so that each trial finds the card's memory free.
+"""
+
+import platform
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxcp._errors import RunError
+from jaxcp._terminal import say
+from jaxcp.kernels import tuning
+from jaxcp.kernels.select import Needs
+from jaxcp.kernels.settings import Setting, Settings, settings_from
+from jaxcp.measure.trial import TOLERANCES, TrialError, in_a_subprocess
+
+_CLEARLY_FASTER = 0.99
+
+
+def doctor(problems: Sequence[Needs], tunes: bool, seconds: float) -> None:
+    versions = ", ".join(f"{name} {version}" for name, version in tuning.versions().items())
+    say(f"versions: Python {platform.python_version()}, {versions}")
+    try:
+        found = in_a_subprocess("survey", seconds, problems=problems)
+    except TrialError as error:
+        raise RunError(f"JAX does not start ({error}); check the driver, and that JAX's plugin suits it.") from None
+    memory = f", of whose memory JAX takes {found['memory'] / 2**30:.1f} GiB" if found["memory"] else ""
+    say(f"devices:  {found['count']} x {found['card']} ({found['runtime']}){memory}")
+
+    visit = _Visit(found["card"], tunes, seconds)
+    ring = visit.check("the ring", "ring", "float32")[1] if found["count"] > 1 else "nothing to exchange"
+    say(f"mesh:     sequence={found['count']}; {ring}")
+    for needs, obstacles in zip(problems, found["obstacles"], strict=True):
+        visit.examine(needs, obstacles)
+    if tunes:
+        say(f"wrote {tuning.path_for(found['card'])}")
+    if visit.failures:
+        raise RunError(f"{', '.join(visit.failures)} failed; do not train with what failed, and name another kernel.")
+
+
+@dataclass
+class _Visit:
+    card: str
+    tunes: bool
+    seconds: float
+    failures: list[str] = field(default_factory=list)
+
+    def examine(self, needs: Needs, obstacles: dict[str, str | None]) -> None:
+        problem, timed = tuning.problem_name(*needs[:3]), {}
+        in_use = {} if self.tunes else tuning.read_tuning(self.card).get(problem, {})
+        say(f"{problem}:")
+        for name, obstacle in obstacles.items():
+            if obstacle:
+                say(f"  {name:7} not tried: it {obstacle}")
+                continue
+            arguments = {"name": name, "problem": needs, "is_timed": self.tunes}
+            found, verdict = self.check(
+                f"{name} at {problem}", "kernel", needs.dtype, settings=in_use.get(name), **arguments
+            )
+            say(f"  {name:7} {verdict}" + ", interpreted" * found.get("interpreted", False))
+            if "seconds" in found:
+                timed[name] = self._tuned(tuning.Timed(settings_from(found["settings"]), found["seconds"]), arguments)
+        if self.tunes:
+            try:
+                tuning.record(self.card, problem, timed)
+            except OSError as error:
+                raise RunError(f"writing {error.filename} failed ({error.strerror}); set XDG_CACHE_HOME.") from None
+        if ranked := tuning.read_tuning(self.card).get(problem):
+            say(f"  auto takes {next(iter(ranked))}, with its tuned tiles")
+
+    def check(self, what: str, task: str, dtype: str, **arguments: Any) -> tuple[dict[str, Any], str]:
+        try:
+            found = in_a_subprocess(task, self.seconds, **arguments)
+            if found["error"] > TOLERANCES[dtype]:
+                raise TrialError(f"its error is {found['error']:.1e}, and the tolerance {TOLERANCES[dtype]:g}")
+        except TrialError as error:
+            self.failures.append(what)
+            return {}, f"FAILED: {error}"
+        return found, f"passed, within {found['error']:.1e} of dense attention"
+
+    def _tuned(self, shipped: tuning.Timed, arguments: dict[str, Any]) -> tuning.Timed:
+        """One program at a time. Tiles that fail, as those too large for the card do, are passed over."""
+        best, tried, failed = shipped, 0, 0
+        for program in Settings._fields[-1:] if arguments["name"] == "xla" else Settings._fields:
+            for setting in _neighbours(getattr(best.settings, program), arguments["name"]):
+                settings, tried = best.settings._replace(**{program: setting}), tried + 1
+                try:
+                    seconds = in_a_subprocess("kernel", self.seconds, settings=settings, **arguments)["seconds"]
+                except (TrialError, KeyError):  # one that is wrong is not timed
+                    failed += 1
+                    continue
+                if seconds < _CLEARLY_FASTER * best.seconds:
+                    best = tuning.Timed(settings, seconds)
+        say(
+            f"{'':10}{1e3 * best.seconds:.3g} ms, where the shipped tiles take {1e3 * shipped.seconds:.3g}; "
+            f"{tried - failed} of {tried} others passed"
+        )
+        return best
+
+
+def _neighbours(setting: Setting, name: str) -> Iterator[Setting]:
+    tile, step, warps, stages = setting
+    if name == "xla":
+        yield from (setting._replace(tile=size) for size in (tile // 2, 2 * tile))
+        return
+    yield from (
+        setting._replace(step=size) for size in (step // 2, 2 * step) if size >= (32 if name == "mosaic" else 16)
+    )
+    yield from (setting._replace(stages=count) for count in (stages - 1, stages + 1) if count > 1)
+    if name != "mosaic" and tile >= 64 and warps >= 8:  # Mosaic's tile is its two warpgroups' rows
+        yield setting._replace(tile=tile // 2, warps=warps // 2)

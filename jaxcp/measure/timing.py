@@ -1,0 +1,60 @@
+"""Times several functions in turn, so that a slow spell of the machine falls on all of them."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+Name = TypeVar("Name")
+
+
+def race(contestants: Mapping[Name, Callable[[], Any]], rounds: int) -> dict[Name, float]:
+    """Median seconds per call, after one call that compiles."""
+    seconds: dict[Name, list[float]] = {name: [] for name in contestants}
+    for _ in range(1 + rounds):
+        for name, call in contestants.items():
+            started = time.perf_counter()
+            jax.block_until_ready(call())
+            seconds[name].append(time.perf_counter() - started)
+    return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+
+
+def random_inputs(length: int, heads: int, key_heads: int, dim: int, value_dim: int, dtype: str) -> list[jax.Array]:
+    """q, k, v and the output's cotangent."""
+    rng = np.random.default_rng(0)
+    shapes = [
+        (1, length, *each) for each in [(heads, dim), (key_heads, dim), (key_heads, value_dim), (heads, value_dim)]
+    ]
+    return [jax.numpy.asarray(rng.standard_normal(shape, np.float32), dtype) for shape in shapes]
+
+
+class Compiled(NamedTuple):
+    program: Any
+    arguments: tuple[Any, ...]
+
+    def __call__(self) -> Any:
+        return self.program(*self.arguments)
+
+    @property
+    def temporary_bytes(self) -> int:
+        """On each device, as the compiler plans it."""
+        return self.program.memory_analysis().temp_size_in_bytes
+
+
+def forward_and_backward(attend: Callable[..., jax.Array], inputs: list[jax.Array], **data: Any) -> Compiled:
+    """`data` are keyword arguments of `attend` that must not be compiled in as constants."""
+
+    @jax.jit
+    def both(q: jax.Array, k: jax.Array, v: jax.Array, dout: jax.Array, data: dict[str, Any]) -> Any:
+        out, pull_back = jax.vjp(lambda *qkv: attend(*qkv, **data), q, k, v)
+        return out, pull_back(dout)
+
+    return Compiled(both.lower(*inputs, data).compile(), (*inputs, data))
+
+
+def attention_flops(pairs: int, heads: int, dim: int) -> float:
+    """The forward pass needs 2 products, and the backward pass 5."""
+    return 2.0 * 7 * heads * dim * pairs

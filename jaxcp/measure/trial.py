@@ -1,0 +1,122 @@
+"""The work that `jaxcp doctor` does on a device, each piece in a process of its own, since a kernel may hang or crash.
+
+python -m jaxcp.measure.trial TASK JSON
+"""
+
+import json
+import subprocess
+import sys
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxcp.api.attention import ring_attention
+from jaxcp.kernels.contract import Attended, Kernel, Keys, Queries, Scoring
+from jaxcp.kernels.reference import dense_attention
+from jaxcp.kernels.select import KERNELS, Needs, make_kernel, obstacle
+from jaxcp.kernels.settings import settings_from
+from jaxcp.mask import Labels, Mask
+from jaxcp.measure.timing import forward_and_backward, race, random_inputs
+from jaxcp.strategies.softmax import upstream_of
+
+# Of each result's largest value.
+TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
+
+
+class TrialError(Exception):
+    pass
+
+
+def in_a_subprocess(task: str, seconds: float, **arguments: Any) -> dict[str, Any]:
+    command = [sys.executable, "-m", __spec__.name, task, json.dumps(arguments)]
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=seconds, encoding="utf-8", errors="replace")
+    except subprocess.TimeoutExpired:
+        raise TrialError(f"no answer in {seconds:g} s") from None
+    if done.returncode:
+        errors = [line for line in done.stderr.splitlines() if "Error" in line] or done.stderr.splitlines()
+        raise TrialError(f"exit code {done.returncode}: {errors[-1][:300] if errors else 'no message'}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def survey(problems: list[list[Any]]) -> dict[str, Any]:
+    """The devices, and for each problem why a kernel cannot serve it."""
+    device = jax.devices()[0]
+    return {
+        "platform": device.platform,
+        "card": device.device_kind,
+        "count": jax.device_count(),
+        "runtime": " ".join(device.client.platform_version.split()),
+        "memory": (device.memory_stats() or {}).get("bytes_limit"),
+        "obstacles": [{name: obstacle(name, device, Needs(*needs)) for name in KERNELS} for needs in problems],
+    }
+
+
+def kernel(name: str, problem: list[Any], settings: Any, is_timed: bool) -> dict[str, Any]:
+    """Its largest error against dense attention, and if that is small enough its seconds for both passes."""
+    needs, device = Needs(*problem), jax.devices()[0]
+    tried, is_cpu = make_kernel(name, device, settings and settings_from(settings)), device.platform == "cpu"
+    plain, length = Scoring(Mask(right=0), needs.dim**-0.5), 600 if is_cpu else 3000
+    packed = np.where(np.arange(length) < length - 9, np.arange(length) ** 2 * 3 // length**2, -1)
+    cases = [(plain, np.zeros(length)), (Scoring(Mask(length // 3, 0), plain.scale, soft_cap=5.0), packed)]
+    error = max(_error(tried, scoring, _problem(needs, ids, heads=4)) for scoring, ids in cases)
+
+    problem_to_time = _problem(needs, np.zeros(2048 if is_cpu else 16_384), heads=4 if is_cpu else 32)
+    found = {"error": error, "settings": tried.tiles(*problem_to_time[:2], plain), "interpreted": tried.interpret}
+    if is_timed and not tried.interpret and error <= TOLERANCES[needs.dtype]:
+        call = partial(jax.jit(partial(_both_passes, tried, plain)), *problem_to_time)
+        found["seconds"] = race({name: call}, rounds=9)[name]
+    return found
+
+
+def ring() -> dict[str, Any]:
+    """Over all devices, against one."""
+    inputs, mesh = random_inputs(64 * jax.device_count(), 2, 1, 32, 32, "float32"), Mesh(jax.devices(), ("sequence",))
+    with jax.default_matmul_precision("highest"):
+        found = forward_and_backward(partial(ring_attention, mesh=mesh, is_causal=True, implementation="xla"), inputs)()
+        expected = forward_and_backward(partial(jax.nn.dot_product_attention, is_causal=True), inputs)()
+    return {"error": largest_error(found, expected)}
+
+
+def _problem(needs: Needs, ids: np.ndarray, heads: int) -> tuple[Queries, Keys, jax.Array]:
+    q, k, v, dout = random_inputs(len(ids), heads, max(2, heads // 4), needs.dim, needs.value_dim, needs.dtype)
+    labels = Labels(jnp.asarray(ids, jnp.int32)[None], jnp.arange(len(ids), dtype=jnp.int32)[None])
+    return Queries(q, labels), Keys(k, v, labels), dout
+
+
+def _both_passes(tried: Kernel, scoring: Scoring, queries: Queries, keys: Keys, dout: jax.Array) -> tuple:
+    result = tried.forward(queries, keys, scoring)
+    upstream = upstream_of(result, Attended(dout, jnp.zeros_like(result.lse)))
+    of_queries, of_keys = tried.backward(queries, keys, upstream, scoring)
+    return result.out, of_queries.q, of_keys.k, of_keys.v
+
+
+def _error(tried: Kernel, scoring: Scoring, problem: tuple[Queries, Keys, jax.Array]) -> float:
+    @jax.jit
+    def dense(queries: Queries, keys: Keys, dout: jax.Array) -> tuple:
+        def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+            return dense_attention(queries._replace(q=q), keys._replace(k=k, v=v), scoring).out
+
+        out, pull_back = jax.vjp(attend, *(x.astype(jnp.float32) for x in (queries.q, keys.k, keys.v)))
+        return out, *pull_back(dout.astype(jnp.float32))
+
+    # A GPU would round float32 to TF32. The half types run as they do in training.
+    with jax.default_matmul_precision("highest" if problem[2].dtype == jnp.float32 else "default"):
+        return largest_error(jax.jit(partial(_both_passes, tried, scoring))(*problem), dense(*problem))
+
+
+def largest_error(found: Any, expected: Any) -> float:
+    """Relative to each array's largest value, and huge where it is not a number."""
+    pairs = zip(
+        *([np.asarray(x, np.float32) for x in jax.tree.leaves(each)] for each in (found, expected)), strict=True
+    )
+    return float(np.nan_to_num(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]), nan=1e30))
+
+
+if __name__ == "__main__":
+    tasks: dict[str, Any] = {"survey": survey, "kernel": kernel, "ring": ring}
+    print(json.dumps(tasks[sys.argv[1]](**json.loads(sys.argv[2]))))

@@ -1,0 +1,78 @@
+"""`jaxcp plan`, and the trainer's options for XLA."""
+
+import json
+import re
+
+import pytest
+from typer.testing import CliRunner
+
+from benchmarks.plan_memory import HELD_OUT, estimated_and_compiled
+from benchmarks.usage import absent_mesh
+from jaxcp.cli import app
+from jaxcp.models.families import read_architecture
+from jaxcp.parallel.hardware import CARDS
+from jaxcp.plan.compiled import trainer_for
+from jaxcp.train.config import load_config
+from jaxcp.train.flags import compiler_options
+from tests.cases import cpu_mesh
+
+LLAMA = "configs/llama3_8b_128k.yaml", "model.source=models/llama3_8b.yaml"
+
+
+def plan(devices, *more, config=LLAMA):
+    arguments = ["plan", "--config", *config, "--gpu", "h100", "--devices", str(devices), *more]
+    return CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+
+def test_layouts_are_ranked_fit_and_can_be_pasted():
+    given = "data.batch_size=4", "parallel={context: auto, strategy: hierarchical, ulysses_size: 8}"
+    found = json.loads(plan(16, *given, "--json", "--top", "99").stdout)
+    seconds = [layout["estimated_seconds"] for layout in found["layouts"]]
+    assert (seconds == sorted(seconds), len(seconds) > 5) == (True, True)
+    # The step's FLOPs, at the rates that the estimate takes.
+    tokens = 4 * 131_072
+    assert 1 < seconds[0] / (tokens * (6 * 7.5e9 / 495e12 + 6 * 32 * 4096 * 131_072 / 396e12) / 16) < 1.2
+    for layout in found["layouts"]:
+        assert layout["estimated_memory_bytes"] < found["usable_gib"] * 2**30
+        config = load_config(LLAMA[0], [*given, *layout["overrides"]])
+        assert (config.parallel.given, config.train.remat) == (layout["parallel"], layout["train"]["remat"])
+    passes = trainer_for(config, read_architecture("models/llama3_8b.yaml"), CARDS["h100"]).passes
+    assert passes.microbatches == layout["train"]["microbatches"]
+
+
+def test_the_table_says_that_its_times_are_estimates():
+    output = plan(8).output
+    assert "Times are estimates, not measured" in output
+    assert "1: the config as it is" in output
+
+
+def test_if_nothing_fits_it_says_how_many_devices_would():
+    result = plan(1)
+    (needed,) = re.findall(r"no layout fits 1 x h100.*; (\d+) devices would", result.output)
+    assert (result.exit_code, plan(needed).exit_code, plan(int(needed) // 2).exit_code) == (2, 0, 2)
+
+
+def test_an_unknown_card_is_refused():
+    assert "--gpu='v100' is not a known card; use one of a100" in plan(8, "--gpu", "v100").output
+
+
+@pytest.mark.slow
+def test_compiling_confirms_the_memory():
+    (layout,) = json.loads(plan(8, "--json", "--compile", "--top", "1").stdout)["layouts"]
+    assert layout["estimated_memory_bytes"] == pytest.approx(layout["compiled_memory_bytes"], rel=0.15)
+
+
+@pytest.mark.slow
+def test_the_memory_of_a_layout_that_was_not_fitted_to():
+    estimated, compiled = estimated_and_compiled(*HELD_OUT[1])
+    assert estimated.state == pytest.approx(compiled.state, rel=0.001)
+    assert estimated.gib == pytest.approx(compiled.gib, rel=0.15)
+
+
+def test_the_trainers_options_for_xla_give_way_to_the_users(monkeypatch, tmp_path):
+    mesh, name = absent_mesh("a100", 2), "xla_gpu_enable_latency_hiding_scheduler"
+    assert (compiler_options(mesh), compiler_options(cpu_mesh(2))) == ({name: True}, {})
+    (file := tmp_path / "flags").write_text(own := f"--xla_dump_to=here --{name}=false")
+    for flags in (own, str(file)):
+        monkeypatch.setenv("XLA_FLAGS", flags)
+        assert compiler_options(mesh) == {}
