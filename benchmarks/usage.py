@@ -54,7 +54,6 @@ def kernel_usage(kernel: str, mesh: Mesh, function: Callable, *shapes: Any) -> l
             dumping.enter_context(mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder))
         if kernel == "triton":
             dumping.enter_context(mock.patch("jax_triton.triton_lib._JAX_TRITON_DUMP_DIR", folder))
-            dumping.enter_context(mock.patch.dict("jax_triton.triton_lib._COMPILED_KERNEL_CACHE", clear=True))
         compile_for(mesh, function, *shapes, **options)
         found = [usage for path in Path(folder).rglob("*.ptx") for usage in _programs_in(path, kernel)]
     return sorted(found, key=lambda usage: ("forward", "query_gradient", "key_gradients").index(usage.program))

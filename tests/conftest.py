@@ -29,9 +29,10 @@ if importlib.util.find_spec("jaxtyping") and importlib.util.find_spec("beartype"
 
 def pytest_ignore_collect(collection_path, config):
     """The other files import more than a machine that runs the GPU tests may have."""
-    if config.option.markexpr.split()[:1] == ["gpu"] and collection_path.name.startswith("test_"):
-        return "mark.gpu" not in collection_path.read_text() or None
-    return None
+    if config.option.markexpr.split()[:1] != ["gpu"]:
+        return None
+    files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
+    return not any(path.suffix == ".py" and "mark.gpu" in path.read_text() for path in files) or None
 
 
 def pytest_runtest_setup(item):

@@ -16,7 +16,9 @@ _EXPONENT_BITS = 0x7F800000
 
 def scale_for(largest: Array) -> Array:
     """It brings the largest magnitude to between 128 and 256."""
-    bits = lax.bitcast_convert_type(jnp.maximum(largest.astype(jnp.float32), 2.0**-100), jnp.int32)
+    # Zeros get a scale of 1, since a tiny one would wipe out their gradient.
+    largest = jnp.where(largest == 0, 128, jnp.maximum(largest.astype(jnp.float32), 2.0**-100))
+    bits = lax.bitcast_convert_type(largest, jnp.int32)
     return lax.bitcast_convert_type(bits & _EXPONENT_BITS, jnp.float32) / 128
 
 

@@ -18,11 +18,11 @@ FORMAT = 1
 _PACKAGES = "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "jax-triton", "triton"
 
 # By "dtype dim/value_dim": the kernels that passed, fastest first.
-Tuning = dict[str, dict[str, Settings]]
+Tuning = dict[str, dict[str, Settings | None]]
 
 
 class Timed(NamedTuple):
-    settings: Settings
+    settings: Settings | None  # None: the shipped ones
     seconds: float
 
 
@@ -37,7 +37,7 @@ def path_for(card: str) -> Path:
 @cache
 def versions() -> dict[str, str]:
     """All that a kernel's machine code depends on."""
-    found = {}
+    found: dict[str, str] = {}
     for name in _PACKAGES:
         for package in metadata.distributions(name=name):
             found.setdefault(name, package.version)
@@ -92,9 +92,9 @@ def _checksum(entries: Any) -> str:
     return hashlib.sha256(json.dumps(entries, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _ranked(kernels: dict[str, Any]) -> dict[str, Settings]:
+def _ranked(kernels: dict[str, Any]) -> dict[str, Settings | None]:
     fastest_first = sorted(kernels, key=lambda name: kernels[name]["seconds"])
-    return {name: settings_from(kernels[name]["settings"]) for name in fastest_first}
+    return {name: (rows := kernels[name]["settings"]) and settings_from(rows) for name in fastest_first}
 
 
 def record(card: str, problem: str, kernels: dict[str, Timed]) -> None:

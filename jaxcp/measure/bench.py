@@ -86,9 +86,15 @@ def bench(given: Settings, output: str, overwrite: bool) -> None:
     record = {"device": device.device_kind, "versions": versions(), "settings": asdict(settings), "results": results}
     try:
         for length, mask in product(settings.lengths, settings.masks):
-            results += (found := _Race(settings, length, mask).results())
+            try:
+                results += (found := _Race(settings, length, mask).results())
+            except jax.errors.JaxRuntimeError as error:  # the inputs or the reference ran out of memory
+                say(f"\n{length:,} tokens, {mask}: {str(error).splitlines()[0][:200]}")
+                continue
             say("\n".join(["", *_lines(f"{length:,} tokens, {mask}", found)]))
             write_json(data_file, record)  # each time, so that a later crash loses nothing
+        if not results:
+            raise RunError("nothing could be measured; lower --lengths or --heads.")
         if can_draw := importlib.util.find_spec("matplotlib") is not None:
             from jaxcp.measure.picture import draw
 
@@ -109,7 +115,9 @@ class _Race:
 
     def results(self) -> list[Result]:
         settings, peer = self._settings, peer_name(jax.devices()[0].platform)
-        makers = {("kernel", name): partial(self._ours, self._inputs, implementation=name) for name in settings.kernels}
+        makers: dict[tuple[str, str], Any] = {
+            ("kernel", name): partial(self._ours, self._inputs, implementation=name) for name in settings.kernels
+        }
         makers["kernel", peer] = partial(peer_call, peer, self._pattern, self._inputs)
         makers |= {("strategy", name): maker for name, maker in self._strategies()}
         results = {key: {"group": key[0], "name": key[1], "length": self._length, "mask": self._mask} for key in makers}
@@ -149,8 +157,13 @@ class _Race:
             return
         mesh = Mesh(jax.devices()[:devices], ("sequence",))
         split = jax.NamedSharding(mesh, jax.P(None, None if self._length % devices else "sequence"))
-        on_mesh = partial(self._ours, jax.device_put(self._inputs, split), mesh=mesh)
-        yield "one device", partial(self._ours, self._inputs)
+        kernels = self._settings.kernels
+        ours = partial(self._ours, implementation=kernels[0] if len(kernels) == 1 else "auto")
+
+        def on_mesh(**options: Any) -> Compiled:
+            return ours(jax.device_put(self._inputs, split), mesh=mesh, **options)
+
+        yield "one device", partial(ours, self._inputs)
         for name in ["ring", "all_gather", "ulysses", *["halo"] * (self._mask == "window")]:
             yield name, partial(on_mesh, strategy=name)
         for size in divisors_of(devices)[1:-1]:

@@ -29,6 +29,12 @@ def doctor(problems: Sequence[Needs], tunes: bool, seconds: float) -> None:
     say(f"devices:  {found['count']} x {found['card']} ({found['runtime']}){memory}")
 
     visit = _Visit(found["card"], tunes, seconds)
+    if found.get("cuda_failure"):
+        say(
+            f"cuda:     FAILED: its plugin is installed, but gives no device ({found['cuda_failure']}). "
+            "For the cause, run `python -c 'import jax; jax.devices()'`; for the CPU alone, set JAX_PLATFORMS=cpu."
+        )
+        visit.failures.append("CUDA")
     ring = visit.check("the ring", "ring", "float32")[1] if found["count"] > 1 else "nothing to exchange"
     say(f"mesh:     sequence={found['count']}; {ring}")
     for needs, obstacles in zip(problems, found["obstacles"], strict=True):
@@ -36,7 +42,7 @@ def doctor(problems: Sequence[Needs], tunes: bool, seconds: float) -> None:
     if tunes:
         say(f"wrote {tuning.path_for(found['card'])}")
     if visit.failures:
-        raise RunError(f"{', '.join(visit.failures)} failed; do not train with what failed, and name another kernel.")
+        raise RunError(f"{', '.join(visit.failures)} failed; see above, and do not train with what failed.")
 
 
 @dataclass
@@ -60,14 +66,15 @@ class _Visit:
             )
             say(f"  {name:7} {verdict}" + ", interpreted" * found.get("interpreted", False))
             if "seconds" in found:
-                timed[name] = self._tuned(tuning.Timed(settings_from(found["settings"]), found["seconds"]), arguments)
+                shipped = tuning.Timed(found["settings"] and settings_from(found["settings"]), found["seconds"])
+                timed[name] = self._tuned(shipped, arguments) if shipped.settings else shipped
         if self.tunes:
             try:
                 tuning.record(self.card, problem, timed)
             except OSError as error:
                 raise RunError(f"writing {error.filename} failed ({error.strerror}); set XDG_CACHE_HOME.") from None
         if ranked := tuning.read_tuning(self.card).get(problem):
-            say(f"  auto takes {next(iter(ranked))}, with its tuned tiles")
+            say(f"  auto takes {next(iter(ranked))}")
 
     def check(self, what: str, task: str, dtype: str, **arguments: Any) -> tuple[dict[str, Any], str]:
         try:
@@ -81,7 +88,8 @@ class _Visit:
 
     def _tuned(self, shipped: tuning.Timed, arguments: dict[str, Any]) -> tuning.Timed:
         """One program at a time. Tiles that fail, as those too large for the card do, are passed over."""
-        best, tried, failed = shipped, 0, 0
+        best: Any = shipped
+        tried = failed = 0
         for program in Settings._fields[-1:] if arguments["name"] == "xla" else Settings._fields:
             for setting in _neighbours(getattr(best.settings, program), arguments["name"]):
                 settings, tried = best.settings._replace(**{program: setting}), tried + 1

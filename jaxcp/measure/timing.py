@@ -3,7 +3,8 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -31,7 +32,8 @@ def random_inputs(length: int, heads: int, key_heads: int, dim: int, value_dim: 
     return [jax.numpy.asarray(rng.standard_normal(shape, np.float32), dtype) for shape in shapes]
 
 
-class Compiled(NamedTuple):
+@dataclass(frozen=True)
+class Compiled:
     program: Any
     arguments: tuple[Any, ...]
 

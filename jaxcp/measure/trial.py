@@ -7,6 +7,7 @@ import json
 import subprocess
 import sys
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -52,8 +53,20 @@ def survey(problems: list[list[Any]]) -> dict[str, Any]:
         "count": jax.device_count(),
         "runtime": " ".join(device.client.platform_version.split()),
         "memory": (device.memory_stats() or {}).get("bytes_limit"),
+        "cuda_failure": _cuda_failure(),
         "obstacles": [{name: obstacle(name, device, Needs(*needs)) for name in KERNELS} for needs in problems],
     }
+
+
+def _cuda_failure() -> str | None:
+    """JAX falls back to the CPU with only a line in its log."""
+    if jax.config.jax_platforms or not any(map(find_spec, ("jax_cuda12_plugin", "jax_cuda13_plugin"))):  # type: ignore[attr-defined]
+        return None
+    try:
+        jax.devices("cuda")
+    except RuntimeError as error:
+        return str(error).splitlines()[0]
+    return None
 
 
 def kernel(name: str, problem: list[Any], settings: Any, is_timed: bool) -> dict[str, Any]:
@@ -64,9 +77,13 @@ def kernel(name: str, problem: list[Any], settings: Any, is_timed: bool) -> dict
     packed = np.where(np.arange(length) < length - 9, np.arange(length) ** 2 * 3 // length**2, -1)
     cases = [(plain, np.zeros(length)), (Scoring(Mask(length // 3, 0), plain.scale, soft_cap=5.0), packed)]
     error = max(_error(tried, scoring, _problem(needs, ids, heads=4)) for scoring, ids in cases)
+    if settings is None:  # once, as users call it
+        error = max(error, _error_on_mesh(name, needs, jax.devices()[:1]))
 
     problem_to_time = _problem(needs, np.zeros(2048 if is_cpu else 16_384), heads=4 if is_cpu else 32)
-    found = {"error": error, "settings": tried.tiles(*problem_to_time[:2], plain), "interpreted": tried.interpret}
+    # In float32, the tiles that fit `pallas` depend on the precision that each call asks for.
+    tiles = None if (name, needs.dtype) == ("pallas", "float32") else tried.tiles(*problem_to_time[:2], plain)
+    found = {"error": error, "settings": tiles, "interpreted": tried.interpret}
     if is_timed and not tried.interpret and error <= TOLERANCES[needs.dtype]:
         call = partial(jax.jit(partial(_both_passes, tried, plain)), *problem_to_time)
         found["seconds"] = race({name: call}, rounds=9)[name]
@@ -74,12 +91,18 @@ def kernel(name: str, problem: list[Any], settings: Any, is_timed: bool) -> dict
 
 
 def ring() -> dict[str, Any]:
-    """Over all devices, against one."""
-    inputs, mesh = random_inputs(64 * jax.device_count(), 2, 1, 32, 32, "float32"), Mesh(jax.devices(), ("sequence",))
-    with jax.default_matmul_precision("highest"):
-        found = forward_and_backward(partial(ring_attention, mesh=mesh, is_causal=True, implementation="xla"), inputs)()
-        expected = forward_and_backward(partial(jax.nn.dot_product_attention, is_causal=True), inputs)()
-    return {"error": largest_error(found, expected)}
+    return {"error": _error_on_mesh("xla", Needs("float32", 32, 32), jax.devices())}
+
+
+def _error_on_mesh(name: str, needs: Needs, devices: list[Any]) -> float:
+    inputs = random_inputs(128 * len(devices), 2, 1, needs.dim, needs.value_dim, needs.dtype)
+    attend = partial(ring_attention, mesh=Mesh(devices, ("sequence",)), is_causal=True, implementation=name)
+    labels = Labels(jnp.zeros((1, inputs[0].shape[1]), jnp.int32), jnp.arange(inputs[0].shape[1])[None])
+    problem = Queries(inputs[0], labels), Keys(inputs[1], inputs[2], labels), inputs[3]
+    with _precision_for(needs.dtype):
+        return largest_error(
+            forward_and_backward(attend, inputs)(), _dense(Scoring(Mask(right=0), needs.dim**-0.5), *problem)
+        )
 
 
 def _problem(needs: Needs, ids: np.ndarray, heads: int) -> tuple[Queries, Keys, jax.Array]:
@@ -95,18 +118,23 @@ def _both_passes(tried: Kernel, scoring: Scoring, queries: Queries, keys: Keys, 
     return result.out, of_queries.q, of_keys.k, of_keys.v
 
 
+@partial(jax.jit, static_argnums=0)
+def _dense(scoring: Scoring, queries: Queries, keys: Keys, dout: jax.Array) -> tuple:
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        return dense_attention(queries._replace(q=q), keys._replace(k=k, v=v), scoring).out
+
+    out, pull_back = jax.vjp(attend, *(x.astype(jnp.float32) for x in (queries.q, keys.k, keys.v)))
+    return out, *pull_back(dout.astype(jnp.float32))
+
+
+def _precision_for(dtype: Any) -> Any:
+    """A GPU would round float32 to TF32. The half types run as they do in training."""
+    return jax.default_matmul_precision("highest" if dtype == "float32" else "default")
+
+
 def _error(tried: Kernel, scoring: Scoring, problem: tuple[Queries, Keys, jax.Array]) -> float:
-    @jax.jit
-    def dense(queries: Queries, keys: Keys, dout: jax.Array) -> tuple:
-        def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-            return dense_attention(queries._replace(q=q), keys._replace(k=k, v=v), scoring).out
-
-        out, pull_back = jax.vjp(attend, *(x.astype(jnp.float32) for x in (queries.q, keys.k, keys.v)))
-        return out, *pull_back(dout.astype(jnp.float32))
-
-    # A GPU would round float32 to TF32. The half types run as they do in training.
-    with jax.default_matmul_precision("highest" if problem[2].dtype == jnp.float32 else "default"):
-        return largest_error(jax.jit(partial(_both_passes, tried, scoring))(*problem), dense(*problem))
+    with _precision_for(problem[2].dtype):
+        return largest_error(jax.jit(partial(_both_passes, tried, scoring))(*problem), _dense(scoring, *problem))
 
 
 def largest_error(found: Any, expected: Any) -> float:

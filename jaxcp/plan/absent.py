@@ -27,8 +27,9 @@ def absent_devices(card: Hardware, count: int) -> list[Any]:
 
 def compile_for(mesh: Mesh, function: Callable, *shapes: Any, **options: Any) -> jax.stages.Compiled:
     jitted = function if isinstance(function, jax.stages.Wrapped) else jax.jit(function)
+    options = {"xla_backend_optimization_level": 3} | options
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # Pallas learns the card from this
-        return jitted.lower(*shapes).compile({"xla_backend_optimization_level": 3} | options)
+        return jitted.lower(*shapes).compile(options)
 
 
 def _description(card: Hardware) -> str:

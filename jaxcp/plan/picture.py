@@ -34,7 +34,7 @@ def draw(timelines: dict[str, Timeline], costs: Costs, title: str, path: Path) -
 
 
 def _draw_timeline(axes: Axes, timeline: Timeline, clock: Clock, colours: dict[int, np.ndarray]) -> None:
-    busy = [_box(timeline.starts[at], seconds, at[1], 1) for at, seconds in np.ndenumerate(timeline.busy)]
+    busy = [_box(timeline.starts.item(at), seconds, at[1], 1) for at, seconds in np.ndenumerate(timeline.busy)]
     axes.add_collection(PolyCollection(busy, facecolors=_OVERHEAD, linewidths=0))
 
     # Larger groups go first, so that a document starts at one time on all its devices.

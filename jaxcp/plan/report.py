@@ -3,13 +3,15 @@
 import json
 import sys
 from contextlib import redirect_stdout
+from types import SimpleNamespace
 from typing import Any
 
 from jaxcp._errors import InputError
 from jaxcp._terminal import say, table
+from jaxcp.kernels.select import Needs, obstacle
 from jaxcp.models.decoder import Decoder
 from jaxcp.parallel.config import SIZES
-from jaxcp.parallel.hardware import named_hardware
+from jaxcp.parallel.hardware import Hardware, named_hardware
 from jaxcp.plan.compiled import compile_step, memory_of, trainer_for
 from jaxcp.plan.estimate import Model
 from jaxcp.plan.search import MOST_DEVICES, Candidate, devices_needed, ranked, usable_gib
@@ -21,6 +23,7 @@ def report(config: Config, gpu: str, devices: int, per_host: int, top: int, conf
     card = named_hardware(gpu)
     with redirect_stdout(sys.stderr):  # a note must not spoil the JSON
         model = Model(Decoder.blank(source_of(config).architecture, config.train.dtype))
+    _check_kernel(config, model, card)
     found, limit = ranked(config, model, card, devices, per_host), usable_gib(card)
     layouts = [_described(candidate, confirms) for candidate in found[:top]]
     needed = devices if found else devices_needed(config, model, card, devices, per_host)
@@ -41,6 +44,14 @@ def report(config: Config, gpu: str, devices: int, per_host: int, top: int, conf
         say(f"{rank}: {' '.join(each['overrides']) or 'the config as it is'}")
     if config.parallel.dynamic:
         say("These are static layouts. `jaxcp schedule` estimates what dynamic groups gain over them on your data.")
+
+
+def _check_kernel(config: Config, model: Model, card: Hardware) -> None:
+    train, dim = config.train, model.architecture.dim
+    device = SimpleNamespace(platform="gpu", device_kind=card.kind, compute_capability="{}.{}".format(*card.capability))
+    needs = Needs(train.dtype, dim, dim, ("quantize",) * bool(train.quantize))
+    if train.implementation != "auto" and (why := obstacle(train.implementation, device, needs)):
+        raise InputError(f"train.implementation={train.implementation} {why}; use auto.")
 
 
 def _described(candidate: Candidate, confirms: bool) -> dict[str, Any]:

@@ -60,7 +60,7 @@ class Static:
         groups = [
             Group(microbatch, replica * self.context, self.context)
             for (replica, microbatch, _), row in np.ndenumerate(parts)
-            for _ in rows[row]
+            for _ in rows[int(row)]
         ]
         slots = parts.shape[2] * math.ceil(self.seq_len / self.context)
         return Timeline(np.concatenate(rows).tolist(), groups, _starts(busy, self.in_step), busy, slots)

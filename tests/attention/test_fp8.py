@@ -79,6 +79,17 @@ def test_scales_follow_each_heads_magnitude():
     assert_near_dense((out / of_queries, lse, dq / of_queries, dk * by_head, dv * by_head), CASE)
 
 
+@pytest.mark.parametrize("zero", [1, 2], ids=["k", "v"])
+def test_keys_or_values_of_zero_still_get_their_gradient(zero):
+    inputs, (dout, dlse) = CASE.arrays()
+    inputs, cotangents = [x * (index != zero) for index, x in enumerate(inputs)], (1e-6 * dout, 0 * dlse)
+    found, expected = (
+        outputs_and_gradients(attend, inputs, cotangents)
+        for attend in (CASE.bound(attention, quantize="fp8"), CASE.dense)
+    )
+    assert relative_rms(found[2 + zero], expected[2 + zero]) < 0.15
+
+
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_k_and_v_take_half_the_bytes(name):
     shape, options = Shape(heads=8, backward=False), LAYOUTS[name]

@@ -142,6 +142,14 @@ def test_the_doctor_checks_and_tunes_this_machine(monkeypatch):
     assert choose_kernel("auto", jax.devices()[0], Needs("float32", 16, 8)) == XlaKernel(tile)
 
 
+def test_a_cuda_plugin_that_gives_no_device_is_reported(monkeypatch):
+    monkeypatch.delenv("JAX_PLATFORMS")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(doctor._Visit, "examine", lambda *_: None)
+    result = run("doctor")
+    assert (result.exit_code, "cuda:     FAILED" in result.output) == (1, True), result.output
+
+
 @pytest.mark.parametrize("mask", MASKS)
 def test_only_visible_pairs_count(mask):
     pattern = Pattern.named(mask, 100)

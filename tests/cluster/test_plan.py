@@ -52,7 +52,8 @@ def test_if_nothing_fits_it_says_how_many_devices_would():
     assert (result.exit_code, plan(needed).exit_code, plan(int(needed) // 2).exit_code) == (2, 0, 2)
 
 
-def test_an_unknown_card_is_refused():
+def test_an_unknown_card_and_a_kernel_that_it_lacks_are_refused():
+    assert "mosaic needs a Hopper GPU" in plan(8, "--gpu", "a100", "train.implementation=mosaic").output
     assert "--gpu='v100' is not a known card; use one of a100" in plan(8, "--gpu", "v100").output
 
 

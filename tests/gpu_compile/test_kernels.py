@@ -66,6 +66,7 @@ def test_mosaic_uses_hoppers_hardware(dim, value_dim, dtype, every_option):
     programs = usage_on("mosaic", "h100", dim, value_dim, dtype, every_option=every_option)
     assert_is_sound(programs, "h100", may_spill=dim > 128)
     assert all(each in usage.ptx for usage in programs for each in ("cp.async.bulk.tensor", "wgmma.", "setmaxnreg"))
+    assert {usage.registers for usage in programs} == {168}  # with fewer, the warpgroups would wait for more for good
 
 
 if obstacle_to_jax_triton():

@@ -44,11 +44,12 @@ class MosaicKernel:
         if shapes.keys.k.shape[-1] + shapes.keys.v.shape[-1] <= MOST_KEY_GRADIENTS:
             of_keys = launch(shapes.keys)
         else:
-            of_keys = Keys(launch(shapes.keys._replace(v=None)).k, launch(shapes.keys._replace(k=None)).v, None)
+            none: Any = None
+            of_keys = Keys(launch(shapes.keys._replace(v=none)).k, launch(shapes.keys._replace(k=none)).v, None)
         return unpadded_gradients(Gradients(of_queries, of_keys), queries, keys)
 
     def tiles(self, queries: Queries, keys: Keys, scoring: Scoring) -> Settings:
-        return self.settings or settings_for(max(keys.k.shape[-1], keys.v.shape[-1]), scoring.soft_cap is not None)
+        return settings_for(max(keys.k.shape[-1], keys.v.shape[-1]), scoring.soft_cap is not None, self.settings)
 
     def _launch(
         self, program: Callable[..., None], scoring: Scoring, setting: Setting, inputs: tuple, result: Tree
@@ -67,7 +68,7 @@ class MosaicKernel:
                 scoring, warpgroups, setting.step, row, head, tile if owns_keys else tiles - 1 - tile
             )
             given, wanted = refs[: len(arrays)], refs[len(arrays) : -1]
-            program(block, *structure.unflatten(given), of_result.unflatten(wanted), refs[-1])
+            program(block, *jax.tree.unflatten(structure, given), jax.tree.unflatten(of_result, wanted), refs[-1])
 
         results = plgpu.kernel(
             run,
@@ -81,7 +82,7 @@ class MosaicKernel:
             compiler_params=plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane),
             interpret=plgpu.InterpretGPUParams(detect_races=True) if self.interpret else None,  # type: ignore[attr-defined]
         )(*arrays)
-        return vary_together((of_result.unflatten(results), queries.q))[0]
+        return vary_together((jax.tree.unflatten(of_result, results), queries.q))[0]
 
 
 def _memory(program: Callable[..., None], keys: Keys, setting: Setting) -> programs.Memory:

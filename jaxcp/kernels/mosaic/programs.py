@@ -116,7 +116,7 @@ def forward(block: Block, queries: Queries, keys: Keys, schedule: Schedule, resu
         own, width = (block.row, block.own_tokens, block.head), keys.v.shape[-1]
         (q,) = own_rows(memory.own, [queries.q.at[own]])
 
-        def visit(number: Array, state: tuple[Array, ...], masked: bool) -> tuple[Array, ...]:
+        def visit(number: Array, state: Any, masked: bool) -> Any:
             count, out, peak, total = state
             logits, _ = block.logits(*products((q, *memory.first.arrived(count))))
             memory.first.release(count)

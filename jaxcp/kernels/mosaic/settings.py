@@ -18,8 +18,8 @@ def padded_dim(dim: int) -> int:
     return next(size for size in _TABLE if size >= dim)
 
 
-def settings_for(dim: int, has_cap: bool) -> Settings:
-    settings = Settings(*(Setting(128, step, 8, stages) for step, stages in _TABLE[padded_dim(dim)]))
+def settings_for(dim: int, has_cap: bool, tuned: Settings | None) -> Settings:
+    settings = tuned or Settings(*(Setting(128, step, 8, stages) for step, stages in _TABLE[padded_dim(dim)]))
     if has_cap and padded_dim(dim) == 128:  # the cap's slope needs registers too
         return settings._replace(key_gradients=Setting(128, 32, 8, 4))
     return settings

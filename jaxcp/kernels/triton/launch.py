@@ -82,7 +82,7 @@ class TritonKernel:
             )
 
         results = call(queries.q, keys.k, keys.v, *queries.labels, *keys.labels, table, *jax.tree.leaves(upstream))
-        return vary_together((of_result.unflatten(results), queries.q))[0]
+        return vary_together((jax.tree.unflatten(of_result, results), queries.q))[0]
 
 
 def _with_whole_values(keys: Keys) -> Keys:
