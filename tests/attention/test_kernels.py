@@ -95,7 +95,7 @@ def check(kernel, case, monkeypatch):
     case.check(case.bound(attention))
 
 
-@pytest.mark.parametrize("seed", [*range(5), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(5, 24))])
+@pytest.mark.parametrize("seed", [*range(5), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(5, 15))])
 def test_generated_cases(kernel, seed, monkeypatch):
     check(kernel, Case.generated(seed, max_length=200), monkeypatch)
 

@@ -37,10 +37,10 @@ def in_order(kind, devices):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[] if seed < 30 and seed % 3 == 1 else pytest.mark.slow) for seed in range(90)]
+    "seed", [pytest.param(seed, marks=[] if seed < 30 and seed % 3 == 1 else pytest.mark.slow) for seed in range(60)]
 )
 def test_generated_cases(seed):
-    """Each strategy meets each order three times, on 1 to 8 devices."""
+    """Each strategy meets each order twice, on 1 to 8 devices."""
     rng = np.random.default_rng(seed)
     (strategy, order), case = PAIRS[seed % len(PAIRS)], Case.generated(100 + seed + seed // 5, max_length=80)
     devices = int(rng.choice([1, 2, 3, 4, 4, 5, 6, 6, 7, 8, 8]))

@@ -59,7 +59,8 @@ def test_an_unknown_card_and_a_kernel_that_it_lacks_are_refused():
 
 @pytest.mark.slow
 def test_compiling_confirms_the_memory():
-    (layout,) = json.loads(plan(8, "--json", "--compile", "--top", "1").stdout)["layouts"]
+    given = "data.seq_len=32768", "model.source=models/llama3_2_1b.yaml", "model.rope_scaling=null"
+    (layout,) = json.loads(plan(1, *given, "--json", "--compile", "--top", "1").stdout)["layouts"]
     assert layout["estimated_memory_bytes"] == pytest.approx(layout["compiled_memory_bytes"], rel=0.15)
 
 

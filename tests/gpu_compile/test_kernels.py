@@ -19,7 +19,7 @@ CARDS = ["a100", "l4", "h100"]
 slow = pytest.mark.slow
 
 
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("card", ["h100", *(pytest.param(card, marks=slow) for card in CARDS[:2])])
 @pytest.mark.parametrize(
     ("dim", "dtype", "every_option"),
     [
@@ -61,7 +61,6 @@ SHIPPED = [
 
 
 @pytest.mark.parametrize(("dim", "value_dim", "dtype", "every_option"), SHIPPED)
-@pytest.mark.every_jax
 def test_mosaic_uses_hoppers_hardware(dim, value_dim, dtype, every_option):
     programs = usage_on("mosaic", "h100", dim, value_dim, dtype, every_option=every_option)
     assert_is_sound(programs, "h100", may_spill=dim > 128)
@@ -114,8 +113,10 @@ def test_the_other_kernels_compile_in_a_ring(name):
 
 
 @slow
-@pytest.mark.every_jax
-@pytest.mark.parametrize(("card", "dim"), [("h100", 128), ("h100", 64), ("l4", 128), ("l4", 64), ("a100", 128)])
+@pytest.mark.parametrize(
+    ("card", "dim"),
+    [pytest.param("h100", 128, marks=pytest.mark.every_jax), ("h100", 64), ("l4", 128), ("l4", 64), ("a100", 128)],
+)
 def test_fp8_is_multiplied_where_the_card_can(card, dim):
     programs = usage_on("pallas", card, dim, dim, "bfloat16", every_option=True, quantize="fp8")
     assert_is_sound(programs, card, may_spill=False)
@@ -139,7 +140,6 @@ def assert_compiles(card, dim, value_dim, dtype):
         (256, 256, "float32"),
     ],
 )
-@pytest.mark.every_jax
 def test_other_dims_compile(card, dim, value_dim, dtype):
     assert_compiles(card, dim, value_dim, dtype)
 

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from jaxcp._errors import InputError
 from jaxcp.cli import app
 from jaxcp.data.rows import Batch
-from tests.training.helpers import SIZES, batches_of, column, make_trainer, read_metrics, run_trainer
+from tests.training.helpers import SIZES, batches_of, make_trainer
 from tests.training.test_step import (
     BATCHES,
     LENGTH,
@@ -126,25 +126,6 @@ def test_remat_does_not_walk_again():
 def test_what_cannot_be_is_refused(overrides, message):
     with pytest.raises(InputError, match=message):
         make_trainer("parallel.dynamic=true", *overrides)
-
-
-@pytest.mark.slow
-def test_a_run_switches_between_static_and_dynamic_when_it_resumes(tmp_path):
-    texts = [f"{n} " * int(1 + size) for n, size in enumerate(np.random.default_rng(0).lognormal(1, 1.2, 200))]
-    (tmp_path / "texts.jsonl").write_text("".join(f'{{"text": "{text}"}}\n' for text in texts))
-    data = "data={files: texts.jsonl, seq_len: 64, batch_size: 4, held_out: {files: texts.jsonl, every: 4, rows: 5}}"
-    shared = data, "train.steps=6", "optimizer={name: sgd, learning_rate: 0.1}", "parallel.context=2"
-    dynamic = "parallel={dynamic: true, strategy: auto, tokens_per_device: 48}"
-    for overrides in [("output_dir=static",), ("train.stop_after=2",), (dynamic, "train.stop_after=4"), ()]:
-        result = run_trainer(tmp_path, "output_dir=mixed", *shared, *overrides)
-        assert result.returncode == 0, result.stderr
-
-    static, mixed = (read_metrics(tmp_path / name) for name in ("static", "mixed"))
-    for name in ("loss", "grad_norm", "tokens"):
-        np.testing.assert_allclose(column(mixed, name), column(static, name), rtol=1e-5)
-    assert mixed[3]["held_out_loss"] == pytest.approx(static[3]["held_out_loss"], rel=1e-5)
-    assert ["group_sizes" in line for line in mixed] == [False, False, True, True, False, False]
-    assert mixed[2]["imbalance"] >= 1 > mixed[2]["padding"] >= 0
 
 
 def test_the_schedule_command_predicts_a_gain_where_replicas_would_wait(tmp_path, monkeypatch):

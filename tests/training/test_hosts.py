@@ -103,15 +103,20 @@ def test_a_ring_across_two_processes_matches_one_and_resumes_on_one_and_on_four(
     assert_same_run(four, alone)
 
 
-def test_dynamic_groups_across_two_processes_match_one_and_resume_exactly(alone, tmp_path):
-    (broken := tmp_path / "broken").mkdir()
-    dynamic = "parallel={dynamic: true, tokens_per_device: 14}"
-    launched(with_text(broken), 2, "train", dynamic, "checkpoint.every=4")
-    unbroken = read_metrics(broken / "run")
-    shutil.rmtree(broken / "run/checkpoints/6")
-    assert "resuming from step 4" in launched(broken, 2, "train", dynamic)
-    assert column(read_metrics(broken / "run"), "grad_norm") == column(unbroken, "grad_norm")
-    assert_same_run(broken, alone)
+def test_dynamic_groups_across_two_processes_take_over_a_static_run_resume_exactly_and_hand_it_back(alone, tmp_path):
+    dynamic = "parallel={dynamic: true, tokens_per_device: 14}", "checkpoint.every=1", "train.stop_after=5"
+    assert run_trainer(with_text(tmp_path), *SMALL, "train.stop_after=2").returncode == 0
+    launched(tmp_path, 2, "train", *dynamic)
+    unbroken = read_metrics(tmp_path / "run")
+    shutil.rmtree(tmp_path / "run/checkpoints/5")
+    assert "resuming from step 4" in launched(tmp_path, 2, "train", *dynamic)
+    assert column(read_metrics(tmp_path / "run"), "grad_norm") == column(unbroken, "grad_norm")
+
+    assert run_trainer(tmp_path, *SMALL).returncode == 0
+    assert_same_run(tmp_path, alone)
+    metrics = read_metrics(tmp_path / "run")
+    assert ["group_sizes" in line for line in metrics] == [False, False, True, True, True, False]
+    assert metrics[2]["imbalance"] >= 1 > metrics[2]["padding"] >= 0
 
 
 SIGNALLED = """

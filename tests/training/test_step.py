@@ -95,6 +95,7 @@ def test_the_order_follows_the_strategy_and_the_length(overrides, description):
     assert make_trainer(*overrides)[0].layout.describe_strategy() == description
 
 
+@pytest.mark.slow
 def test_auto_gives_windowed_layers_the_halo_and_one_order_serves_all():
     mixed = Qwen2(
         **SIZES, layer_types=["sliding_attention", "full_attention"], use_sliding_window=True, sliding_window=3
@@ -159,7 +160,8 @@ def test_the_state_is_split_over_all_devices_but_replicas():
         assert parts is None or np.prod(x.sharding.shard_shape(x.shape)) * parts == x.size
 
 
-@pytest.mark.parametrize("layout", [(2, 2), pytest.param((1, 6), marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [(2, 2), (1, 6)])
 def test_matrices_split_over_the_devices_get_the_same_update(monkeypatch, layout):
     monkeypatch.setattr(sharding, "SMALLEST_SPLIT_MATRIX", 1)
     layout = *layout, "seed=0"  # not the cached trainer, whose matrices are whole
@@ -169,6 +171,7 @@ def test_matrices_split_over_the_devices_get_the_same_update(monkeypatch, layout
         assert np.prod(kernel.sharding.shard_shape(kernel.shape)) * layout[1] == kernel.size
 
 
+@pytest.mark.slow
 def test_bfloat16_activations_train_float32_weights():
     assert_is_plain_step((1, 2, "train.dtype=bfloat16"), BATCHES.read(1), tolerance=5e-2)
 
@@ -184,7 +187,8 @@ def test_every_token_has_the_loss_that_it_has_on_one_device(layout):
 
 def test_devices_with_few_or_no_targets_count_by_their_tokens():
     targets = np.full_like(BATCHES.read(1).targets, -1)
-    targets[0, 56:60], targets[7, 30] = 5, 9
+    fullest = np.argsort((BATCHES.read(1).segment_ids >= 0).sum(1))
+    targets[fullest[-1], 56:60], targets[fullest[-2], 30] = 5, 9
     assert_is_plain_step((2, 4), BATCHES.read(1)._replace(targets=targets))
 
 

@@ -34,7 +34,11 @@ def verify(folder, changes, *overrides):
     ("changes", "overrides"),
     [
         ({"attention_bias": True, "mlp_bias": True}, ["parallel={tensor: 2, fsdp: 2}", "data.document_mask=false"]),
-        pytest.param(GEMMA, ["parallel={dynamic: true, fsdp: 2, strategy: auto}"], marks=pytest.mark.slow),
+        pytest.param(
+            GEMMA | {"num_hidden_layers": 1},
+            ["parallel={dynamic: true, strategy: auto}", "train.quantize=fp8"],
+            marks=pytest.mark.slow,
+        ),
         pytest.param(GEMMA, ["parallel={tensor: 2, pipeline: 2, strategy: auto}"], marks=pytest.mark.slow),
         pytest.param(
             {"model_type": "qwen3", "head_dim": 32, "num_hidden_layers": 1},
