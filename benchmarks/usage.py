@@ -80,4 +80,4 @@ def _shared_bytes(ptx: Path, kernel: str, entry: str) -> int:
             re.findall(r"dynamic_shared_memory_size %c(\d+)", ptx.with_suffix(".mlir-passes.log").read_text())[0]
         )
     thunks = "".join(path.read_text() for path in ptx.parent.glob("*thunk_sequence*"))
-    return int(re.findall(rf"{entry}\b.*?shared[_ a-z]*[:=] ?(\d+)", thunks)[0])
+    return int(re.findall(rf"{entry}\b.*?(?:shared|shmem)[_ a-z]*[:=] ?(\d+)", thunks)[0])
