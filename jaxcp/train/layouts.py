@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxcp._arrays import ceil_div, divisors_of, power_of_two_from
+from jaxcp._arrays import ceil_div, divisors_of
 from jaxcp._errors import InputError
 from jaxcp.data.batches import Batches
 from jaxcp.layout.costs import Costs
@@ -122,7 +122,6 @@ def schedulers_of(
     return tuple(
         Scheduler(devices, budget, min_group=parallel.min_group, ulysses_size=size, costs=costs)
         for size in ulysses_sizes
-        if size == power_of_two_from(size)
     )
 
 
