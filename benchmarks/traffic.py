@@ -68,10 +68,14 @@ class Shape:
 
 
 def bytes_sent(shape: Shape, order: str | None = "zigzag", **options: Any) -> np.ndarray:
+    return bytes_in(shape.lowered(order, **options), shape.devices)
+
+
+def bytes_in(program: jax.stages.Lowered, devices: int) -> np.ndarray:
     """`[sender, receiver]`. A gather or a scatter counts as sent straight to each peer."""
-    module = shape.lowered(order, **options).compiler_ir()
+    module = program.compiler_ir()
     functions = {op.attributes["sym_name"].value: op for op in module.body.operations}
-    sent = np.zeros((shape.devices, shape.devices))
+    sent = np.zeros((devices, devices))
 
     def visit(op: Any, times: float) -> None:
         name = op.operation.name.removeprefix("stablehlo.")

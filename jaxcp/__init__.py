@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from jaxcp.api.attention import attention, choose_strategy, ring_attention
+from jaxcp.api.deltanet import gated_deltanet
 from jaxcp.api.dynamic import dynamic_attention
 from jaxcp.api.flax import flax_attention_fn
 from jaxcp.api.ordered import Ordered, TokenOrder
@@ -23,6 +24,7 @@ __all__ = [
     "choose_strategy",
     "dynamic_attention",
     "flax_attention_fn",
+    "gated_deltanet",
     "ring_attention",
     "varlen_attention",
 ]

@@ -20,11 +20,9 @@ if importlib.util.find_spec("jaxtyping") and importlib.util.find_spec("beartype"
     import jaxtyping
 
     # `api` is left out: it answers wrong shapes with its own messages.
-    CHECKED = ["jaxcp.mask", "jaxcp.tiles", "jaxcp.layout.zigzag", "jaxcp.kernels.xla", "jaxcp.models.layers"]
-    jaxtyping.install_import_hook(
-        [*CHECKED, "jaxcp.models.linear", "jaxcp.models.rope", "jaxcp.models.decoder", "jaxcp.models.loss"],
-        "beartype.beartype",
-    )
+    CHECKED = ["jaxcp.mask", "jaxcp.tiles", "jaxcp.layout.zigzag", "jaxcp.kernels.xla", "jaxcp.kernels.delta"]
+    OF_MODELS = "attention", "decoder", "deltanet", "layers", "linear", "loss", "mlp", "rope", "routers"
+    jaxtyping.install_import_hook([*CHECKED, *(f"jaxcp.models.{name}" for name in OF_MODELS)], "beartype.beartype")
 
 
 def pytest_ignore_collect(collection_path, config):

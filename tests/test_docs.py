@@ -7,6 +7,7 @@ import pytest
 from flax import nnx
 
 import jaxcp
+from tests.attention.test_deltanet import by_token, random_inputs
 from tests.cases import cpu_mesh
 from tests.hf.helpers import logits_of, random_tokens, tiny_model
 from tests.training.helpers import column, read_metrics
@@ -41,6 +42,19 @@ def test_the_attention_pages_examples_agree_with_each_other():
     np.testing.assert_allclose(ordered["out"], plain["out"], atol=1e-5)
     np.testing.assert_allclose(varlen["out"], plain["out"][0], atol=1e-5)
     assert flax["layer"](np.ones((1, 50, 32), np.float32)).shape == (1, 50, 32)
+
+
+def test_the_models_pages_example_is_the_recurrence():
+    inputs, ids = random_inputs(1, 10, [0.1], taps=0), np.repeat([[0, 1]], [3, 7], axis=1)
+    q, k = (x / np.linalg.norm(x, axis=-1, keepdims=True) for x in inputs[:2])
+    names = {"jaxcp": jaxcp, "mesh": cpu_mesh(2), "segment_ids": ids}
+    exec(
+        *examples("docs/models.md"),
+        names := names | dict(zip(["q", "k", "v", "log_decay", "beta"], inputs, strict=False)),
+    )
+    np.testing.assert_allclose(
+        names["out"][0], by_token(*(x[0] for x in (q, k, *inputs[2:5])), None, ids[0]), atol=1e-5
+    )
 
 
 def test_the_long_context_pages_example_goes_there_and_back(tmp_path):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxcp.api.checks import check_qkv, checked_bias, checked_ids, checked_key, checked_per_head
 from jaxcp.api.options import Options
 from jaxcp.api.ordered import Ordered, agreement, take_tokens
+from jaxcp.api.placement import Placement
 from jaxcp.api.plan import Plan, Rows, make_plan
 from jaxcp.api.sharded import Operands, Tokens, run
 from jaxcp.mask import PADDING
@@ -28,19 +29,23 @@ def plan_call(q: Any, k: Any, v: Any, options: Options) -> Plan:
         raise ValueError(f"q is in {q.order.kind} order and k in {k.order.kind} order; put both in the same.")
     plan = make_plan(q.array, k.array, v.array, options, Rows(q.order.kind, (q.order.length, k.order.length)))
     for name, x in zip("qkv", (q, k, v), strict=True):
-        if x.order.devices != plan.problem.devices:
-            raise ValueError(
-                f"{name} is ordered for {x.order.devices} devices, but axis={options.axis!r} has "
-                f"{plan.problem.devices}; make the order with devices={plan.problem.devices}, or check the mesh."
-            )
+        check_devices(name, x, plan.placement)
         x.with_array(x.array)  # checks its shape
     return plan
+
+
+def check_devices(name: str, x: Ordered, placement: Placement) -> None:
+    if x.order.devices != (devices := placement.devices):
+        raise ValueError(
+            f"{name} is ordered for {x.order.devices} devices, but the sequence axis has {devices}; make the order "
+            f"with devices={devices}, or check the mesh."
+        )
 
 
 def call(q: Any, k: Any, v: Any, options: Options, *, one_dropout_pattern: bool = False) -> Any:
     plan, ids = plan_call(q, k, v, options), options.segment_ids
     query_ids, key_ids = ids if isinstance(ids, tuple | list) and len(ids) == 2 else (ids, ids)
-    tokens = _tokens(q, query_ids), _tokens(k, key_ids)
+    tokens = tokens_of(q, query_ids), tokens_of(k, key_ids)
     if not isinstance(q, Ordered):
         out, lse = run(plan, operands(plan, options, q, k, v, *tokens), one_dropout_pattern)
         return (out, lse) if options.return_lse else out
@@ -58,6 +63,7 @@ def operands(
     plan: Plan, options: Options, q: Any, k: Any, v: Any, *tokens: Tokens, rows_of_bias: int | None = None
 ) -> Operands:
     batch, length, heads, _ = q.shape
+    k, v, expansion = options.latent if plan.sends_latent else (k, v, None)
     return Operands(
         q,
         k,
@@ -68,10 +74,11 @@ def operands(
         slopes=checked_per_head("alibi_slopes", options.alibi_slopes, heads),
         sinks=checked_per_head("sinks", options.sinks, heads),
         dropout_key=checked_key(options.dropout_key, plan.job.scoring.dropout_rate),
+        expansion=expansion,
     )
 
 
-def _tokens(x: Any, ids: Any) -> Tokens:
+def tokens_of(x: Any, ids: Any) -> Tokens:
     if not isinstance(x, Ordered):
         if isinstance(ids, Ordered):
             raise TypeError("segment_ids is Ordered, but q, k and v are plain; pass the ids in natural order too.")

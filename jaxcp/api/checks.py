@@ -18,23 +18,29 @@ _FLOAT_TYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 _INT32 = np.iinfo(np.int32)
 
 
-def check_qkv(q: Any, k: Any, v: Any) -> None:
+def check_array(name: str, x: Any, axes: tuple[str, ...]) -> None:
+    if not isinstance(x, Array | np.ndarray | jax.ShapeDtypeStruct):
+        raise TypeError(f"{name} is a {type(x).__name__}, but must be an array; use jnp.asarray({name}).")
+    if x.ndim != len(axes) or 0 in x.shape:
+        raise ValueError(
+            f"{name} has shape {x.shape}, but must be [{', '.join(axes)}] with no empty axis; "
+            f"reshape it{', with a batch of 1 for a single sequence' * ('batch' in axes)}."
+        )
+    if x.dtype not in _FLOAT_TYPES:
+        raise TypeError(f"{name} has type {x.dtype}, but must be float32, bfloat16 or float16; convert it with astype.")
+
+
+def check_qkv_types(q: Any, k: Any, v: Any) -> None:
     for name, x in zip("qkv", (q, k, v), strict=True):
-        if not isinstance(x, Array | np.ndarray | jax.ShapeDtypeStruct):
-            raise TypeError(f"{name} is a {type(x).__name__}, but must be an array; use jnp.asarray({name}).")
-        if x.ndim != 4 or 0 in x.shape:
-            raise ValueError(
-                f"{name} has shape {x.shape}, but must be [batch, seq, heads, dim] with no empty axis; "
-                "reshape it, with a batch of 1 for a single sequence."
-            )
-        if x.dtype not in _FLOAT_TYPES:
-            raise TypeError(
-                f"{name} has type {x.dtype}, but must be float32, bfloat16 or float16; convert it with astype."
-            )
+        check_array(name, x, ("batch", "seq", "heads", "dim"))
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(
             f"q, k and v have types {q.dtype}, {k.dtype} and {v.dtype}, but must share one; convert with astype."
         )
+
+
+def check_qkv(q: Any, k: Any, v: Any) -> None:
+    check_qkv_types(q, k, v)
     if k.shape[:3] != v.shape[:3]:
         raise ValueError(
             f"k has shape {k.shape} and v {v.shape}, but they may differ only in the last axis; "
@@ -86,11 +92,11 @@ def checked_mask(is_causal: Any, window: Any) -> Mask:
 
 
 def checked_scoring(options: Options, head_dim: int) -> Scoring:
-    scale = head_dim**-0.5 if options.scale is None else _checked_number("scale", options.scale)
+    scale = head_dim**-0.5 if options.scale is None else checked_number("scale", options.scale)
     soft_cap = options.logits_soft_cap
-    if soft_cap is not None and (soft_cap := _checked_number("logits_soft_cap", soft_cap)) <= 0:
+    if soft_cap is not None and (soft_cap := checked_number("logits_soft_cap", soft_cap)) <= 0:
         raise ValueError(f"logits_soft_cap={soft_cap} must be above 0; pass None for no cap.")
-    if not 0 <= (rate := _checked_number("dropout_rate", options.dropout_rate)) < 1:
+    if not 0 <= (rate := checked_number("dropout_rate", options.dropout_rate)) < 1:
         raise ValueError(f"dropout_rate={rate} must be at least 0 and below 1; pass 0.0 for no dropout.")
     if not (options.quantize is None or (isinstance(options.quantize, str) and options.quantize == "fp8")):
         raise ValueError(f"quantize={options.quantize!r} is not a format; use 'fp8', or None.")
@@ -133,7 +139,7 @@ def checked_per_head(name: str, values: Any, heads: int) -> Array | None:
     return jnp.asarray(values, jnp.float32)
 
 
-def _checked_number(name: str, value: Any) -> float:
+def checked_number(name: str, value: Any) -> float:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
             f"{name} is a traced value, but must be known when compiling; compute it in Python, as in "

@@ -31,6 +31,10 @@ def dynamic_attention(
     the whole pool, such as `("data", "sequence")`. Inside a `shard_map`, split the microbatch as q is.
     """
     shared = options_for("dynamic_attention", options, without=_DECIDED_BY_THE_MICROBATCH)
+    return call_dynamic(q, k, v, microbatch, shared)
+
+
+def call_dynamic(q: Any, k: Any, v: Any, microbatch: Microbatch, shared: Options) -> Any:
     if not isinstance(microbatch, Microbatch):
         raise TypeError(f"microbatch is a {type(microbatch).__name__}, but must be an item of Scheduler.plan(lengths).")
     check_qkv(q, k, v)

@@ -23,10 +23,11 @@ class Options:
     quantize: str | None = None
     return_lse: bool = False
     implementation: str = "auto"
+    latent: Any = None  # not public: the `Latent` that k and v come from, which may travel in their place
 
 
 def options_for(function: str, given: dict[str, Any], *, without: tuple[str, ...] = ()) -> Options:
-    known = [field.name for field in fields(Options) if field.name not in without]
+    known = [field.name for field in fields(Options) if field.name not in (*without, "latent")]
     if unknown := [name for name in given if name not in known]:
         raise TypeError(f"{function} has no argument {unknown[0]!r}; it takes {', '.join(known)}.")
     return Options(**given)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -12,7 +12,9 @@ import numpy as np
 from jax import Array, NamedSharding, P, lax
 from jax.sharding import AbstractMesh, Mesh
 
+from jaxcp._arrays import Tree, pad_to_multiple
 from jaxcp._compat import axes_taken_by_vmap, explicit_axes_under_vmap
+from jaxcp.mask import PADDING
 
 Names = tuple[str, ...]
 
@@ -62,6 +64,16 @@ class Placement:
         line = np.moveaxis(self.mesh.devices, dims, range(len(dims))).reshape(self.devices, -1)[:, 0]
         return math.gcd(*(len(list(run)) for _, run in groupby(device.process_index for device in line)))
 
+    def at(self, length: int) -> "Placement":
+        """A length that the devices do not divide cannot stay split over an Explicit axis."""
+        return replace(self, seq=()) if length % self.size(self.seq) else self
+
+    def padded(self, tokens: Tree) -> Tree:
+        return padded_tokens(tokens, self.size(self.seq))
+
+    def unpadded(self, tokens: Tree, length: int) -> Tree:
+        return jax.tree.map(lambda x: x if x.shape[1] == length else self.at(length).reshard(x)[:, :length], tokens)
+
     def map(self, function: Callable[..., Any], *arguments: Any, check_vma: bool) -> Any:
         """Runs `function` on each device's shards. Every result has a batch, a sequence and a head axis."""
         if self.mesh is None:
@@ -86,6 +98,11 @@ class Placement:
             return x
         spec = P(*(tuple(name for name in _names(entry) if name in explicit) or None for entry in self.spec(x)))
         return jax.sharding.reshard(x, NamedSharding(self.mesh, spec))
+
+
+def padded_tokens(tokens: Tree, multiple: int) -> Tree:
+    """Labels get the value of padding, and all else zeros."""
+    return jax.tree.map(lambda x: pad_to_multiple(x, multiple, value=PADDING if x.ndim == 2 else 0), tokens)
 
 
 def _names(entry: Any) -> Names:

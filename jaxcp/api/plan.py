@@ -14,7 +14,7 @@ from jaxcp.kernels.contract import Scoring
 from jaxcp.kernels.select import Needs, choose_kernel
 from jaxcp.layout.orders import CHUNKS_PER_DEVICE
 from jaxcp.mask import Mask
-from jaxcp.strategies.choice import Choice, Problem, choose
+from jaxcp.strategies.choice import LATENT_RING, Choice, Problem, choose
 from jaxcp.strategies.halo import Reach
 from jaxcp.strategies.job import Job
 
@@ -35,6 +35,12 @@ class Plan:
     problem: Problem
     choice: Choice
     lengths: tuple[int, int]  # of whole rows of queries and keys
+
+    @property
+    def sends_latent(self) -> bool:
+        """Where a ring or a walk has the choice. An all-to-all needs the heads."""
+        is_walk = self.choice == Choice("dynamic", 1) and self.problem.devices > 1
+        return bool(self.problem.latent_width) and (is_walk or self.choice.strategy == LATENT_RING)
 
 
 def make_plan(q: Any, k: Any, v: Any, options: Options, rows: Rows) -> Plan:
@@ -62,6 +68,7 @@ def make_plan(q: Any, k: Any, v: Any, options: Options, rows: Rows) -> Plan:
         itemsize=q.dtype.itemsize,
         halo=_halo(scoring.mask, rows, devices, queries, keys, shift=lengths[1] - lengths[0]),
         needs_zigzag=rows.order is None and scoring.mask.right == 0,
+        latent_width=options.latent.width if options.latent and not scoring.fp8 else None,  # FP8 rounds the heads
     )
     choice = choose(options.strategy, options.ulysses_size, problem)
     return Plan(placement, Job(placement.axis, kernel, scoring), problem, choice, lengths)

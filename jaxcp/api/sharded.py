@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcp._arrays import Tree, pad_to_multiple, vary_together
+from jaxcp._arrays import vary_together
 from jaxcp.api.ordered import take_tokens
-from jaxcp.api.placement import Placement, global_rows_and_heads
+from jaxcp.api.placement import Placement, global_rows_and_heads, padded_tokens
 from jaxcp.api.plan import Plan
 from jaxcp.kernels.bias import WithBiasByPlace
 from jaxcp.kernels.contract import Attended, Keys, Queries
+from jaxcp.kernels.latent import WithLatentKeys
 from jaxcp.kernels.pairs import dropout_seeds
 from jaxcp.layout.zigzag import from_zigzag, to_zigzag
 from jaxcp.mask import PADDING, Labels
@@ -45,6 +46,7 @@ class Operands(NamedTuple):
     slopes: Any = None
     sinks: Any = None
     dropout_key: Any = None
+    expansion: Any = None  # where k and v are a latent's values and its shared part
     is_valid: Any = None  # a check that only the running program can make
 
 
@@ -52,16 +54,14 @@ class Operands(NamedTuple):
 def run(plan: Plan, operands: Operands, one_dropout_pattern: bool = False) -> Attended:
     placement, length = plan.placement, operands.q.shape[1]
     queries, keys, row_bias = _assemble(plan, operands, one_dropout_pattern)
-    shards = placement.size(placement.seq)
     result = placement.map(
         partial(_attend_shard, plan, bool(jax.tree.leaves((operands.query_tokens, operands.key_tokens)))),
-        _padded(queries, shards),
-        _padded(_share_key_heads(placement, keys), shards),
+        placement.padded(queries),
+        placement.padded(_share_key_heads(placement, keys)),
+        jax.tree.map(lambda x: x.swapaxes(0, 1)[None, None], operands.expansion),  # the heads are third
         check_vma=not plan.job.kernel.interpret,
     )
-    if length % shards:  # such a length cannot stay split over an Explicit axis
-        placement = replace(placement, seq=())
-        result = Attended(*(placement.reshard(x)[:, :length] for x in result))
+    result, placement = placement.unpadded(result, length), placement.at(length)
     if rate := plan.job.scoring.dropout_rate:
         result = result._replace(out=(result.out.astype(jnp.float32) / (1 - rate)).astype(result.out.dtype))
     if row_bias is not None:
@@ -109,40 +109,40 @@ def _labels(placement: Placement, x: Array, tokens: Tokens, length: int, shift: 
     return jax.lax.optimization_barrier(labels)  # or XLA computes the tile map while compiling, and slowly
 
 
-def _padded(tokens: Tree, multiple: int) -> Tree:
-    return jax.tree.map(lambda x: pad_to_multiple(x, multiple, value=PADDING if x.ndim == 2 else 0), tokens)
-
-
 def _share_key_heads(placement: Placement, keys: Keys) -> Keys:
     """Where devices split the query heads of one group, each needs the group's key head."""
     key_heads = keys.k.shape[2]
     copies = math.lcm(key_heads, placement.size(placement.heads)) // key_heads
     if copies == 1:
         return keys
-    whole = replace(placement, heads=(), seq=() if keys.k.shape[1] % placement.size(placement.seq) else placement.seq)
+    whole = replace(placement.at(keys.k.shape[1]), heads=())
     k, v = (jnp.repeat(whole.reshard(x), copies, axis=2) for x in (keys.k, keys.v))
     return keys._replace(k=k, v=v)
 
 
-def _attend_shard(plan: Plan, has_users_padding: bool, queries: Queries, keys: Keys) -> Attended:
+def _attend_shard(
+    plan: Plan, has_users_padding: bool, queries: Queries, keys: Keys, expansion: Array | None
+) -> Attended:
     job = plan.job
     if queries.bias is not None:
         job = replace(job, kernel=WithBiasByPlace(job.kernel))
     if has_users_padding:
         queries = queries._replace(q=_zero_on_padding(queries.q, queries.labels))
         keys = keys._replace(k=_zero_on_padding(keys.k, keys.labels), v=_zero_on_padding(keys.v, keys.labels))
-    queries, keys = vary_together((queries, keys))
-    in_balance = partial(_attend_in_balance, plan, job)
+    queries, keys, expansion = vary_together((queries, keys, expansion))
+    if expansion is not None:
+        job, expansion = replace(job, kernel=WithLatentKeys(job.kernel)), expansion[0, 0].swapaxes(0, 1)
+    in_balance = partial(_attend_in_balance, plan, job, expansion)
     return quantized(job.axis, in_balance, queries, keys) if job.scoring.fp8 else in_balance(queries, keys)
 
 
-def _attend_in_balance(plan: Plan, job: Job, queries: Queries, keys: Keys) -> Attended:
+def _attend_in_balance(plan: Plan, job: Job, expansion: Array | None, queries: Queries, keys: Keys) -> Attended:
     if not plan.problem.moves_to_zigzag(plan.choice):
-        return attend(plan.choice, plan.problem, job, queries, keys)
+        return attend(plan.choice, plan.problem, job, queries._replace(expansion=expansion), keys)
 
     length, move = queries.q.shape[1], partial(to_zigzag, axis=job.axis)
-    queries, keys = jax.tree.map(move, _padded(queries, 2)), job.keys_moved(move, _padded(keys, 2))
-    result = attend(plan.choice, plan.problem, job, queries, keys)
+    queries, keys = jax.tree.map(move, padded_tokens(queries, 2)), job.keys_moved(move, padded_tokens(keys, 2))
+    result = attend(plan.choice, plan.problem, job, queries._replace(expansion=expansion), keys)
     return Attended(*(from_zigzag(x, job.axis)[:, :length] for x in result))
 
 

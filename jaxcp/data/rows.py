@@ -4,12 +4,20 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxcp.data.config import DataConfig
 from jaxcp.data.corpus import Corpus, ids_of
 from jaxcp.data.packing import Pieces, kept_lengths, pack
 from jaxcp.mask import PADDING
+
+
+class Ahead(NamedTuple):
+    """For one depth of multi-token prediction, the token so far on and its target. Negative past the document's end."""
+
+    tokens: Any
+    targets: Any
 
 
 class Batch(NamedTuple):
@@ -19,13 +27,16 @@ class Batch(NamedTuple):
     targets: Any  # the document's next token, even if that lies in another row; negative where there is none
     positions: Any
     segment_ids: Any
+    ahead: tuple[Ahead, ...] = ()
 
     @classmethod
     def stack(cls, rows: Iterable["Batch"]) -> "Batch":
-        return cls(*map(np.stack, zip(*rows, strict=True)))
+        return jax.tree.map(lambda *x: np.stack(x), *rows)
 
-
-FILLS = Batch(tokens=0, targets=PADDING, positions=0, segment_ids=PADDING)
+    @property
+    def fills(self) -> "Batch":
+        """What padding holds."""
+        return Batch(0, PADDING, 0, PADDING, (Ahead(PADDING, PADDING),) * len(self.ahead))
 
 
 class Row(NamedTuple):
@@ -39,17 +50,32 @@ class Row(NamedTuple):
     def of(cls, batch: Batch, index: int) -> "Row":
         ids = batch.segment_ids[index]
         edges = np.flatnonzero(np.diff(ids[ids >= 0], prepend=PADDING, append=PADDING))
-        return cls(len(ids), np.diff(edges), lambda columns: Batch(*(x[index, columns] for x in batch)))
+        return cls(len(ids), np.diff(edges), lambda columns: jax.tree.map(lambda x: x[index, columns], batch))
 
     @classmethod
     def blank(cls, length: int) -> "Row":
-        return cls(length, np.zeros(0, int), lambda _: Batch(*np.zeros((len(FILLS), 0), np.int32)))
+        return cls(length, np.zeros(0, int), lambda _: Batch(*np.zeros((4, 0), np.int32)))
 
     def whole(self) -> Batch:
         start = self.at(np.arange(self.documents.sum()))
-        return Batch(
-            *(np.pad(x, (0, self.length - len(x)), constant_values=fill) for x, fill in zip(start, FILLS, strict=True))
+        return jax.tree.map(
+            lambda x, fill: np.pad(x, (0, self.length - len(x)), constant_values=fill), start, start.fills
         )
+
+    def looking_ahead(self, depth: int) -> "Row":
+        """Within each of its documents."""
+
+        def at(columns: np.ndarray) -> Batch:
+            ends = np.cumsum(self.documents)
+            last = ends[ends.searchsorted(columns, side="right")] - 1
+
+            def ahead(tokens: int) -> Ahead:
+                later = self.at(np.minimum(columns + tokens, last))
+                return Ahead(*(np.where(columns + tokens <= last, x, PADDING) for x in (later.tokens, later.targets)))
+
+            return self.at(columns)._replace(ahead=tuple(map(ahead, range(1, depth + 1))))
+
+        return self._replace(at=at) if depth else self
 
 
 class Rows:
@@ -102,4 +128,4 @@ class Rows:
         following = self.corpus.tokens.take(index + 1, mode="clip")
         targets = np.where((following >= 0) & (in_document + 1 < self.kept[document]), following, PADDING)
         labels = (in_piece, piece) if self._document_mask else (columns, np.zeros_like(columns))
-        return Batch(*(x.astype(np.int32) for x in (ids_of(self.corpus.tokens[index]), targets, *labels)))
+        return jax.tree.map(lambda x: x.astype(np.int32), Batch(ids_of(self.corpus.tokens[index]), targets, *labels))

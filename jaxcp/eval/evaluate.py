@@ -83,7 +83,7 @@ class _Exam:
             "name": subject.name,
             "source": subject.origin,
             "max_position_embeddings": architecture.max_position_embeddings,
-            "rope_scaling": architecture.as_json()["rope_scaling"],
+            "rope_scaling": architecture.as_json().get("rope_scaling"),
         }
         with subject.running() as model:
             scorer_for = partial(subject.scorer, model)

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from jaxcp._schema import validate
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.sharding import DATA, FSDP, PIPELINE, SEQUENCE, TENSOR
@@ -19,6 +18,9 @@ from jaxcp.train.config import Config
 MOST_WEIGHTS = 5 * 10**6
 MOST_TOKENS_PER_DEVICE = 512  # a few of any kernel's tiles
 MOST_VOCABULARY = 1024
+EXPERTS = 4
+_UNITS = "intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"
+_RANKS = "q_lora_rank", "kv_lora_rank"
 
 
 def shrunk(config: Config, architecture: Architecture, full: Passes) -> tuple[Config, Architecture]:
@@ -34,7 +36,7 @@ def shrunk(config: Config, architecture: Architecture, full: Passes) -> tuple[Co
     if architecture.span and length < full_length:
         changes["sliding_window"] = max(1, architecture.span * length // full_length)
     sections = {name: getattr(config, name).model_copy(update=keys) for name, keys in small.items()}
-    return config.model_copy(update=sections), validate(type(architecture), architecture.as_json() | changes)
+    return config.model_copy(update=sections), architecture.changed(**changes | _choosing_all_experts(architecture))
 
 
 def _static_batch(config: Config, layout: Layout, microbatches: int) -> dict[str, dict[str, Any]]:
@@ -63,6 +65,15 @@ def _dynamic_batch(config: Config, layout: DynamicLayout) -> dict[str, dict[str,
     }
 
 
+def _choosing_all_experts(architecture: Architecture) -> dict[str, object]:
+    """Where two experts nearly tie, rounding would decide between them, and look like a fault."""
+    if not (architecture.expert_layers and architecture.experts):
+        return {}
+    if architecture.experts.groups:
+        return {"n_routed_experts": EXPERTS, "num_experts_per_tok": EXPERTS, "n_group": 2, "topk_group": 2}
+    return {"num_experts": EXPERTS, "num_experts_per_tok": EXPERTS}
+
+
 def _weights(architecture: Architecture) -> int:
     return sum(x.size for x in jax.tree.leaves(Decoder.blank(architecture)))
 
@@ -73,19 +84,23 @@ def _smaller_sizes(architecture: Architecture, mesh: Mesh) -> dict[str, object]:
         step = math.gcd(size, math.lcm(*factors))
         return min(size, least + -least % step)
 
-    kinds, pattern = architecture.kinds, find_pattern(architecture.kinds)
+    blocks, pattern, keys = architecture.blocks, find_pattern(architecture.blocks), architecture.as_json()
     for repeats in range(min(pattern.repeats, 2 * mesh.shape[PIPELINE]), pattern.repeats + 1, mesh.shape[PIPELINE]):
-        fewer = kinds[: pattern.start + pattern.period * repeats] + kinds[pattern.stop :]
+        fewer = blocks[: pattern.start + pattern.period * repeats] + blocks[pattern.stop :]
         if find_pattern(fewer) == pattern._replace(repeats=repeats):  # with too few, another would win
-            kinds = fewer
+            blocks = fewer
             break
     stored = mesh.shape[FSDP] * mesh.shape[SEQUENCE]
     vocabulary = lowered(architecture.vocab_size, MOST_VOCABULARY, stored * mesh.shape[TENSOR])
+    if architecture.vocab_size % mesh.shape[TENSOR]:  # it stays whole
+        vocabulary += vocabulary % mesh.shape[TENSOR] == 0
     pad = architecture.pad_token_id
-    return {
+    sizes = {
         "hidden_size": lowered(architecture.hidden_size, 64, stored, architecture.num_attention_heads),
-        "intermediate_size": lowered(architecture.intermediate_size, 128, stored * mesh.shape[TENSOR]),
+        **{key: lowered(keys[key], 128, stored * mesh.shape[TENSOR]) for key in (*_UNITS, *_RANKS) if keys.get(key)},
         "vocab_size": vocabulary,
         "pad_token_id": pad and pad % vocabulary,
-        "num_hidden_layers": len(kinds),
-    } | ({"layer_types": list(kinds)} if "layer_types" in type(architecture).model_fields else {})
+        "num_hidden_layers": len(blocks),
+        "layer_types": [each.kind for each in blocks],
+    }
+    return {key: size for key, size in sizes.items() if key in keys}

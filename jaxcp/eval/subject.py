@@ -76,12 +76,13 @@ class Subject:
             yield model.with_weights(self._source.weights(placed(model.weights(), self._mesh)))
 
     def scorer(self, model: Decoder, length: int) -> Scorer:
+        self.architecture.check_length(length, "the count of tokens")
         layout = choose_layout(self.architecture, self._mesh, ParallelConfig(), length, self._dtype, KernelOptions())
         score_batch = jax.jit(Passes(Decoder.blank(self.architecture, self._dtype), layout).scores)
 
         def score(tokens: np.ndarray) -> Scores:
             row = Batch(tokens, np.append(tokens[1:], PADDING), np.arange(length), np.zeros(length))
-            batch = layout.distribute(Batch(*(x.astype(np.int32)[None] for x in row)))
+            batch = layout.distribute(jax.tree.map(lambda x: x.astype(np.int32)[None], row))
             targets, scores = jax.device_get((batch.targets, score_batch(model.weights(), batch)))
             return Scores(*(targets.with_array(x).restore()[0, :-1] for x in scores))
 

@@ -11,17 +11,17 @@ import optax
 from jaxcp._errors import RunError
 from jaxcp.data.batches import Batches
 from jaxcp.data.corpus import Corpus
-from jaxcp.data.rows import Batch, Rows
+from jaxcp.data.rows import Batch, Row, Rows
 from jaxcp.eval.shrink import shrunk
 from jaxcp.kernels.contract import name_of
 from jaxcp.models.architecture import Architecture
-from jaxcp.models.decoder import Decoder, Weights
-from jaxcp.models.sharding import names_in
+from jaxcp.models.decoder import Decoder, Weights, hidden_states
+from jaxcp.models.sharding import MATRICES, names_in
 from jaxcp.parallel.dynamic import DynamicLayout
 from jaxcp.parallel.hosts import Hosts
 from jaxcp.parallel.layout import KernelOptions, Layout
 from jaxcp.parallel.mesh import describe, explaining_lack_of_memory
-from jaxcp.parallel.passes import Passes
+from jaxcp.parallel.passes import Objective, Passes
 from jaxcp.train.config import Config
 from jaxcp.train.inputs import source_of
 from jaxcp.train.layouts import passes_of
@@ -46,13 +46,13 @@ def verify(config: Config) -> None:
 
     hosts.say(f"mesh:     {describe(mesh)}\nkernel:   {name_of(passes.layout.kernel)}")
     before, after = (c.flat() | a.as_json() for c, a in [(config, full_size), (small, architecture)])
-    shown = (key for key in after if before[key] and not key.startswith(("layer_types", "parallel")))
+    shown = (key for key in after if before.get(key) and not key.startswith(("layer_types", "parallel")))
     if changes := [f"{key}={after[key]}" for key in shown if after[key] != before[key]]:
         hosts.say(f"shrunk:   {', '.join(changes)}")
 
     with hosts.explaining_a_loss(), explaining_lack_of_memory("lower data.seq_len or data.batch_size"):
         weights, batch = _random_weights(architecture, config.seed), _random_batch(small, architecture.vocab_size)
-        expected, failures = _on_one_device(architecture, weights, batch), []
+        expected, failures = _on_one_device(architecture, passes.objective, weights, batch), []
         for layout in _as_at_full_size(passes.layout, full.layout):
             hosts.say(f"strategy: {layout.describe_strategy()}")
             for dtype, gradient_dtype, options in _precisions(config):
@@ -99,14 +99,15 @@ def _compare(passes: Passes, weights: Weights, batch: Batch, expected: Expected,
 
 
 def _random_weights(architecture: Architecture, seed: int) -> Weights:
-    """No norm is the identity and no bias zero, and attention is far from uniform."""
+    """No norm is the identity and no bias zero, attention is far from uniform, and a recurrence remembers."""
     rng = np.random.default_rng(seed)
 
     def fill(path: tuple[Any, ...], x: Any) -> np.ndarray:
         noise, name = rng.standard_normal(x.shape, np.float32), names_in(path)[-1]
-        if name in ("kernel", "embedding"):
+        if name in MATRICES:
             return noise / np.float32(np.sqrt(x.shape[-2 if name == "kernel" else -1]))
-        return noise / 5 + (name == "scale") * (1 - architecture.traits.norm_offset)
+        is_centred = architecture.traits.norm_offset and names_in(path)[-3:-1] != ["self_attn", "norm"]
+        return noise / 5 + {"scale": not is_centred, "A_log": -3}.get(name, 0)
 
     return jax.tree.map_with_path(fill, Decoder.blank(architecture).weights())
 
@@ -121,14 +122,21 @@ def _random_batch(config: Config, vocab_size: int) -> Batch:
     return Batches([Rows(Corpus.of(documents), data)], [1], data.batch_size, config.seed).read(1)
 
 
-def _on_one_device(architecture: Architecture, weights: Weights, batch: Batch) -> Expected:
-    """In natural order with whole logits, through none of the trainer's code."""
-    blank = Decoder.blank(architecture)
+def _on_one_device(architecture: Architecture, objective: Objective, weights: Weights, batch: Batch) -> Expected:
+    """In natural order with whole logits, through none of the trainer's passes."""
+    blank, depth = Decoder.blank(architecture), architecture.mtp_depth
+    batch = Batch.stack(Row.of(batch, index).looking_ahead(depth).whole() for index in range(len(batch.tokens)))
 
     def mean_loss(weights: Weights, batch: Batch) -> tuple[Any, Any]:
-        logits = blank.with_weights(weights)(batch.tokens, batch.segment_ids, batch.positions)
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets.clip(0)) * (batch.targets >= 0)
-        return losses.sum() / (batch.targets >= 0).sum(), losses
+        model, later = blank.with_weights(weights), [each.tokens for each in batch.ahead]
+        states, tallies = hidden_states(model, batch.tokens, batch.segment_ids, batch.positions, later)
+        targets = jax.numpy.stack([batch.targets, *(each.targets for each in batch.ahead)])
+        logits = model.head.logits(jax.numpy.stack(states))
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets.clip(0)) * (targets >= 0)
+        means = losses.sum((1, 2)) / (targets >= 0).sum((1, 2)).clip(1)
+        penalty = sum(tally.penalty.sum() for tally in tallies) / (batch.segment_ids >= 0).sum()
+        extra = objective.mtp * means[1:].sum() / max(depth, 1)
+        return means[0] + extra + objective.balancing * penalty / max(architecture.expert_layers, 1), losses[0]
 
     with jax.default_matmul_precision("highest"):
         gradients, losses = jax.device_get(jax.jit(jax.grad(mean_loss, has_aux=True))(weights, batch))
@@ -147,7 +155,7 @@ def _errors(passes: Passes, weights: Weights, batch: Batch, expected: Expected) 
 
     @jax.jit
     def both(weights: Weights, batch: Batch) -> tuple[Any, Weights]:
-        return passes.scores(weights, batch).losses, passes.loss_and_gradients(weights, batch)[1]
+        return passes.scores(weights, batch).losses, passes.figures_and_gradients(weights, batch)[1]
 
     with jax.default_matmul_precision("highest" if passes.model.dtype == "float32" else "default"):
         losses, gradients = both(jax.tree.map(on_mesh, weights, passes.shapes), passes.layout.distribute(batch))

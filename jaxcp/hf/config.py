@@ -8,7 +8,7 @@ from jaxcp._errors import InputError
 from jaxcp._files import read_json
 from jaxcp.hf.repository import Repository
 from jaxcp.models.architecture import Architecture
-from jaxcp.models.families import family_of, parse_architecture
+from jaxcp.models.families import family_of, in_usual_spelling, parse_architecture
 
 Config = dict[str, Any]
 
@@ -16,13 +16,17 @@ Config = dict[str, Any]
 _NOT_IMPLEMENTED: Config = {
     "quantization_config": None,
     "attention_dropout": 0,
-    "partial_rotary_factor": 1,
     "rope_interleaved": False,
     "use_bidirectional_attention": False,
     "is_causal": True,
     "per_layer_config": {},
     "attention_chunk_size": None,
     "dual_chunk_attention_config": None,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "moe_layer_freq": 1,
+    "add_cross_attention": False,
+    "scale_attn_by_inverse_layer_idx": False,
 }
 # Some families have these. In the others, libraries differ in whether they take effect.
 _OF_SOME_FAMILIES = {
@@ -32,6 +36,7 @@ _OF_SOME_FAMILIES = {
     "query_pre_attn_scalar": None,
     "rope_local_base_freq": None,
     "mlp_bias": False,
+    "partial_rotary_factor": 1,
 }
 _OUTDATED_BY_EXPORT = ("rope_parameters", "original_max_position_embeddings", "auto_map", "_name_or_path")
 
@@ -55,7 +60,8 @@ def text_config(config: Config) -> Config:
 def architecture_of(config: Config, origin: str) -> Architecture:
     """Keys that transformers does not read either are passed over."""
     config = text_config(config)
-    keys = family_of(config.get("model_type"), origin).model_fields.keys()
+    family = family_of(config.get("model_type"), origin)
+    config, keys = in_usual_spelling(config, family, origin), family.model_fields.keys()
     architecture = parse_architecture({key: config[key] for key in config.keys() & {*keys, "rope_parameters"}}, origin)
 
     foreign = {key: value for key, value in _OF_SOME_FAMILIES.items() if key not in keys}
@@ -79,9 +85,12 @@ def architecture_of(config: Config, origin: str) -> Architecture:
 
 def config_of(architecture: Architecture, original: Config, dtype: str) -> Config:
     """The original's keys under the architecture's, in version 4's spelling, which version 5 reads too."""
-    kept = {key: value for key, value in text_config(original).items() if key not in _OUTDATED_BY_EXPORT}
+    outdated = {*_OUTDATED_BY_EXPORT, *architecture.other_spellings, *architecture.own_spellings.values()}
+    kept = {key: value for key, value in text_config(original).items() if key not in outdated}
     stated = {"architectures": [architecture.class_in_transformers], "dtype": dtype, "torch_dtype": dtype}
     # Where a source leaves an id out, transformers has a default, which a null would undo.
     unstated = {"bos_token_id", "eos_token_id"} - kept.keys() if original else ()
     own = {key: value for key, value in architecture.as_json().items() if value is not None or key not in unstated}
-    return kept | own | stated
+    spelling = {usual: own for own, usual in architecture.own_spellings.items()}
+    written = kept | {spelling.get(key, key): value for key, value in own.items()} | stated
+    return {key: value for key, value in written.items() if key != "mtp_depth" or value}

@@ -11,6 +11,7 @@ import safetensors.numpy
 from jaxcp._errors import InputError
 from jaxcp._files import read_json, write_json
 from jaxcp.hf.config import Config, architecture_of, config_of, read_config
+from jaxcp.hf.names import stored_type
 from jaxcp.hf.repository import Repository
 from jaxcp.hf.tensors import SAFETENSORS
 from jaxcp.hf.tokenizer import Tokenizer
@@ -35,6 +36,13 @@ class Description(NamedTuple):
         return cls(
             architecture_of(config, repository.name), config, read_json(generation) if generation.is_file() else {}
         )
+
+    def as_exported(self) -> "Description":
+        """Only a run's own config has jaxcp's key for the depths of prediction."""
+        config = {key: value for key, value in self.config.items() if key not in ("mtp_depth", "num_mtp_layers")}
+        if self.architecture.model_type == "deepseek_v3":
+            config["num_nextn_predict_layers"] = self.architecture.mtp_depth
+        return self._replace(architecture=self.architecture.changed(mtp_depth=0), config=config)
 
     def write(self, folder: Path, tokenizer: Tokenizer, dtype: str = "float32") -> None:
         architecture = self.architecture
@@ -85,7 +93,10 @@ def _converted(arrays: Iterable[tuple[str, np.ndarray]], dtype: str) -> Iterator
     for name, array in arrays:
         if (largest := max(array.max(), -array.min())) > float(jnp.finfo(dtype).max):
             raise InputError(f"{name} reaches {largest:.3g}, which {dtype} cannot hold; export in a wider type.")
-        yield name, array.astype(jnp.dtype(dtype), order="C")  # safetensors writes the bytes as they lie
+        yield (
+            name,
+            array.astype(jnp.dtype(stored_type(name, dtype)), order="C"),
+        )  # safetensors writes the bytes as they lie
 
 
 def _shards(arrays: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:

@@ -21,7 +21,7 @@ FLOAT_TYPES = ("float32", "bfloat16", "float16")
 
 
 def load(source: str | os.PathLike[str], mesh: Mesh | None = None, dtype: DTypeLike = "float32") -> Decoder:
-    """A Llama, Mistral, Qwen or Gemma as an `nnx.Module`: `model(tokens, segment_ids=None, positions=None)`.
+    """A Hugging Face language model as an `nnx.Module`: `model(tokens, segment_ids=None, positions=None)`.
 
     Args:
         source: A hub id or a folder. No code of the model's own is run, and safetensors need no torch.

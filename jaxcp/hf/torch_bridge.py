@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from jaxcp.hf.config import architecture_of, config_of
 from jaxcp.hf.loading import build, float_type
+from jaxcp.hf.names import HEAD, Names, stored_type
 from jaxcp.hf.tensors import import_torch, tensors_of
 from jaxcp.hf.weights import named_arrays
 from jaxcp.models.decoder import Decoder
@@ -35,13 +36,14 @@ def to_torch(model: Decoder, *, dtype: DTypeLike = "float32", as_state_dict: boo
     """A transformers model on the CPU in evaluation mode, or its state dict, with weights in `dtype`."""
     if not isinstance(model, Decoder):
         raise TypeError(f"to_torch got a {type(model).__name__}, but takes what jaxcp.hf.load or from_torch returns.")
-    torch, architecture, dtype = import_torch("to_torch"), model.architecture, float_type(dtype)
+    torch, architecture, dtype = import_torch("to_torch"), model.architecture.changed(mtp_depth=0), float_type(dtype)
+    weights = {key: x for key, x in model.weights().items() if key != "mtp"}
     state_dict = {
-        name: torch.from_numpy(array.copy()).to(getattr(torch, dtype))
-        for name, array in named_arrays(architecture, model.weights())
+        name: torch.from_numpy(array.copy()).to(getattr(torch, stored_type(name, dtype)))
+        for name, array in named_arrays(architecture, weights, joins_experts=True)
     }
     if as_state_dict:
-        return {"lm_head.weight": state_dict["model.embed_tokens.weight"]} | state_dict
+        return {HEAD: state_dict[Names(architecture).embedding]} | state_dict
 
     import transformers
 

@@ -34,6 +34,7 @@ class Queries(NamedTuple):
     slopes: Any = None  # [batch, queries, heads, 1], float32
     seeds: Any = None  # [batch, queries, heads, 1], uint32, where there is dropout
     scales: Any = None  # [batch, queries, heads, 1], float32: of an 8-bit q, inside a kernel
+    expansion: Any = None  # where the keys are latent; see `latent.WithLatentKeys`
 
 
 class Keys(NamedTuple):

@@ -8,12 +8,15 @@ from jaxcp._errors import InputError
 from jaxcp._files import own_or_shipped
 from jaxcp._schema import read_mapping, validate
 from jaxcp.models.architecture import Architecture
+from jaxcp.models.deepseek import DeepseekV3
 from jaxcp.models.gemma import Gemma, Gemma2, Gemma3
+from jaxcp.models.gpt2 import Gpt2
 from jaxcp.models.llama import Llama, Mistral, Qwen2, Qwen3
+from jaxcp.models.qwen3_next import Qwen3Next
 
 FAMILIES: dict[str, type[Architecture]] = {
     family.model_fields["model_type"].default: family
-    for family in (Llama, Mistral, Qwen2, Qwen3, Gemma, Gemma2, Gemma3)
+    for family in (Llama, Mistral, Qwen2, Qwen3, Gemma, Gemma2, Gemma3, DeepseekV3, Qwen3Next, Gpt2)
 }
 _KINDS = {"full_attention", "sliding_attention"}
 
@@ -28,7 +31,15 @@ def family_of(model_type: Any, origin: str) -> type[Architecture]:
 
 def parse_architecture(values: dict[str, Any], origin: str) -> Architecture:
     family = family_of(values.get("model_type", "llama"), origin)
-    return validate(family, _with_flat_rope(values, family, origin), f"{origin}: ")
+    return validate(family, _with_flat_rope(in_usual_spelling(values, family, origin), family, origin), f"{origin}: ")
+
+
+def in_usual_spelling(values: dict[str, Any], family: type[Architecture], origin: str) -> dict[str, Any]:
+    values = dict(values)
+    for own, usual in (family.own_spellings | family.other_spellings).items():
+        if own in values and values.setdefault(usual, value := values.pop(own)) != value:
+            raise InputError(f"{origin}: {own}={value} and {usual}={values[usual]} mean the same; keep one.")
+    return values
 
 
 def read_architecture(source: str) -> Architecture:
@@ -49,6 +60,11 @@ def _with_flat_rope(values: dict[str, Any], family: type[Architecture], origin: 
         return values
 
     spelled = {}
+    if "partial_rotary_factor" in family.model_fields and isinstance(parameters, dict):
+        parameters = dict(parameters)
+        # transformers 5 writes its default beside this one, and reads this one.
+        if (factor := parameters.pop("partial_rotary_factor", None)) is not None:
+            values["partial_rotary_factor"] = factor
     if has_two_ropes and isinstance(parameters, dict) and parameters.keys() & _KINDS:
         spelled["rope_local_base_freq"], local_scaling = _split(parameters.get("sliding_attention"), origin)
         if local_scaling:

@@ -4,7 +4,16 @@ from typing import ClassVar, Self
 
 from pydantic import PositiveFloat, PositiveInt, field_validator, model_validator
 
-from jaxcp.models.architecture import ATTENTION, Activation, Architecture, Depth, LayerKind, Theta, Traits
+from jaxcp.models.architecture import (
+    ATTENTION,
+    Activation,
+    Architecture,
+    AttentionKind,
+    Depth,
+    LayerKind,
+    Theta,
+    Traits,
+)
 from jaxcp.models.rope import Rope
 
 
@@ -46,7 +55,7 @@ class _Alternating(_Gemmas):
     hidden_activation: Activation = "gelu_pytorch_tanh"
     query_pre_attn_scalar: PositiveInt = 256
     sliding_window: PositiveInt | None = 4096
-    layer_types: tuple[LayerKind, ...] | None = None
+    layer_types: tuple[AttentionKind, ...] | None = None
     final_logit_softcapping: PositiveFloat | None = None
 
     @property

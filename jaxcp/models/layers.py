@@ -1,126 +1,64 @@
-"""The layers that model families share, under transformers' names."""
+"""A layer puts its blocks around the residual stream. It returns that, and its router's tally if it has one."""
 
-import operator
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
-
-import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 
-from jaxcp._shapes import Float
-from jaxcp.models.architecture import ACTIVATIONS, Architecture, LayerKind
-from jaxcp.models.linear import Linear
-from jaxcp.models.rope import Turns
-
-Hidden = Float[Array, "batch seq width"]
-
-# As a fused kernel does, such a function keeps only its inputs for the backward pass.
-_fused = partial(jax.checkpoint, prevent_cse=False)
+from jaxcp.models.architecture import Architecture, Blocks
+from jaxcp.models.attention import LatentAttention, SelfAttention
+from jaxcp.models.context import Context, Hidden
+from jaxcp.models.deltanet import GatedDeltaNet
+from jaxcp.models.mlp import Mixture, Mlp
+from jaxcp.models.parts import Parts
+from jaxcp.models.routers import Tally
 
 
-class Context(NamedTuple):
-    """What a layer needs to know of the batch, in whatever order its tokens are."""
+class Layer(nnx.Module):
+    """A norm comes before each block, and in some families another after it."""
 
-    turns: dict[LayerKind, Turns]
-    attend: Callable[..., Array]  # (kind, q, k, v, **options of the layer) -> causal attention within documents
-    around_attention: Callable[..., Array] = operator.call  # (block, x) -> block(x), however that is spread out
-    around_mlp: Callable[..., Array] = operator.call
-
-
-class RmsNorm(nnx.Module):
-    """`x / rms(x) * (offset + scale)`, in float32."""
-
-    def __init__(self, width: int, epsilon: float, offset: int) -> None:
-        self.epsilon, self.offset = epsilon, offset
-        self.scale = nnx.Param(jnp.full(width, 1 - offset, jnp.float32))
-
-    def __call__(self, x: Array) -> Array:
-        @_fused
-        def normalise(x: Array, scale: Array) -> Array:
-            wide = x.astype(jnp.float32)
-            return (wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon) * scale).astype(x.dtype)
-
-        return normalise(x, self.offset + self.scale[...])
-
-
-class Parts:
-    """Makes a family's layers, with fresh weights in float32."""
-
-    def __init__(self, architecture: Architecture, key: Array) -> None:
-        self.architecture, self.traits = architecture, architecture.traits
-        self.rngs, self.normal = nnx.Rngs(params=key), nnx.initializers.normal(architecture.initializer_range)
-
-    def linear(self, name: str, inputs: int, outputs: int) -> Linear:
-        return Linear(self.normal(self.rngs.params(), (inputs, outputs), jnp.float32), name in self.traits.biased)
-
-    def norm(self, width: int | None = None) -> RmsNorm:
-        return RmsNorm(width or self.architecture.hidden_size, self.architecture.rms_norm_eps, self.traits.norm_offset)
-
-    def embedding(self) -> nnx.Embed:
-        sizes = self.architecture.vocab_size, self.architecture.hidden_size
-        return nnx.Embed(*sizes, embedding_init=self.normal, rngs=self.rngs)
-
-
-class SelfAttention(nnx.Module):
-    def __init__(self, architecture: Architecture, kind: LayerKind, parts: Parts) -> None:
-        width, self.dim, traits = architecture.hidden_size, architecture.dim, architecture.traits
-        self.kind, self.window = kind, architecture.window(kind)
-        self.scale, self.soft_cap = traits.attention_scale, traits.attention_cap
-        self.q_proj = parts.linear("q_proj", width, architecture.num_attention_heads * self.dim)
-        self.k_proj = parts.linear("k_proj", width, architecture.key_heads * self.dim)
-        self.v_proj = parts.linear("v_proj", width, architecture.key_heads * self.dim)
-        self.o_proj = parts.linear("o_proj", architecture.num_attention_heads * self.dim, width)
-        self.q_norm, self.k_norm = (parts.norm(self.dim) if traits.has_qk_norm else None for _ in "qk")
-
-    def __call__(self, x: Hidden, context: Context) -> Hidden:
-        tokens, turns = x.shape[:2], context.turns[self.kind]
-        q, k, v = (project(x).reshape(*tokens, -1, self.dim) for project in (self.q_proj, self.k_proj, self.v_proj))
-        if self.q_norm and self.k_norm:
-            q, k = self.q_norm(q), self.k_norm(k)
-        options = {"local_window_size": self.window, "scale": self.scale, "logits_soft_cap": self.soft_cap}
-        out = context.attend(self.kind, turns.apply(q), turns.apply(k), v, **options)
-        return self.o_proj(out.reshape(*tokens, -1))
-
-
-class GatedMlp(nnx.Module):
-    def __init__(self, architecture: Architecture, parts: Parts) -> None:
-        self.activation = architecture.traits.activation
-        self.gate_proj = parts.linear("gate_proj", architecture.hidden_size, architecture.intermediate_size)
-        self.up_proj = parts.linear("up_proj", architecture.hidden_size, architecture.intermediate_size)
-        self.down_proj = parts.linear("down_proj", architecture.intermediate_size, architecture.hidden_size)
-
-    def __call__(self, x: Hidden) -> Hidden:
-        gated = _fused(lambda gate, up: ACTIVATIONS[self.activation](gate) * up)
-        return self.down_proj(gated(self.gate_proj(x), self.up_proj(x)))
-
-
-class PreNormLayer(nnx.Module):
-    def __init__(self, architecture: Architecture, kind: LayerKind, parts: Parts) -> None:
+    def __init__(self, architecture: Architecture, blocks: Blocks, key: Array) -> None:
+        parts, self.has_output_norms = Parts(architecture, key), architecture.traits.has_output_norms
         self.input_layernorm, self.post_attention_layernorm = parts.norm(), parts.norm()
-        self.self_attn = SelfAttention(architecture, kind, parts)
-        self.mlp = GatedMlp(architecture, parts)
+        if self.has_output_norms:
+            self.pre_feedforward_layernorm, self.post_feedforward_layernorm = parts.norm(), parts.norm()
+        self.self_attn = _mixer(architecture, blocks, parts)
+        self.mlp = _feed_forward(architecture, blocks, parts)
 
-    def __call__(self, x: Hidden, context: Context) -> Hidden:
-        x += context.around_attention(partial(self.self_attn, context=context), self.input_layernorm(x))
-        return x + context.around_mlp(self.mlp, self.post_attention_layernorm(x))
-
-
-class SandwichLayer(nnx.Module):
-    def __init__(self, architecture: Architecture, kind: LayerKind, parts: Parts) -> None:
-        self.input_layernorm, self.post_attention_layernorm = parts.norm(), parts.norm()
-        self.pre_feedforward_layernorm, self.post_feedforward_layernorm = parts.norm(), parts.norm()
-        self.self_attn = SelfAttention(architecture, kind, parts)
-        self.mlp = GatedMlp(architecture, parts)
-
-    def __call__(self, x: Hidden, context: Context) -> Hidden:
-        attended = context.around_attention(partial(self.self_attn, context=context), self.input_layernorm(x))
-        x += self.post_attention_layernorm(attended)
-        return x + self.post_feedforward_layernorm(context.around_mlp(self.mlp, self.pre_feedforward_layernorm(x)))
+    def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, Tally | None]:
+        mixed = context.leave(self.self_attn(context.enter(self.input_layernorm(x)), context))
+        if not self.has_output_norms:
+            x += mixed
+            out, tally = self.mlp(context.enter(self.post_attention_layernorm(x)), context)
+            return x + context.leave(out), tally
+        x += self.post_attention_layernorm(mixed)
+        out, tally = self.mlp(context.enter(self.pre_feedforward_layernorm(x)), context)
+        return x + self.post_feedforward_layernorm(context.leave(out)), tally
 
 
-def make_layer(architecture: Architecture, kind: LayerKind, key: Array) -> nnx.Module:
-    layer = SandwichLayer if architecture.traits.has_output_norms else PreNormLayer
-    return layer(architecture, kind, Parts(architecture, key))
+def _mixer(architecture: Architecture, blocks: Blocks, parts: Parts) -> GatedDeltaNet | LatentAttention | SelfAttention:
+    if architecture.delta and blocks.kind == "linear_attention":
+        return GatedDeltaNet(architecture, architecture.delta, parts)
+    if architecture.latent:
+        return LatentAttention(architecture, architecture.latent, blocks.kind, parts)
+    return SelfAttention(architecture, blocks.kind, parts)
+
+
+def _feed_forward(architecture: Architecture, blocks: Blocks, parts: Parts) -> Mixture | Mlp:
+    if architecture.experts and blocks.has_experts:
+        return Mixture(architecture, architecture.experts, parts)
+    return Mlp(architecture.hidden_size, architecture.intermediate_size, parts)
+
+
+class Predictor(nnx.Module):
+    """One depth of multi-token prediction. It takes the depth before and one more token, and predicts the next."""
+
+    def __init__(self, architecture: Architecture, keys: Array) -> None:
+        parts, width = Parts(architecture, keys[0]), architecture.hidden_size
+        self.enorm, self.hnorm, self.norm = parts.norm(), parts.norm(), parts.norm()
+        self.eh_proj = parts.linear("eh_proj", 2 * width, width)
+        self.layer = Layer(architecture, architecture.predictor_blocks, keys[1])
+
+    def __call__(self, inputs: tuple[Hidden, Hidden], context: Context) -> tuple[Hidden, Tally | None]:
+        embedded, hidden = inputs
+        x, tally = self.layer(self.eh_proj(jnp.concatenate([self.enorm(embedded), self.hnorm(hidden)], -1)), context)
+        return self.norm(x), tally

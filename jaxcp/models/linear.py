@@ -12,7 +12,7 @@ from jaxcp._shapes import Float
 class Linear(nnx.Module):
     """Its weights are float32, and it computes in its input's type."""
 
-    def __init__(self, kernel: Float[Array, "inputs outputs"], has_bias: bool) -> None:
+    def __init__(self, kernel: Float[Array, "*stacked inputs outputs"], has_bias: bool) -> None:
         self.kernel = nnx.Param(kernel)
         self.bias = nnx.Param(jnp.zeros_like(kernel[0])) if has_bias else None
 

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from jaxcp.models.architecture import ATTENTION, MLP, QKV, Activation, Architecture, LayerKind, Traits
+from jaxcp.models.architecture import ATTENTION, MLP, QKV, Activation, Architecture, AttentionKind, LayerKind, Traits
 
 
 class Llama(Architecture):
@@ -52,7 +52,7 @@ class Qwen2(Architecture):
     use_sliding_window: bool = False
     sliding_window: NonNegativeInt | None = 4096
     max_window_layers: NonNegativeInt = 28  # despite its name, the layers before the first window
-    layer_types: tuple[LayerKind, ...] | None = None
+    layer_types: tuple[AttentionKind, ...] | None = None
 
     @property
     def traits(self) -> Traits:

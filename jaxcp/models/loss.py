@@ -33,18 +33,13 @@ class Scores(NamedTuple):
 
 
 def token_scores(hidden: Float[Array, "batch seq width"], head: Head, targets: Int[Array, "batch seq"]) -> Scores:
-    """Of one device's tokens, as `total_loss` is."""
-
-    def score(chunk: tuple[Array, Array]) -> Scores:
-        logits = head.logits(chunk[0])
-        return Scores(_cross_entropy(logits, chunk[1], head.axis), _likeliest(logits, head.axis) == chunk[1])
-
-    scores = lax.map(score, _chunks(hidden, targets))
+    """Of one device's tokens."""
+    scores = lax.map(lambda chunk: _scores(head, *chunk), _chunks(hidden, targets))
     return jax.tree.map(lambda x: x.ravel()[: targets.size].reshape(targets.shape), scores)
 
 
-def total_loss(hidden: Float[Array, "batch seq width"], head: Head, targets: Int[Array, "batch seq"]) -> Array:
-    """The sum in nats over the targets that are not negative."""
+def total_scores(hidden: Float[Array, "batch seq width"], head: Head, targets: Int[Array, "batch seq"]) -> Scores:
+    """The sums of `token_scores`, in float32. The loss has a gradient."""
     return _total(head, *_chunks(hidden, targets))
 
 
@@ -88,28 +83,35 @@ def _of_targets_by_mask(primals: tuple[Array, Array], tangents: tuple[Array, Arr
     return _of_targets(logits, targets), jnp.sum(tangents[0], axis=-1, where=is_target)
 
 
-def _chunk_total(head: Head, hidden: Array, targets: Array) -> Array:
-    return _cross_entropy(head.logits(hidden), targets, head.axis).sum()
+def _scores(head: Head, hidden: Array, targets: Array) -> Scores:
+    logits = head.logits(hidden)
+    hits = _likeliest(lax.stop_gradient(logits), head.axis) == targets
+    return Scores(_cross_entropy(logits, targets, head.axis), hits)
+
+
+def _summed(scores: Scores) -> Scores:
+    return Scores(*(x.sum().astype(jnp.float32) for x in scores))
 
 
 @jax.custom_vjp
-def _total(head: Head, hidden: Array, targets: Array) -> Array:
-    return lax.map(lambda chunk: _chunk_total(head, *chunk), (hidden, targets)).sum()
+def _total(head: Head, hidden: Array, targets: Array) -> Scores:
+    return _summed(lax.map(lambda chunk: _summed(_scores(head, *chunk)), (hidden, targets)))
 
 
-def _total_and_gradients(head: Head, hidden: Array, targets: Array) -> tuple[Array, Any]:
+def _total_and_gradients(head: Head, hidden: Array, targets: Array) -> tuple[Scores, Any]:
     """A sum's gradients are known up to a factor, so each chunk's are taken while its logits are there."""
+    differentiate = jax.value_and_grad(lambda *inputs: tuple(_summed(_scores(*inputs))), (0, 1), has_aux=True)
 
     def add_chunk(of_head: Head, chunk: tuple[Array, Array]) -> tuple[Head, Any]:
-        total, (share, of_hidden) = jax.value_and_grad(_chunk_total, (0, 1))(head, *chunk)
-        return jax.tree.map(jnp.add, of_head, share), (total, of_hidden)
+        total, (share, of_hidden) = differentiate(head, *chunk)
+        return jax.tree.map(jnp.add, of_head, share), (Scores(*total), of_hidden)
 
     of_head, (totals, of_hidden) = lax.scan(add_chunk, jax.tree.map(jnp.zeros_like, head), (hidden, targets))
-    return totals.sum(), (of_head, of_hidden, None)
+    return _summed(totals), (of_head, of_hidden, None)
 
 
-def _scaled(gradients: Any, factor: Array) -> Any:
-    return jax.tree.map(lambda x: (factor * x).astype(x.dtype), gradients)
+def _scaled(gradients: Any, factors: Scores) -> Any:
+    return jax.tree.map(lambda x: (factors.losses * x).astype(x.dtype), gradients)
 
 
 _total.defvjp(_total_and_gradients, _scaled)

@@ -11,7 +11,7 @@ from jaxcp._arrays import ceil_div, pad_to_multiple
 from jaxcp.strategies.softmax import SAVED_NAMES
 
 Remat = Literal["none", "layer", "full", "offload"]
-RunLayer = Callable[[Any, Array], Array]
+RunLayer = Callable[[Any, Any], tuple[Array, Any]]  # (layer, input) -> (output, tally)
 
 _INPUT = "layer_input"
 
@@ -36,7 +36,7 @@ def rematerialised(run: RunLayer, remat: Remat) -> RunLayer:
             return jax.checkpoint(lambda layer, x: run(layer, checkpoint_name(x, _INPUT)), policy=to_host)
 
 
-def in_tiles(block: Callable[[Array], Array], tokens_per_tile: int, x: Array) -> Array:
+def in_tiles(tokens_per_tile: int, block: Callable[[Array], Array], x: Array) -> Array:
     """Runs a block that treats each token alone a tile at a time, in both passes."""
     tokens = x.reshape(-1, x.shape[-1])
     count = ceil_div(len(tokens), tokens_per_tile)

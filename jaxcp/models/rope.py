@@ -11,16 +11,17 @@ from jaxcp._shapes import Float, Int
 
 
 class Turns(NamedTuple):
-    """Each token's cosines and sines, `[batch, seq, 1, dim / 2]`."""
+    """Each token's cosines and sines, `[batch, seq, 1, pairs]`."""
 
     cos: Array
     sin: Array
 
     def apply(self, x: Float[Array, "batch seq heads dim"]) -> Float[Array, "batch seq heads dim"]:
-        """Turns each pair `(x[i], x[i + dim / 2])`, in float32."""
-        first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+        """Turns each pair `(x[i], x[i + pairs])`, in float32. Any dims after those stay as they are."""
+        pairs = self.cos.shape[-1]
+        first, second, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
         turned = first * self.cos - second * self.sin, second * self.cos + first * self.sin
-        return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+        return jnp.concatenate([*turned, rest], axis=-1).astype(x.dtype)
 
 
 class Rope(NamedTuple):

@@ -21,8 +21,12 @@ MESH_AXES = {
     "features": (TENSOR,),  # heads, the MLP's units and the vocabulary
     "stored": (FSDP, SEQUENCE),  # a matrix rests split over these, and is gathered for each use
 }
-# These take features in. The other projections give them out.
-FROM_FEATURES = ("o_proj", "down_proj")
+# These take features in, and these have none. The other projections give them out.
+FROM_FEATURES = ("o_proj", "out_proj", "down_proj")
+_WITHOUT_FEATURES = ("q_a_proj", "kv_a_proj_with_mqa", "gate", "shared_expert_gate", "eh_proj", "embed_positions")
+# The dimension that holds the features, in weights that are no matrices.
+_FEATURES_OF = {"bias": -1, "A_log": -1, "dt_bias": -1, "taps": -3}
+MATRICES = ("kernel", "embedding")
 # Without fsdp, gathering a smaller matrix would cost more time than its memory is worth.
 SMALLEST_SPLIT_MATRIX = 2**16
 
@@ -57,12 +61,14 @@ def weight_spec(names: list[Any], shape: tuple[int, ...], mesh: Mesh | AbstractM
 
     if "pattern" in names:
         split("layers", 0)
-    if names[-1] == "bias" and names[-2] not in FROM_FEATURES:
-        split("features", -1)
-    if names[-1] in ("kernel", "embedding"):
-        features, width = (-2, -1) if names[-1] == "embedding" or names[-2] in FROM_FEATURES else (-1, -2)
-        split("features", features)
-        if split_all or mesh.shape.get(FSDP, 1) > 1 or math.prod(shape[-2:]) >= SMALLEST_SPLIT_MATRIX:
+    *_, module, name = None, *names
+    has_features = module not in _WITHOUT_FEATURES
+    if name in _FEATURES_OF and has_features and module not in FROM_FEATURES:
+        split("features", _FEATURES_OF[name])
+    if name in MATRICES:
+        features, width = (-2, -1) if name == "embedding" or module in FROM_FEATURES else (-1, -2)
+        split("features", *[features] * has_features)
+        if split_all or mesh.shape.get(FSDP, 1) > 1 or math.prod(shape["pattern" in names :]) >= SMALLEST_SPLIT_MATRIX:
             split("stored", width, features)
     return P(*(tuple(axes) or None for axes in splits))
 

@@ -59,20 +59,31 @@ class LayerStack(nnx.Module):
         )
         self.remainder = nnx.List(make(kinds[depth], depth) for depth in range(found.stop, len(kinds)))
 
-    def __call__(self, run: RunLayer, x: Array) -> Array:
-        return self.after(run, self.repeat(run, self.before(run, x)))
+    def __call__(self, run: RunLayer, x: Array) -> tuple[Array, list[Any]]:
+        """Each of these methods also returns the tallies of its `members` that have one, stacked as they are."""
+        tallies = []
+        for part in (self.before, self.repeat, self.after):
+            x, own = part(run, x)
+            tallies += own
+        return x, tallies
 
-    def before(self, run: RunLayer, x: Array) -> Array:
+    @property
+    def members(self) -> list[Any]:
+        return [*self.prefix, *self.pattern, *self.remainder]
+
+    def before(self, run: RunLayer, x: Array) -> tuple[Array, list[Any]]:
         return _in_turn(run, x, self.prefix)
 
-    def repeat(self, run: RunLayer, x: Array) -> Array:
-        return lax.scan(lambda x, layers: (_in_turn(run, x, layers), None), x, list(self.pattern))[0]
+    def repeat(self, run: RunLayer, x: Array) -> tuple[Array, list[Any]]:
+        return lax.scan(partial(_in_turn, run), x, list(self.pattern))
 
-    def after(self, run: RunLayer, x: Array) -> Array:
+    def after(self, run: RunLayer, x: Array) -> tuple[Array, list[Any]]:
         return _in_turn(run, x, self.remainder)
 
 
-def _in_turn(run: RunLayer, x: Array, layers: Any) -> Array:
+def _in_turn(run: RunLayer, x: Array, layers: Any) -> tuple[Array, list[Any]]:
+    tallies = []
     for layer in layers:
-        x = run(layer, x)
-    return x
+        x, tally = run(layer, x)
+        tallies += [] if tally is None else [tally]
+    return x, tallies

@@ -5,7 +5,7 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from jaxcp._errors import InputError
-from jaxcp._schema import Section, validate
+from jaxcp._schema import Section
 from jaxcp.models.architecture import Architecture, Theta
 from jaxcp.models.rope_scaling import RopeScaling
 
@@ -46,12 +46,13 @@ def rescaled(architecture: Architecture, config: ModelConfig) -> Architecture:
             )
         reach = round((scaling.original_max_position_embeddings or original) * (scaling.factor or 1))
         changes |= {"rope_scaling": scaling.as_json(), "max_position_embeddings": reach}
-    return validate(type(architecture), architecture.as_json() | changes)
+    return architecture.changed(**changes)
 
 
 def lengthened(architecture: Architecture, length: int) -> Architecture:
+    architecture.check_length(length, "data.seq_len")
     longest, scaling = max(length, architecture.max_position_embeddings), architecture.scaling
     if scaling and scaling.rope_type == "yarn":
         # transformers 4.53 takes YaRN's factor from the two lengths, whatever the config says it is.
         longest = round((scaling.original_max_position_embeddings or longest) * (scaling.factor or 1))
-    return validate(type(architecture), architecture.as_json() | {"max_position_embeddings": longest})
+    return architecture.changed(max_position_embeddings=longest)

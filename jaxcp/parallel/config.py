@@ -30,7 +30,7 @@ class ParallelConfig(Section):
     fsdp: Size = 1
     tensor: Size = 1
     context: Size = 1
-    strategy: StrategyName = "auto"
+    strategy: Literal[StrategyName, "latent_ring"] = "auto"
     ulysses_size: PositiveInt | None = None
     order: Literal["auto", OrderKind] = "auto"
     dynamic: bool = False
@@ -49,7 +49,10 @@ class ParallelConfig(Section):
             raise ValueError(
                 f"parallel.min_group={self.min_group} has no effect without parallel.dynamic=true; set that, or 1."
             )
-        for key, allowed in [("strategy", ("auto", "ring", "hierarchical")), ("order", ("auto", "zigzag"))]:
+        for key, allowed in [
+            ("strategy", ("auto", "ring", "latent_ring", "hierarchical")),
+            ("order", ("auto", "zigzag")),
+        ]:
             if self.dynamic and (value := getattr(self, key)) not in allowed:
                 raise ValueError(f"parallel.{key}={value} cannot serve dynamic groups; use {' or '.join(allowed)}.")
         if self.dynamic and self.ulysses_size and self.strategy != "hierarchical":
@@ -82,20 +85,26 @@ def check_model_fits(architecture: Architecture, pipeline: int, fsdp: int, tenso
                 raise InputError(f"parallel.{name}={size} does not divide the model's {key}={whole}; use {fitting}.")
 
     check("fsdp", fsdp, hidden_size=architecture.hidden_size)
-    check(
-        "tensor",
-        tensor,
-        num_key_value_heads=architecture.key_heads,
-        intermediate_size=architecture.intermediate_size,
-        vocab_size=architecture.vocab_size,
-    )
-    _, period, repeats = find_pattern(architecture.kinds)
+    check("tensor", tensor, **_split_by_tensor(architecture))
+    _, period, repeats = find_pattern(architecture.blocks)
     if repeats % pipeline:
         layers = f"{repeats} layers" if period == 1 else f"{repeats} repeats of its pattern of {period} layers"
         raise InputError(
             f"parallel.pipeline={pipeline} does not divide the model's {layers}; "
             f"use {nearest_divisors(repeats, pipeline)}."
         )
+
+
+def _split_by_tensor(architecture: Architecture) -> dict[str, int]:
+    """A vocabulary that the devices do not divide stays whole."""
+    sizes = {"num_key_value_heads": architecture.key_heads} if architecture.attention_kinds else {}
+    if not all(blocks.has_experts for blocks in architecture.blocks):
+        sizes["intermediate_size"] = architecture.intermediate_size
+    if architecture.expert_layers and (experts := architecture.experts):
+        sizes |= {"moe_intermediate_size": experts.units, "shared_expert_intermediate_size": experts.shared_units}
+    if "linear_attention" in architecture.kinds and architecture.delta:
+        sizes["linear_num_key_heads"] = architecture.delta.key_heads
+    return sizes
 
 
 def check_pool_fits(parallel: ParallelConfig, sizes: Sequence[int], pipeline: int) -> None:

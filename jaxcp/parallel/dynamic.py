@@ -13,9 +13,10 @@ from jax import Array, NamedSharding, P, lax
 from jax.sharding import Mesh
 
 from jaxcp._arrays import ceil_div
-from jaxcp.api.dynamic import dynamic_attention
+from jaxcp.api.dynamic import call_dynamic
+from jaxcp.api.options import Options
 from jaxcp.api.ordered import Ordered, TokenOrder
-from jaxcp.data.rows import FILLS, Batch, Row
+from jaxcp.data.rows import Batch, Row
 from jaxcp.kernels.contract import Kernel
 from jaxcp.layout.schedule import Microbatch, Schedule, labels_on
 from jaxcp.layout.scheduler import Scheduler, seconds_for
@@ -33,7 +34,10 @@ class DynamicLayout:
     kernel: Kernel
     schedulers: tuple[Scheduler, ...]  # those that the config allows; the first is in use
     seq_len: int
+    mtp_depth: int
+    sends_latent: bool  # where there is no all-to-all
 
+    axis: ClassVar = POOL  # the devices that may share a document
     token_spec: ClassVar = P(None, POOL)
 
     @property
@@ -75,7 +79,8 @@ class DynamicLayout:
         most = ceil_div(2 * tokens, scheduler.devices * scheduler.tokens_per_device)  # all but one are over half full
         places, _, ids = labels_on(schedule, devices, most)
         order = TokenOrder(places, "dynamic", scheduler.devices, tokens)
-        return schedule, Batch(*(Ordered(x, order) for x in _read(rows, places)._replace(segment_ids=ids)))
+        batch = _read([row.looking_ahead(self.mtp_depth) for row in rows], places)._replace(segment_ids=ids)
+        return schedule, jax.tree.map(lambda x: Ordered(x, order), batch)
 
     def microbatches_in(self, batch: Batch) -> Array:
         """On one device's shards."""
@@ -85,11 +90,13 @@ class DynamicLayout:
     def attend(self, ids: Ordered, _: LayerKind, q: Array, k: Array, v: Array, **of_layer: Any) -> Array:
         """On one device's shards."""
         microbatch = Microbatch(ids.order.places, None, ids.array, self.scheduler.devices, self.scheduler.ulysses_size)
-        options = of_layer | self.kernel_options._asdict() | {"axis": POOL, "is_causal": True}
-        return dynamic_attention(q, k, v, microbatch, **options)
+        options = Options(axis=POOL, is_causal=True, **of_layer, **self.kernel_options._asdict())
+        return call_dynamic(q, k, v, microbatch, options if self.sends_latent else replace(options, latent=None))
 
     def describe_strategy(self) -> str:
-        return describe(self.scheduler)
+        return describe(self.scheduler) + ", sending the latent" * (
+            self.sends_latent and self.scheduler.ulysses_size == 1
+        )
 
 
 def quickest(schedulers: Sequence[Scheduler], steps: Sequence[np.ndarray], longest: int) -> Scheduler:
@@ -117,7 +124,7 @@ def _read(rows: list[Row], places: np.ndarray) -> Batch:
         x[slots[bounds[0] :]] = np.concatenate(of_rows)
         return x.reshape(places.shape)
 
-    return Batch(*map(spread, FILLS, *parts))
+    return jax.tree.map(spread, parts[0].fills, *parts)
 
 
 def _figures(schedule: Schedule) -> dict[str, Any]:

@@ -1,9 +1,9 @@
 """The forward and backward passes over a whole mesh, as each device sees them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +11,30 @@ from jax import Array, P, lax
 
 from jaxcp.data.rows import Batch
 from jaxcp.models.decoder import Decoder, Weights
-from jaxcp.models.layers import Context
-from jaxcp.models.loss import Head, Scores, token_scores, total_loss
-from jaxcp.models.remat import Remat, RunLayer, in_tiles, rematerialised
-from jaxcp.models.sharding import AXES, PIPELINE, POOL, TENSOR, placed
-from jaxcp.parallel import tensor
+from jaxcp.models.loss import Scores, token_scores, total_scores
+from jaxcp.models.remat import Remat
+from jaxcp.models.sharding import PIPELINE, POOL, TENSOR, placed
 from jaxcp.parallel.dynamic import DynamicLayout
+from jaxcp.parallel.forward import Forward
 from jaxcp.parallel.layout import Layout
-from jaxcp.parallel.pipeline import in_parts, stages_share, through_stages
-from jaxcp.parallel.weights import as_shards, summed_over_copies, whole
+from jaxcp.parallel.pipeline import in_parts
+from jaxcp.parallel.weights import as_shards, summed_over_copies
+
+
+class Objective(NamedTuple):
+    """The weights of what is trained beside the next token's mean loss."""
+
+    mtp: float = 0.0  # of the mean over the depths
+    balancing: float = 0.0  # of the mean over the layers with experts
+
+
+class Figures(NamedTuple):
+    """Of a whole step. The first three have an entry for the next token, and one for each depth after it."""
+
+    targets: Any
+    losses: Any  # their means
+    acceptance: Any  # the share that is the likeliest token; not counted for the next token
+    counts: Any  # each expert's tokens, in the order of the layers' tallies
 
 
 @dataclass(frozen=True)
@@ -32,6 +47,7 @@ class Passes:
     remat: Remat = "none"
     mlp_tile: int | None = None
     gradient_dtype: str = "float32"
+    objective: Objective = field(default_factory=Objective)
     split_all: bool = False
 
     @cached_property
@@ -47,29 +63,40 @@ class Passes:
 
         def own_scores(weights: Weights, batch: Batch) -> Scores:
             def score(part: Batch) -> Scores:
-                return token_scores(*self._to_head(weights, part))
+                return token_scores(*self._forward(weights)(part._replace(ahead=()))[0][0])
 
             scores = _stacked(score, *self._in_turn(batch))
             return jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), scores)
 
         return self._on_each_device(own_scores, self.layout.token_spec)(weights, batch)
 
-    def loss_and_gradients(self, weights: Weights, batch: Batch) -> tuple[Array, Weights]:
-        def own_part(weights: Weights, batch: Batch) -> tuple[Array, Weights]:
+    def figures_and_gradients(self, weights: Weights, batch: Batch) -> tuple[Figures, Weights]:
+        def own_part(weights: Weights, batch: Batch) -> tuple[Figures, Weights]:
             # One sum over one count: a mean of the devices' or the microbatches' means would depend on the layout.
-            # The devices of a tensor group hold the same tokens, so each takes a share of their loss.
-            count = jnp.maximum(lax.psum(jnp.sum(batch.targets.array >= 0), POOL), 1)
-            scale = 1 / count / lax.axis_size(TENSOR)
+            labels = [batch.segment_ids, batch.targets, *(each.targets for each in batch.ahead)]
+            found = lax.psum(jnp.stack([jnp.sum(x.array >= 0) for x in labels]), POOL)
+            tokens, targets = jnp.maximum(found[0], 1), jnp.maximum(found[1:], 1)
 
-            def of_part(part: Batch) -> tuple[Array, Weights]:
-                loss, gradients = jax.value_and_grad(lambda w: scale * total_loss(*self._to_head(w, part)))(weights)
-                return loss, jax.tree.map(lambda x: x.astype(self.gradient_dtype), gradients)
+            def of_part(part: Batch) -> tuple[Any, Weights]:
+                gradients, sums = jax.grad(self._share_of_objective, has_aux=True)(weights, part, tokens, targets)
+                return sums, jax.tree.map(lambda x: x.astype(self.gradient_dtype), gradients)
 
-            loss, gradients = _sum_over(of_part, *self._in_turn(batch))
-            gradients = summed_over_copies(gradients, self._specs)
-            return lax.psum(loss, AXES), jax.tree.map(lambda x: x.astype(jnp.float32), gradients)
+            sums, gradients = _sum_over(of_part, *self._in_turn(batch))
+            (losses, hits), counts = lax.psum(sums, (*POOL, PIPELINE))
+            gradients = jax.tree.map(lambda x: x.astype(jnp.float32), summed_over_copies(gradients, self._specs))
+            return Figures(found[1:], losses / targets, hits / targets, counts), gradients
 
         return self._on_each_device(own_part, (P(), self._specs))(weights, batch)
+
+    def _share_of_objective(self, weights: Weights, part: Batch, tokens: Array, targets: Array) -> tuple[Array, Any]:
+        predictions, tallies = self._forward(weights)(part)
+        first, *later = (total_scores(*prediction) for prediction in predictions)
+        scores = jax.tree.map(lambda *x: jnp.stack(x), first._replace(hits=jnp.zeros(())), *later)
+        means, layers = scores.losses / targets, max(self.model.architecture.expert_layers, 1)
+        total = means[0] + self.objective.mtp * means[1:].sum() / max(len(later), 1)
+        total += self.objective.balancing * sum(tally.penalty.sum() for tally in tallies) / tokens / layers
+        # The devices of a tensor group hold the same tokens, so each takes a share.
+        return total / lax.axis_size(TENSOR), (scores, [tally.counts for tally in tallies])
 
     def _on_each_device(self, function: Callable[[Weights, Batch], Any], out_specs: Any) -> Callable[..., Any]:
         # Unchecked, JAX sums no gradient by itself, so that can wait until the last microbatch is done.
@@ -83,34 +110,9 @@ class Passes:
         count = 1 if lax.axis_size(PIPELINE) > 1 else self.microbatches
         return in_parts(batch, count), count
 
-    def _to_head(self, weights: Weights, batch: Batch) -> tuple[Array, Head, Array]:
-        """The last hidden state of this stage's share of the rows, this device's part of the head, and the targets."""
+    def _forward(self, weights: Weights) -> Forward:
         model = self.model.with_weights(as_shards(weights, self._specs, self.model.dtype.name, self.gradient_dtype))
-        own, stack = stages_share(batch), model.layers
-        tokens, run = own.tokens.array, self._layer_runner(own)
-
-        table = whole(model.embed_tokens).embedding[...]
-        x = tensor.own_tokens_of_sum(model.as_input(tensor.own_rows(table, tokens), tokens))
-        x = stack.before(run, x)
-        if lax.axis_size(PIPELINE) > 1:
-            x = through_stages(lambda x, part: stack.repeat(self._layer_runner(part), x), x, batch, self.microbatches)
-        else:
-            x = stack.repeat(run, x)
-        x = tensor.all_tokens(whole(model.norm)(stack.after(run, x)), tokens.shape[1])
-
-        matrix = table if model.lm_head is None else whole(model.lm_head).embedding[...]
-        head = Head(matrix, model.architecture.traits.logit_cap, TENSOR if lax.axis_size(TENSOR) > 1 else None)
-        return x, head, own.targets.array
-
-    def _layer_runner(self, batch: Batch) -> RunLayer:
-        around = partial(tensor.around_block, batch.tokens.array.shape[1])
-
-        def around_mlp(mlp: Callable[[Array], Array], x: Array) -> Array:
-            return around(partial(in_tiles, mlp, self.mlp_tile) if self.mlp_tile else mlp, x)
-
-        attend = partial(self.layout.attend, batch.segment_ids)
-        context = Context(self.model.turns(batch.positions.array), attend, around, around_mlp)
-        return rematerialised(lambda layer, x: whole(layer)(x, context), self.remat)
+        return Forward(model, self.layout, self.microbatches, self.remat, self.mlp_tile)
 
 
 def _sum_over(function: Callable[[Batch], Any], parts: Batch, count: Any) -> Any:

@@ -4,6 +4,7 @@ What lies before and after those layers, such as the embedding and the loss, eac
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,18 +22,28 @@ def stages_share(rows: Tree) -> Tree:
     return jax.tree.map(lambda x: x[lax.axis_index(PIPELINE)], in_parts(rows, lax.axis_size(PIPELINE)))
 
 
-def through_stages(run_stage: Callable[[Array, Tree], Array], x: Array, labels: Tree, microbatches: int) -> Array:
+def through_stages(
+    run_stage: Callable[[Array, Tree], tuple[Array, Any]], x: Array, labels: Tree, microbatches: int
+) -> tuple[Array, Any]:
     """`x` and the result are this stage's share of the rows, and `labels` are of all. The backward pass is the same
-    schedule reversed, so a stage idles for `stages - 1` ticks in each."""
+    schedule reversed, so a stage idles for `stages - 1` ticks in each.
+
+    The tallies are of all stages' layers, with zeros for the others' own.
+    """
     stage, stages = lax.axis_index(PIPELINE), lax.axis_size(PIPELINE)
     inputs, labels = in_parts((lax.all_gather(x, PIPELINE, tiled=True), labels), microbatches)
 
-    def tick(arrived: Array, time: Array) -> tuple[Array, Array]:
+    def tick(arrived: Array, time: Array) -> tuple[Array, Any]:
         # An idle stage works on a microbatch that nothing reads.
         fresh, own_labels = jax.tree.map(lambda x: x[jnp.clip(time - stage, 0, microbatches - 1)], (inputs, labels))
-        y = run_stage(jnp.where(stage == 0, fresh, arrived), own_labels)
-        return lax.ppermute(y, PIPELINE, [(each, each + 1) for each in range(stages - 1)]), y
+        y, tallies = run_stage(jnp.where(stage == 0, fresh, arrived), own_labels)
+        return lax.ppermute(y, PIPELINE, [(each, each + 1) for each in range(stages - 1)]), (y, tallies)
 
-    _, results = lax.scan(tick, jnp.zeros_like(inputs[0]), jnp.arange(microbatches + stages - 1))
+    def among_all_layers(by_tick: Array) -> Array:
+        own = lax.dynamic_slice_in_dim(by_tick, stage, microbatches).sum(0)
+        return lax.collapse(jnp.zeros((stages, *own.shape), own.dtype).at[stage].set(own), 0, 2)
+
+    _, (results, tallies) = lax.scan(tick, jnp.zeros_like(inputs[0]), jnp.arange(microbatches + stages - 1))
     finished = jnp.where(stage == stages - 1, results[stages - 1 :], 0)
-    return lax.psum_scatter(finished.reshape(-1, *x.shape[1:]), PIPELINE, tiled=True)
+    x = lax.psum_scatter(finished.reshape(-1, *x.shape[1:]), PIPELINE, tiled=True)
+    return x, jax.tree.map(among_all_layers, tallies)

@@ -41,8 +41,9 @@ def as_shards(weights: Tree, specs: Tree, dtype: str, gradient_dtype: str) -> Tr
         splits = tuple((dim - len(spec), axes) for dim, axes in enumerate(stored) if axes)
         # Every device adds such a bias to its part of a sum over features.
         share = 1 / lax.axis_size(TENSOR) if name == "bias" and module in FROM_FEATURES else 1
-        # An embedding is looked up in float32, and so must be the same whether it was split or not.
-        return Shard(array, splits, dtype if name == "kernel" else "float32", gradient_dtype, share)
+        # Embeddings and routers are used in float32, and must be the same whether they were split or not.
+        is_narrowed = name == "kernel" and module != "gate"
+        return Shard(array, splits, dtype if is_narrowed else "float32", gradient_dtype, share)
 
     return jax.tree.map_with_path(shard, weights, specs)
 

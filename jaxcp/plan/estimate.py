@@ -19,9 +19,9 @@ from jaxcp.models.stack import find_pattern
 from jaxcp.parallel.hardware import Hardware
 from jaxcp.plan.compiled import Memory
 from jaxcp.plan.timeline import Static
-from jaxcp.strategies.choice import Problem, choose
+from jaxcp.strategies.choice import LATENT_RING, Problem, choose
 from jaxcp.train.config import Config
-from jaxcp.train.layouts import costs_of
+from jaxcp.train.layouts import as_latent_ring, costs_of
 
 _HOST_LINK = 25e9  # bytes a second, for offloading
 
@@ -56,7 +56,11 @@ class Model:
 
     def __init__(self, decoder: Decoder) -> None:
         self.architecture, self.itemsize = decoder.architecture, decoder.dtype.itemsize
-        self.matrix_weights, self.period = decoder.matrix_weights, find_pattern(self.architecture.kinds).period
+        self.matrix_weights, self.period = decoder.matrix_weights, find_pattern(self.architecture.blocks).period
+        self.layers = len(self.architecture.trained_blocks)
+        self.units = self.architecture.intermediate_size  # of the widest MLP that takes all tokens at once
+        if (experts := self.architecture.experts) and all(each.has_experts for each in self.architecture.blocks):
+            self.units = experts.shared_units
         self.shapes = [(names_in(path), x.shape) for path, x in jax.tree.leaves_with_path(decoder.weights())]
 
 
@@ -78,20 +82,20 @@ class Estimate:
     def saved(self, thrift: Thrift) -> float:
         """What the forward pass keeps for the backward pass."""
         architecture, stages = self.model.architecture, self.mesh.shape[PIPELINE]
-        hidden, heads = architecture.hidden_size, architecture.num_attention_heads * architecture.dim
+        hidden, heads = architecture.hidden_size, architecture.num_attention_heads * architecture.value_dim
         widths = {"full": hidden, "layer": hidden + heads, "offload": hidden + heads}
-        everything = 4 * hidden + 3 * heads + 3 * architecture.intermediate_size * (not thrift.mlp_tile)
+        everything = 4 * hidden + 3 * heads + 3 * self.model.units * (not thrift.mlp_tile)
         in_flight = thrift.microbatches + stages - 1 if stages > 1 else 1
         per_layer = self._tokens(thrift) * widths.get(thrift.remat, everything) * self.model.itemsize
         if thrift.remat == "none":  # the gathered weights too, and each block's input from all the tensor devices
             per_layer += self._layer_weights * self.model.itemsize * self.mesh.shape[TENSOR]
             per_layer += 2 * hidden * self._tokens(thrift) * self.model.itemsize * (self.mesh.shape[TENSOR] - 1)
-        return in_flight * architecture.num_hidden_layers / stages * per_layer / self.mesh.shape[TENSOR]
+        return in_flight * self.model.layers / stages * per_layer / self.mesh.shape[TENSOR]
 
     def working(self, thrift: Thrift) -> Working:
         architecture, sizes, tokens = self.model.architecture, self.mesh.shape, self._tokens(thrift)
         heads = architecture.num_attention_heads * architecture.dim / sizes[TENSOR]
-        in_mlp = min(tokens, thrift.mlp_tile or tokens) * architecture.intermediate_size / sizes[TENSOR]
+        in_mlp = min(tokens, thrift.mlp_tile or tokens) * self.model.units / sizes[TENSOR]
         at_once = thrift.microbatches if sizes[PIPELINE] > 1 else 1
         return Working(
             gradients=4 * self._own_weights,
@@ -100,7 +104,7 @@ class Estimate:
             layer=4 * self._layer_weights,
             hidden=tokens * at_once * architecture.hidden_size * self.model.itemsize,
             mlp=in_mlp * self.model.itemsize,
-            ring=4 * tokens * heads * (self._ulysses_size < sizes[SEQUENCE]),
+            ring=4 * tokens * heads * (self._strategy[0] < sizes[SEQUENCE]),
             unrolled=(self.model.period - 1) * tokens * architecture.hidden_size * self.model.itemsize,
         )
 
@@ -115,7 +119,7 @@ class Estimate:
         stages, architecture = self.mesh.shape[PIPELINE], self.model.architecture
         work = self._in_layers(thrift, self._costs(thrift)) + self._tensor_bytes(thrift) / self._bandwidth(TENSOR)
         if thrift.mlp_tile:
-            again = 2 * 3 * architecture.hidden_size * architecture.intermediate_size * architecture.num_hidden_layers
+            again = 2 * 3 * architecture.hidden_size * self.model.units * self.model.layers
             work += again * self._step_tokens / self.mesh.size / self._costs(thrift._replace(remat="none")).linear_rate
         if thrift.remat == "offload":
             work += 2 * self.saved(thrift) * (thrift.microbatches if stages == 1 else 1) / _HOST_LINK
@@ -140,22 +144,25 @@ class Estimate:
         return in_layers / self.model.architecture.num_hidden_layers / self.mesh.shape[TENSOR]
 
     @cached_property
-    def _ulysses_size(self) -> int:
-        """As `auto` chooses it for the layers that see everything."""
+    def _strategy(self) -> tuple[int, bool]:
+        """The all-to-all's size and whether a latent travels, as `auto` chooses for the layers that see everything."""
         architecture, devices, tensor = self.model.architecture, self.mesh.shape[SEQUENCE], self.mesh.shape[TENSOR]
-        tokens, heads = ceil_div(self.config.data.seq_len, devices), architecture.num_attention_heads // tensor
+        tokens, latent = ceil_div(self.config.data.seq_len, devices), architecture.latent
         problem = Problem(
-            *(
-                devices,
-                math.gcd(devices, self.devices_per_host),
-                tokens,
-                tokens,
-                heads,
-                architecture.key_heads // tensor,
-            ),
-            *(2 * architecture.dim, self.model.itemsize, "has no window", False),
+            devices=devices,
+            devices_per_host=math.gcd(devices, self.devices_per_host),
+            queries=tokens,
+            keys=tokens,
+            heads=ceil_div(architecture.num_attention_heads, tensor),
+            key_heads=ceil_div(architecture.key_heads, tensor),
+            width=architecture.dim + architecture.value_dim,
+            itemsize=self.model.itemsize,
+            halo="has no window",
+            needs_zigzag=False,
+            latent_width=latent.width if latent and not self.config.train.quantize else None,
         )
-        return problem.group_size(choose("auto", None, problem, within_host=True))
+        choice = choose("auto", None, problem, within_host=True)
+        return problem.group_size(choice), choice.strategy == LATENT_RING
 
     @property
     def _step_tokens(self) -> int:
@@ -179,15 +186,15 @@ class Estimate:
     def _in_layers(self, thrift: Thrift, costs: Costs) -> float:
         sizes, data = self.mesh.shape, self.config.data
         rows = data.batch_size // sizes[DATA] // sizes[FSDP] // thrift.microbatches
-        layout = Static(data.seq_len, 1, sizes[SEQUENCE], self._ulysses_size, 1, False, costs)
+        ulysses_size, sends_latent = self._strategy
+        costs = as_latent_ring(costs, self.model.architecture) if sends_latent else costs
+        layout = Static(data.seq_len, 1, sizes[SEQUENCE], ulysses_size, 1, False, costs)
         return layout.seconds([np.array([data.seq_len])]) * rows * thrift.microbatches / sizes[PIPELINE]
 
     def _tensor_bytes(self, thrift: Thrift) -> float:
         """A gather and a scatter around each of a layer's two blocks, in each pass and again under remat."""
         architecture, size = self.model.architecture, self.mesh.shape[TENSOR]
-        exchanges = (
-            4 * (2 if thrift.remat == "none" else 3) * architecture.num_hidden_layers / self.mesh.shape[PIPELINE]
-        )
+        exchanges = 4 * (2 if thrift.remat == "none" else 3) * self.model.layers / self.mesh.shape[PIPELINE]
         each = self._tokens(thrift) * architecture.hidden_size * self.model.itemsize * (size - 1) / size
         return thrift.microbatches * exchanges * each
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from jaxcp._errors import InputError
 from jaxcp._terminal import say, table
-from jaxcp.kernels.select import Needs, obstacle
+from jaxcp.kernels.select import obstacle
 from jaxcp.models.decoder import Decoder
 from jaxcp.parallel.config import SIZES
 from jaxcp.parallel.hardware import Hardware, named_hardware
+from jaxcp.parallel.layout import needs_of
 from jaxcp.plan.compiled import compile_step, memory_of, trainer_for
 from jaxcp.plan.estimate import Model
 from jaxcp.plan.search import MOST_DEVICES, Candidate, devices_needed, ranked, usable_gib
@@ -47,9 +48,9 @@ def report(config: Config, gpu: str, devices: int, per_host: int, top: int, conf
 
 
 def _check_kernel(config: Config, model: Model, card: Hardware) -> None:
-    train, dim = config.train, model.architecture.dim
+    train = config.train
     device = SimpleNamespace(platform="gpu", device_kind=card.kind, compute_capability="{}.{}".format(*card.capability))
-    needs = Needs(train.dtype, dim, dim, ("quantize",) * bool(train.quantize))
+    needs = needs_of(model.architecture, train.dtype, train.quantize)
     if train.implementation != "auto" and (why := obstacle(train.implementation, device, needs)):
         raise InputError(f"train.implementation={train.implementation} {why}; use auto.")
 

@@ -14,6 +14,7 @@ from jaxcp.strategies.ring import ring
 from jaxcp.strategies.ulysses import share_of_heads, ulysses
 
 StrategyName = Literal["auto", "ring", "all_gather", "ulysses", "hierarchical", "halo"]
+LATENT_RING = "latent_ring"  # only for models whose keys and values come from a latent
 
 # A byte between hosts counts as this many inside one: about NVLink's bandwidth over a network card's.
 BETWEEN_HOSTS = 8
@@ -38,6 +39,7 @@ class Problem:
     itemsize: int
     halo: Reach | str  # or why there is none
     needs_zigzag: bool  # tokens in natural order under a causal mask, which a ring or a gather must balance
+    latent_width: int | None = None  # the values of a token, if keys may travel as a latent
 
     def group_size(self, choice: Choice) -> int:
         """The ring and Ulysses are the two ends of the hierarchical form."""
@@ -63,11 +65,13 @@ class Problem:
         on_same_host = min(size, self.devices_per_host) if self._groups_align_with_hosts(size) else 1
         peers = (on_same_host - 1) + BETWEEN_HOSTS * (size - on_same_host)
         cost = peers * there_and_back * (self.queries * share.heads + self.keys * share.key_heads)
+        of_key = self.latent_width if choice.strategy == LATENT_RING else None
         if hops := self.devices // size - 1:
             bytes_per_value = hops * (2 * self.itemsize + 4) + self.itemsize
-            cost += far * bytes_per_value * self.width * self.keys * size * share.key_heads
+            cost += far * bytes_per_value * self.keys * (of_key or self.width * size * share.key_heads)
         if self.moves_to_zigzag(choice):
-            cost += far * there_and_back * (self.queries * self.heads + self.keys * self.key_heads)
+            moved = self.queries * self.heads * self.width + self.keys * (of_key or self.key_heads * self.width)
+            cost += far * 2 * self.itemsize * moved
         return cost
 
     def _groups_align_with_hosts(self, size: int) -> bool:
@@ -76,7 +80,7 @@ class Problem:
 
 def choose(strategy: str, ulysses_size: int | None, problem: Problem, within_host: bool = False) -> Choice:
     """`within_host` keeps an all-to-all inside one, unless it is asked for by name or size."""
-    if strategy not in get_args(StrategyName):
+    if strategy not in (*get_args(StrategyName), *[LATENT_RING] * bool(problem.latent_width)):
         raise ValueError(f"strategy={strategy!r} is unknown; use one of {', '.join(get_args(StrategyName))}.")
     sizes = divisors_of(problem.devices)
     if ulysses_size is not None:
@@ -105,7 +109,10 @@ def choose(strategy: str, ulysses_size: int | None, problem: Problem, within_hos
         return min((Choice(strategy, size) for size in whole), key=problem.cost)
     ends = {problem.devices: Choice("ulysses"), 1: Choice("ring")}
     candidates = [ends.get(size, Choice("hierarchical", size)) for size in whole]
-    return min(candidates + [Choice("halo")] * isinstance(problem.halo, Reach), key=problem.cost)
+    candidates += [Choice("halo")] * isinstance(problem.halo, Reach) + [Choice(LATENT_RING)] * bool(
+        problem.latent_width
+    )
+    return min(candidates, key=problem.cost)
 
 
 def attend(choice: Choice, problem: Problem, job: Job, queries: Queries, keys: Keys) -> Attended:

@@ -12,8 +12,9 @@ from jax import Array, lax
 
 from jaxcp._arrays import Tree
 from jaxcp.kernels.contract import Attended, Keys, Queries
+from jaxcp.layout.chunks import Chunks
 from jaxcp.layout.routes import permute
-from jaxcp.layout.zigzag import holder, swap_on_odd_devices
+from jaxcp.layout.zigzag import swap_on_odd_devices
 from jaxcp.strategies.job import Job, rounded_like
 from jaxcp.strategies.ring import alone
 
@@ -51,8 +52,7 @@ def _slice(tree: Tree, start: int, stop: int) -> Tree:
 
 def _with_halos(job: Job, reach: Reach, chunks: list[Keys], like: Keys) -> list[Keys]:
     """Lengthens each of this device's chunks, of which `chunks[i]` has a number that leaves the remainder i."""
-    devices, length = lax.axis_size(job.axis), chunks[0].k.shape[1]
-    count = devices * len(chunks)
+    length = chunks[0].k.shape[1]
 
     def fetch(slot: int, hops: int) -> Keys:
         """The part within reach of the chunk `hops` after the one in `slot`, or before it if negative."""
@@ -61,8 +61,7 @@ def _with_halos(job: Job, reach: Reach, chunks: list[Keys], like: Keys) -> list[
         part = rounded_like(_slice(chunks[(slot + hops) % len(chunks)], start, start + tokens), like)
         if hops == 0:
             return part
-        takers = (chunk for chunk in range(slot, count, len(chunks)) if 0 <= chunk + hops < count)
-        routes = [(holder(chunk + hops, devices), holder(chunk, devices)) for chunk in takers]
+        routes = Chunks(job.axis, len(chunks)).routes(slot, hops)
         # Past the ends of the row a device receives zeros. Inverting the ids twice makes those padding.
         return _invert_ids(job.keys_moved(partial(permute, axis=job.axis, routes=routes), _invert_ids(part)))
 

@@ -5,13 +5,14 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from jaxcp.kernels.contract import Attended, Keys, Queries, Upstream
+from jaxcp.kernels.latent import value_dim
 
 # A remat policy that saves these names does not run attention's forward pass again.
 SAVED_NAMES = ("attention_out", "attention_lse")
 
 
 def nothing_seen(queries: Queries, keys: Keys) -> Attended:
-    out = jnp.zeros_like(queries.q, jnp.float32, shape=(*queries.q.shape[:3], keys.v.shape[-1]))
+    out = jnp.zeros_like(queries.q, jnp.float32, shape=(*queries.q.shape[:3], value_dim(queries, keys)))
     return Attended(out, jnp.full_like(out[..., 0], -jnp.inf))
 
 

@@ -10,12 +10,17 @@ from jaxcp._files import own_or_shipped
 from jaxcp._schema import Section, parse_yaml, read_mapping, validate
 from jaxcp.data.config import DataConfig
 from jaxcp.kernels.select import Implementation
+from jaxcp.models.architecture import PredictionDepth
 from jaxcp.models.remat import Remat
 from jaxcp.models.stretch import ModelConfig
 from jaxcp.parallel.config import ParallelConfig
 from jaxcp.parallel.launch import DistributedConfig
 
 _MAX_STEPS = 2**31 - 1  # the optimizer counts in int32
+
+
+class TrainedModel(ModelConfig):
+    mtp_depth: PredictionDepth | None = None
 
 
 class TrainConfig(Section):
@@ -28,6 +33,8 @@ class TrainConfig(Section):
     gradient_dtype: Literal["float32", "bfloat16"] = "float32"
     remat: Remat = "layer"
     mlp_tile: PositiveInt | None = None
+    mtp_weight: NonNegativeFloat | None = None
+    expert_balancing: NonNegativeFloat | None = None
     compile_cache: str | None = Field("auto", min_length=1)
 
     @model_validator(mode="after")
@@ -75,7 +82,7 @@ class WatchConfig(Section):
 class Config(Section):
     output_dir: str = Field(min_length=1)
     seed: int = Field(0, ge=0, lt=2**31)
-    model: ModelConfig
+    model: TrainedModel
     data: DataConfig = DataConfig()
     parallel: ParallelConfig = ParallelConfig()
     train: TrainConfig

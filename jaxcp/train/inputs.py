@@ -5,6 +5,7 @@ import contextlib
 from jaxcp._files import user_path
 from jaxcp._terminal import say
 from jaxcp.data.dataset import Dataset, Sources
+from jaxcp.models.architecture import Architecture
 from jaxcp.models.stretch import lengthened, rescaled
 from jaxcp.train.checkpoint import DamagedError, checkpoints_in
 from jaxcp.train.config import Config
@@ -17,12 +18,21 @@ def source_of(config: Config) -> Source:
     """A resume needs only the run's own folder, though the hub is out of reach or an earlier stage is deleted."""
     if not is_file_of_sizes(config.model.source) and _continues_its_own_model(config):
         source = model_of_run(config.output_dir)
-        return source.with_architecture(lengthened(source.architecture, config.data.seq_len))
-    source, length = open_source(config.model.source), config.data.seq_len
-    architecture = rescaled(source.architecture, config.model)
-    if source.read_weights and length > (known := architecture.max_position_embeddings):
+        architecture = source.architecture
+    else:
+        source = open_source(config.model.source)
+        architecture = rescaled(source.architecture, config.model)
+        _note_differences(source, architecture, config.data.seq_len)
+    if config.model.mtp_depth is not None:
+        architecture = architecture.changed(mtp_depth=config.model.mtp_depth)
+    return source.with_architecture(lengthened(architecture, config.data.seq_len))
+
+
+def _note_differences(source: Source, architecture: Architecture, length: int) -> None:
+    if source.read_weights and architecture.rotary_dim and length > (known := architecture.max_position_embeddings):
         say(f"note: data.seq_len={length} is past the model's {known} tokens; model.rope_scaling stretches it.")
-    return source.with_architecture(lengthened(architecture, length))
+    if rates := [f"{key}={rate}" for key, rate in source.description.config.items() if key.endswith("_pdrop") and rate]:
+        say(f"note: jaxcp trains with no dropout, so the model's {', '.join(rates)} are not applied.")
 
 
 def _continues_its_own_model(config: Config) -> bool:

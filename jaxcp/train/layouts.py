@@ -20,11 +20,13 @@ from jaxcp.parallel.dynamic import DynamicLayout
 from jaxcp.parallel.hardware import CPU, Hardware, hardware_of
 from jaxcp.parallel.layout import KernelOptions, choose_layout, kernel_for
 from jaxcp.parallel.mesh import neighbours_along
-from jaxcp.parallel.passes import Passes
+from jaxcp.parallel.passes import Objective, Passes
+from jaxcp.strategies.choice import LATENT_RING
 from jaxcp.train.config import Config, TrainConfig
 
 _SAMPLE_STEPS = range(2, 17)
 _SAMPLE_DOCUMENTS = 2000
+_MTP_WEIGHT = 0.1
 
 
 def passes_of(config: Config, architecture: Architecture, mesh: Mesh, machines: Sequence[str] | None = None) -> Passes:
@@ -36,20 +38,41 @@ def passes_of(config: Config, architecture: Architecture, mesh: Mesh, machines: 
             "which the number of microbatches follows; set one of them to null."
         )
     options = KernelOptions(train.implementation, train.quantize)
+    settings = train.remat, train.mlp_tile, train.gradient_dtype, _objective(train, architecture)
+    sends_latent = _may_send_latent(config, architecture)
     if not config.parallel.dynamic:
         static = choose_layout(architecture, mesh, config.parallel, data.seq_len, train.dtype, options, machines)
         microbatches = train.microbatches or sizes[PIPELINE]
         check_batch_fits(data.batch_size, sizes[DATA], sizes[FSDP], sizes[PIPELINE], microbatches)
         microbatches = _microbatches_within(budget, config, sizes) if budget else microbatches
-        return Passes(model, static, microbatches, train.remat, train.mlp_tile, train.gradient_dtype)
+        return Passes(model, static, microbatches, *settings)
 
     hardware, neighbours = hardware_of(mesh.devices.flat[0].device_kind), neighbours_along(POOL, mesh, machines)
     costs = costs_of(train, architecture, model.matrix_weights, sizes, hardware, neighbours)
     schedulers = schedulers_of(config, architecture, sizes, costs)
-    layout = DynamicLayout(
-        mesh, options, kernel_for(architecture, mesh, train.dtype, options), schedulers, data.seq_len
-    )
-    return Passes(model, layout, 1, train.remat, train.mlp_tile, train.gradient_dtype)
+    kernel = kernel_for(architecture, mesh, train.dtype, options)
+    layout = DynamicLayout(mesh, options, kernel, schedulers, data.seq_len, architecture.mtp_depth, sends_latent)
+    return Passes(model, layout, 1, *settings)
+
+
+def _objective(train: TrainConfig, architecture: Architecture) -> Objective:
+    experts = architecture.experts if architecture.expert_layers else None
+    if train.mtp_weight is not None and not architecture.mtp_depth:
+        raise InputError(f"train.mtp_weight={train.mtp_weight} has no effect without model.mtp_depth; set that too.")
+    if train.expert_balancing is not None and not experts:
+        raise InputError(f"train.expert_balancing={train.expert_balancing} has no effect without experts; remove it.")
+    given = {"mtp": train.mtp_weight, "balancing": train.expert_balancing}
+    usual = Objective(_MTP_WEIGHT, experts.balancing if experts else 0.0)
+    return usual._replace(**{name: value for name, value in given.items() if value is not None})
+
+
+def _may_send_latent(config: Config, architecture: Architecture) -> bool:
+    strategy = config.parallel.strategy
+    if strategy == LATENT_RING and not architecture.latent:
+        raise InputError(f"parallel.strategy={strategy} needs latent attention, which this model lacks; use ring.")
+    if strategy == LATENT_RING and config.train.quantize:
+        raise InputError(f"parallel.strategy={strategy} sends no heads for train.quantize to round; use auto.")
+    return bool(architecture.latent) and not config.train.quantize and strategy != "ring"
 
 
 def _microbatches_within(budget: int, config: Config, sizes: Mapping[str, int]) -> int:
@@ -91,12 +114,14 @@ def costs_of(
     """`weights` are `Decoder.matrix_weights`, and `neighbours` the consecutive devices that share a host."""
     tensor, is_cpu = sizes[TENSOR], hardware is CPU
     peak = hardware.peak_tflops * 1e12 / (1 if is_cpu or train.dtype == "bfloat16" else 2)  # TF32 has half the rate
+    kinds = (blocks.kind for blocks in architecture.trained_blocks if blocks.kind != "linear_attention")
+    windows = tuple((window := architecture.window(kind)) and window[0] + 1 for kind in kinds)
     return Costs(
         weights=weights / tensor,
-        heads=architecture.num_attention_heads // tensor,
-        key_heads=architecture.key_heads // tensor,
-        dim=architecture.dim,
-        windows=tuple((window := architecture.window(kind)) and window[0] + 1 for kind in architecture.kinds),
+        heads=ceil_div(architecture.num_attention_heads, tensor),
+        key_heads=ceil_div(architecture.key_heads, tensor),
+        dim=(architecture.dim + architecture.value_dim) // 2,
+        windows=windows or (1,),
         itemsize=2 if train.dtype == "bfloat16" else 4,
         # Rematerialising runs a third of the products again.
         linear_rate=peak * hardware.linear_share * (1 if train.remat == "none" else 3 / 4),
@@ -118,11 +143,32 @@ def schedulers_of(
     check_pool_fits(parallel, [sizes[axis] for axis in POOL], sizes[PIPELINE])
     budget = _budget(config, devices)
     whole = divisors_of(math.gcd(costs.key_heads, costs.devices_per_host, devices))
-    ulysses_sizes = [parallel.ulysses_size] if parallel.ulysses_size else [1] if parallel.strategy == "ring" else whole
+    is_ring = parallel.strategy in ("ring", LATENT_RING)
+    ulysses_sizes = [parallel.ulysses_size] if parallel.ulysses_size else [1] if is_ring else whole
+    costs = _with_detours(costs, architecture, devices)
+    of_ring = as_latent_ring(costs, architecture) if _may_send_latent(config, architecture) else costs
     return tuple(
-        Scheduler(devices, budget, min_group=parallel.min_group, ulysses_size=size, costs=costs)
+        Scheduler(
+            devices, budget, min_group=parallel.min_group, ulysses_size=size, costs=costs if size > 1 else of_ring
+        )
         for size in ulysses_sizes
     )
+
+
+def as_latent_ring(costs: Costs, architecture: Architecture) -> Costs:
+    """The latent counts as so many key heads."""
+    return (
+        replace(costs, key_heads=ceil_div(architecture.latent.width, 2 * costs.dim)) if architecture.latent else costs
+    )
+
+
+def _with_detours(costs: Costs, architecture: Architecture, devices: int) -> Costs:
+    """A recurrent layer's detour takes each token as long as this many more weights would."""
+    layers = sum(blocks.kind == "linear_attention" for blocks in architecture.trained_blocks)
+    bandwidth = costs.bandwidth_inside if devices <= costs.devices_per_host else costs.bandwidth_between
+    all_to_alls = 2 * 2 * 3  # there and back, in both passes and under remat
+    seconds = layers * all_to_alls * architecture.hidden_size * costs.itemsize * (1 - 1 / devices) / bandwidth
+    return replace(costs, weights=costs.weights + seconds * costs.linear_rate / 6)
 
 
 def _budget(config: Config, devices: int) -> int:

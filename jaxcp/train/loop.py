@@ -22,7 +22,7 @@ from jaxcp.train.callbacks import Callback, Result, Step
 from jaxcp.train.checkpoint import Saver
 from jaxcp.train.config import Config
 from jaxcp.train.folder import METRICS
-from jaxcp.train.metrics import Metrics, MetricsFile
+from jaxcp.train.metrics import Metrics, MetricsFile, of_depths_and_experts
 from jaxcp.train.progress import progress
 from jaxcp.train.step import State, Trainer
 from jaxcp.train.stop import Signals
@@ -83,7 +83,10 @@ class Loop:
         waited = time.perf_counter() - started
         state, outcome = program(state, batch)
         ready.top_up()
-        loss, grad_norm, rate, tokens, flops, is_finite = (x.item() for x in jax.device_get(outcome))
+        outcome = jax.device_get(outcome)
+        loss, tokens, grad_norm, rate, flops, is_finite = (
+            x.item() for x in (outcome.loss, outcome.tokens, *outcome[1:])
+        )
         if not is_finite:
             raise RunError(
                 f"step {step} is not finite (loss {loss}, gradient norm {grad_norm}), so its update was dropped and "
@@ -103,6 +106,7 @@ class Loop:
             "tflops": tflops,
             **({"mfu": tflops / peak} if peak else {}),
             "peak_memory_bytes": peak_memory_bytes(mesh),
+            **of_depths_and_experts(outcome.figures),
             **of_layout,
         }
 

@@ -6,8 +6,21 @@ from typing import Any
 
 from jaxcp._errors import RunError
 from jaxcp._terminal import say
+from jaxcp.parallel.passes import Figures
 
 Metrics = dict[str, Any]
+
+
+def of_depths_and_experts(figures: Figures) -> Metrics:
+    """For a model that has them."""
+    metrics: Metrics = {}
+    if len(figures.losses) > 1:
+        by_name = {"mtp_loss": figures.losses, "mtp_acceptance": figures.acceptance, "mtp_tokens": figures.targets}
+        for name, values in by_name.items():
+            metrics[name] = {str(depth): value for depth, value in enumerate(values.tolist()) if depth}
+    if figures.counts:
+        metrics["expert_imbalance"] = max((x.max(-1) / x.mean(-1).clip(1e-9)).max().item() for x in figures.counts)
+    return metrics
 
 
 class MetricsFile:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxcp.models.sharding import MATRICES
 from jaxcp.train.config import OptimizerConfig
 
 
@@ -37,4 +38,4 @@ def steps_done(state: Any) -> jax.Array:
 
 
 def _matrices(weights: Any) -> Any:
-    return jax.tree.map_with_path(lambda path, _: path[-1].key not in ("scale", "bias"), weights)
+    return jax.tree.map_with_path(lambda path, _: path[-1].key in MATRICES, weights)

@@ -14,7 +14,8 @@ from jaxcp.train.source import is_file_of_sizes
 
 # With any of these changed, the checkpoint's arrays mean something else.
 _FIXED = ("model.", "architecture.", "data.tokenizer", "optimizer.name")
-_MATHEMATICS = ("seed", "data.", "optimizer.", "train.steps", "train.dtype", "train.gradient_dtype", "train.quantize")
+_OF_TRAIN = "steps", "dtype", "gradient_dtype", "quantize", "mtp_weight", "expert_balancing"
+_MATHEMATICS = ("seed", "data.", "optimizer.", *(f"train.{key}" for key in _OF_TRAIN))
 # The other keys under `data` act through the tokens, or leave the batches as they are.
 _SHAPE_BATCHES = {"seq_len", "batch_size", "packing", "long_documents", "document_mask"}
 _FILES_NAMED = 3
@@ -24,6 +25,7 @@ def settings_of(config: Config, architecture: Architecture, dataset: Dataset) ->
     """Flat JSON. Files may move or change, so their content stands in for their paths."""
     sections = config.model_dump(mode="json", include={"model", "parallel", "train", "optimizer"})
     del sections["train"]["stop_after"], sections["train"]["compile_cache"]  # the latter may differ by host
+    del sections["model"]["mtp_depth"]  # the architecture has it
     sections["architecture"] = architecture.as_json()
     del sections["architecture"]["max_position_embeddings"]  # it follows data.seq_len, and changes no result
     sections["model"] |= _model_settings(config)
@@ -51,7 +53,7 @@ def refuse_another_model(saved: dict[str, Any], config: Config) -> None:
 
 
 def accepted_changes(saved: dict[str, Any], config: Config, present: dict[str, Any], dataset: Dataset) -> list[str]:
-    changes = _changes(saved, present)
+    changes = _changes({"architecture.mtp_depth": 0} | saved, present)  # a checkpoint without the key has no depths
     _refuse_fixed(changes, config)
     refused = [text for key, text in changes.items() if key.startswith(_MATHEMATICS)]
     if config.optimizer.decay == "constant":  # the schedule does not depend on the run's length

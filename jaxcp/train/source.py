@@ -1,8 +1,12 @@
 """Where a model comes from: a YAML file of sizes, a Hugging Face model, or a run."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
+
+import jax
 
 from jaxcp._errors import InputError
 from jaxcp._files import user_path
@@ -12,9 +16,10 @@ from jaxcp.hf.tensors import open_tensors
 from jaxcp.hf.tokenizer import Bytes, Tokenizer, open_tokenizer, own_tokenizer
 from jaxcp.hf.weights import read_weights
 from jaxcp.models.architecture import Architecture
-from jaxcp.models.decoder import Weights
+from jaxcp.models.decoder import Decoder, Weights
 from jaxcp.models.families import read_architecture
-from jaxcp.train.checkpoint import checkpoints_in
+from jaxcp.models.sharding import placed
+from jaxcp.train.checkpoint import Checkpoint, checkpoints_in
 from jaxcp.train.folder import CHECKPOINTS, MODEL
 
 
@@ -84,7 +89,23 @@ def open_run(name: str, step: int | None = None) -> Source:
     if (checkpoint := saved.get(step or max(saved))) is None:
         raise InputError(f"{name!r} has no checkpoint of step {step}; use one of {sorted(saved)}.")
     checkpoint.metadata()  # refuses a newer format
-    return replace(model_of_run(name), name=f"{name} at step {checkpoint.step}", read_weights=checkpoint.weights)
+    source = model_of_run(name)
+    read = partial(_weights_of_run, checkpoint, source.architecture)
+    return replace(source, name=f"{name} at step {checkpoint.step}", read_weights=read)
+
+
+def _weights_of_run(checkpoint: Checkpoint, saved: Architecture, shapes: Weights) -> Weights:
+    """Depths of prediction that the run lacks are left out. Those that `shapes` lacks are read for the checksum."""
+    wanted, main = shapes.get("mtp", {}), {key: x for key, x in shapes.items() if key != "mtp"}
+    if not saved.mtp_depth:
+        return checkpoint.weights(main)
+    depths = {"mtp": Decoder.blank(saved).weights()["mtp"]}
+    if surplus := [depth + 1 for depth in depths["mtp"] if depth not in wanted]:
+        warnings.warn(f"{checkpoint.path}: the depths of prediction {surplus} are skipped.", stacklevel=2)
+        depths = placed(depths, jax.tree.leaves(main)[0].sharding.mesh)
+    weights = checkpoint.weights(main | {"mtp": {depth: wanted.get(depth, x) for depth, x in depths["mtp"].items()}})
+    kept = {depth: x for depth, x in weights.pop("mtp").items() if depth in wanted}
+    return weights | ({"mtp": kept} if kept else {})
 
 
 def model_of_run(name: str) -> Source:

@@ -87,6 +87,10 @@ def _train(config: Config, callbacks: Sequence[Callback], signals: Signals, host
         else:
             with hosts.together():
                 weights = source.read_weights and source.read_weights(trainer.abstract_state.weights)
+            if weights and (fresh := source.architecture.mtp_depth - len(weights.get("mtp", {}))):
+                hosts.say(
+                    f"note: {source.name} has no weights for {fresh} of the depths of prediction; they start fresh."
+                )
             done, state = 0, trainer.initial_state(weights)
         with hosts.together():
             metadata = {"settings": settings, "config": config.model_dump(mode="json")}
@@ -122,7 +126,9 @@ def _describe(source: Source, trainer: Trainer, dataset: Dataset) -> list[str]:
     count = sum(x.size for x in jax.tree.leaves(trainer.abstract_state.weights))
     weights = f"{count:,} weights of {source.name}" if source.files else f"{count:,} fresh weights"
     rope = f", RoPE {architecture.scaling.as_json()}" if architecture.scaling else ""
-    layers = f"{architecture.num_hidden_layers} layers"
+    layers = f"{architecture.num_hidden_layers} layers" + f" and {architecture.mtp_depth} for later tokens" * bool(
+        architecture.mtp_depth
+    )
     return [
         f"mesh:     {describe(layout.mesh)}",
         f"strategy: {layout.describe_strategy()}",
@@ -139,7 +145,7 @@ def _record_inputs(source: Source, dataset: Dataset, folder: Path, is_new: bool)
                 source.description.write(model, dataset.tokenizer)
         else:  # the rows may be longer now
             path, length = folder / MODEL / "config.json", source.architecture.max_position_embeddings
-            if (saved := read_json(path))["max_position_embeddings"] < length:
+            if (saved := read_json(path)).get("max_position_embeddings", length) < length:
                 write_json(path.with_suffix(".new"), saved | {"max_position_embeddings": length})
                 path.with_suffix(".new").replace(path)
         write_json(folder / DIGESTS, dataset.file_digests())

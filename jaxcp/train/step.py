@@ -11,7 +11,7 @@ from jax import Array, NamedSharding, P
 from jaxcp.data.rows import Batch
 from jaxcp.models.decoder import Decoder, Weights
 from jaxcp.models.sharding import placed
-from jaxcp.parallel.passes import Passes
+from jaxcp.parallel.passes import Figures, Passes
 from jaxcp.train.config import Config
 from jaxcp.train.flags import compiler_options
 from jaxcp.train.optimizer import learning_rate_schedule, make_optimizer, steps_done
@@ -23,12 +23,20 @@ class State(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    loss: Array
+    figures: Figures
     grad_norm: Array  # before clipping
     learning_rate: Array
-    tokens: Array  # targets trained on
     flops: Array
     is_finite: Array  # if not, the state is as it was
+
+    @property
+    def loss(self) -> Array:
+        return self.figures.losses[0]
+
+    @property
+    def tokens(self) -> Array:
+        """Targets trained on."""
+        return self.figures.targets[0]
 
 
 class Trainer:
@@ -50,9 +58,13 @@ class Trainer:
         self.score = jax.jit(self._score, out_shardings=everywhere)
 
     def initial_state(self, weights: Weights | None = None) -> State:
-        """With no weights, fresh ones. All is born on its shards."""
+        """Weights that are not given, all or some depths of prediction, are fresh. All is born on its shards."""
+        shardings = self._shardings.weights
         if weights is None:
-            weights = jax.jit(self._fresh_weights, out_shardings=self._shardings.weights)()
+            weights = jax.jit(self._fresh_weights, out_shardings=shardings)()
+        elif weights.get("mtp", {}).keys() != shardings.get("mtp", {}).keys():
+            fresh = jax.jit(lambda: self._fresh_weights()["mtp"], out_shardings=shardings["mtp"])()
+            weights = weights | {"mtp": fresh | weights.get("mtp", {})}
         return State(weights, jax.jit(self._optimizer.init, out_shardings=self._shardings.optimizer)(weights))
 
     def _fresh_weights(self) -> Weights:
@@ -63,14 +75,16 @@ class Trainer:
         return self.passes.scores(weights, batch).losses.sum(), jnp.sum(batch.targets.array >= 0)
 
     def _step(self, state: State, batch: Batch) -> tuple[State, Outcome]:
-        loss, gradients = self.passes.loss_and_gradients(state.weights, batch)
+        figures, gradients = self.passes.figures_and_gradients(state.weights, batch)
         grad_norm = optax.tree.norm(gradients)
         updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.weights)
-        updated = State(optax.apply_updates(state.weights, updates), optimizer)
+        weights = optax.apply_updates(state.weights, updates)
+        updated = State(self.model.rebalanced(weights, figures.counts, self.passes.objective.balancing), optimizer)
 
-        is_finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves((loss, grad_norm, updated))]).all()
-        learning_rate, tokens = jnp.asarray(self._learning_rate(steps_done(optimizer))), batch.targets.array >= 0
-        outcome = Outcome(loss, grad_norm, learning_rate, tokens.sum(), self._model_flops(batch), is_finite)
+        results = jax.tree.leaves((figures.losses, grad_norm, updated))
+        is_finite = jnp.stack([jnp.isfinite(x).all() for x in results]).all()
+        learning_rate = jnp.asarray(self._learning_rate(steps_done(optimizer)))
+        outcome = Outcome(figures, grad_norm, learning_rate, self._model_flops(batch), is_finite)
         return optax.tree.where(is_finite, updated, state), outcome
 
     def _model_flops(self, batch: Batch) -> Array:
@@ -79,9 +93,8 @@ class Trainer:
         keys_before = jnp.where(batch.segment_ids.array >= 0, batch.positions.array + 1, 0).astype(jnp.float32)
         pairs = sum(
             layers * jnp.minimum(keys_before, window[0] + 1 if (window := architecture.window(kind)) else jnp.inf).sum()
-            for kind, layers in Counter(architecture.kinds).items()
+            for kind, layers in Counter(blocks.kind for blocks in architecture.trained_blocks).items()
+            if kind != "linear_attention"
         )
-        per_token = float(self.model.matrix_weights)
-        return 6 * (
-            per_token * jnp.sum(keys_before > 0) + 2 * architecture.num_attention_heads * architecture.dim * pairs
-        )
+        per_pair = architecture.num_attention_heads * (architecture.dim + architecture.value_dim)
+        return 6 * (float(self.model.matrix_weights) * jnp.sum(keys_before > 0) + per_pair * pairs)

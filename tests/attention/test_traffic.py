@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 
+from benchmarks.layers import deltanet_bytes, ring_bytes
 from benchmarks.traffic import LAYOUTS, Shape, bytes_sent, formula, leaving_groups
 from jaxcp import TokenOrder, choose_strategy
 from jaxcp.api.options import Options
@@ -82,3 +83,11 @@ def test_the_rings_program_does_not_grow_with_the_devices():
         return Shape(devices=devices).lowered("zigzag", strategy="ring").as_text().count("\n")
 
     assert lines(64) <= 1.05 * lines(8)
+
+
+def test_a_recurrence_sends_the_same_at_ten_times_the_length():
+    assert deltanet_bytes(81_920, devices=2) == deltanet_bytes(8192, devices=2) > 0
+
+
+def test_the_latent_ring_sends_under_a_fiftieth_at_deepseeks_sizes():
+    assert 0 < 50 * ring_bytes("latent_ring", 1024, 4) < ring_bytes("ring", 1024, 4)

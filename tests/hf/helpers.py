@@ -24,6 +24,18 @@ SIZES = {
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 16}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 GEMMA = {"sliding_window": 5, "query_pre_attn_scalar": 7}
+EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 3}
+DEEPSEEK = {
+    **{"num_key_value_heads": 4, "head_dim": None, "num_hidden_layers": 3, "first_k_dense_replace": 1},
+    **{"q_lora_rank": 12, "kv_lora_rank": 10, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 6},
+    **EXPERTS | {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "n_shared_experts": 2},
+}
+QWEN3_NEXT = {
+    **{"num_hidden_layers": 4, "full_attention_interval": 2, "partial_rotary_factor": 0.5},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 6},
+    **EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 20},
+}
+GPT2 = dict.fromkeys(["num_key_value_heads", "head_dim", "rms_norm_eps", "intermediate_size"])
 VARIANTS = {
     "llama2": ("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
     "llama3": ("llama", {"rope_theta": 500.0, "rope_scaling": LLAMA3, "tie_word_embeddings": True}),
@@ -38,22 +50,36 @@ VARIANTS = {
         GEMMA
         | {"num_hidden_layers": 5, "sliding_window_pattern": 2, "rope_local_base_freq": 50.0, "rope_scaling": YARN},
     ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        DEEPSEEK | {"attention_bias": True, "rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}},
+    ),
+    "deepseek_v3_lite": (
+        "deepseek_v3",
+        DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False, "num_hidden_layers": 2},
+    ),
+    "qwen3_next": ("qwen3_next", QWEN3_NEXT | {"rope_scaling": YARN}),
+    # Two devices do not divide its vocabulary.
+    "gpt2": ("gpt2", GPT2 | {"vocab_size": 301, "max_position_embeddings": 64, "pad_token_id": 3}),
 }
 TEXT = "".join(f"{n} and {n} make {2 * n}.\n" for n in range(200))
 
 
 def randomised(model):
-    """No norm is the identity, and no bias zero."""
+    """No norm is the identity, no bias is zero, and a recurrence remembers."""
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
-        for name, weight in model.named_parameters():
-            weight.copy_(0.2 * torch.randn(weight.shape, generator=generator) + weight * ("norm" in name))
+        biases = [(name, x) for name, x in model.named_buffers() if "correction_bias" in name]
+        for name, weight in (*model.named_parameters(), *biases):
+            centre = weight * ("norm" in name or "ln_" in name) - 3 * ("A_log" in name)
+            weight.copy_(0.2 * torch.randn(weight.shape, generator=generator) + centre)
     return model.eval()
 
 
 def tiny_config(variant, **changes):
     model_type, keys = VARIANTS[variant]
-    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(SIZES | keys | changes))
+    given = {key: value for key, value in (SIZES | keys).items() if value is not None or key not in SIZES}
+    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(given | changes))
 
 
 def tiny_model(variant="llama3", **changes):

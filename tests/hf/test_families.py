@@ -22,6 +22,9 @@ QUICK = {
     ("gemma", 1),
     ("gemma2", 1),
     ("gemma3", 4),
+    ("deepseek_v3_lite", 1),
+    ("qwen3_next", 4),
+    ("gpt2", 4),
 }
 
 
@@ -51,7 +54,9 @@ def test_logits_and_gradients_past_the_window_and_the_original_length(tmp_path, 
         return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean(), logits
 
     gradients, logits = jax.jit(jax.grad(loss_and_logits, has_aux=True))(model)
-    expected = torch.cat([oracle(document).logits[0] for document in torch.tensor(tokens).split([9, 44], dim=1)])
+    expected = torch.cat(
+        [oracle(document, use_cache=False).logits[0] for document in torch.tensor(tokens).split([9, 44], dim=1)]
+    )
     torch.nn.functional.cross_entropy(expected, torch.tensor(targets[0])).backward()
 
     np.testing.assert_allclose(logits[0], expected.detach(), rtol=0, atol=1e-4)
@@ -143,6 +148,9 @@ PUBLISHED_SIZES = {
     "gemma3_4b": 3_880_263_168,
     "gemma3_12b": 11_766_034_176,
     "gemma3_27b": 27_009_346_304,
+    "deepseek_v3": 671_026_404_352 + 58 * 256,  # and the routers' biases
+    "qwen3_next_80b": 79_674_391_296 + 48 * 512,  # and their loads
+    "gpt2": 124_439_808,
 }
 
 

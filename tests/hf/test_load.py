@@ -15,6 +15,7 @@ import jaxcp
 from jaxcp.hf.config import architecture_of
 from jaxcp.hf.repository import open_repository
 from jaxcp.hf.tokenizer import open_tokenizer, own_tokenizer
+from jaxcp.models.families import FAMILIES
 from tests.cases import cpu_mesh
 from tests.hf.helpers import (
     TEXT,
@@ -88,18 +89,28 @@ def test_the_text_tower_of_a_multimodal_gemma_3(tmp_path):
     config = transformers.Gemma3Config(text_config=tiny_config("gemma3"), vision_config=vision, mm_tokens_per_image=4)
     original, tokens = randomised(transformers.Gemma3ForConditionalGeneration(config)), random_tokens(1, 20)
     original.save_pretrained(tmp_path)
-    for model in (jaxcp.hf.load(tmp_path), jaxcp.hf.from_torch(original)):  # their tensors are named differently
+    with pytest.warns(UserWarning, match=r"skipped: model.vision_tower.\* \(\d+\), model.multi_modal_projector"):
+        models = jaxcp.hf.load(tmp_path), jaxcp.hf.from_torch(original)  # their tensors are named differently
+    for model in models:
         np.testing.assert_allclose(model(tokens), logits_of(original, tokens), atol=1e-4)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"])
+@pytest.mark.parametrize("model_type", FAMILIES)
 def test_a_key_that_is_left_out_has_transformers_default(model_type):
     whole = transformers.AutoConfig.for_model(model_type).to_dict() | {"bos_token_id": None, "eos_token_id": None}
     sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-    least = {key: whole[key] for key in ("model_type", *sizes[: 5 * (model_type != "gemma3_text")])}
+    least = {key: whole[key] for key in ("model_type", *sizes[: 5 * (model_type not in ("gemma3_text", "gpt2"))])}
     ours, theirs = (architecture_of(keys, "").as_json() | {"sliding_window": None} for keys in (least, whole))
     assert ours == theirs
     assert architecture_of(least, "").span == architecture_of(whole, "").span
+
+
+def test_block_quantised_experts_are_refused_by_name(tmp_path):
+    tiny_model("deepseek_v3").save_pretrained(tmp_path)
+    name = "model.layers.1.mlp.experts.7.up_proj.weight"
+    edit_tensors(tmp_path, lambda x: x | {name: x[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.ones(1, 1)})
+    with pytest.raises(ValueError, match=f"architecture: {name}_scale_inv\n  not plain floats: {name} is F8_E4M3"):
+        jaxcp.hf.load(tmp_path)
 
 
 def test_the_first_gemmas_gelu_is_the_approximation():
@@ -146,6 +157,7 @@ def test_a_tensor_that_does_not_fit_is_named(tmp_path, original, edit, message):
         ({"tie_word_embeddings": False}, "missing: lm_head.weight"),
         ({"hidden_act": "relu2"}, "hidden_act='relu2' should be"),
         ({"quantization_config": {"bits": 4}}, "quantization_config={'bits': 4} changes the mathematics"),
+        ({"topk_method": "greedy"}, "topk_method='greedy' changes"),
         ({"attention_dropout": 0.1}, "attention_dropout=0.1 changes"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5 changes"),
         ({"use_bidirectional_attention": True}, "use_bidirectional_attention=True changes"),

@@ -7,11 +7,12 @@ import optax
 import pytest
 
 from jaxcp import ring_attention
+from jaxcp.models.context import Context
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.gemma import Gemma2
-from jaxcp.models.layers import Context, make_layer
+from jaxcp.models.layers import Layer
 from jaxcp.models.llama import Llama, Mistral
-from jaxcp.models.loss import MAX_CHUNK, Head, token_scores, total_loss
+from jaxcp.models.loss import MAX_CHUNK, Head, token_scores, total_scores
 from jaxcp.models.stack import LayerStack, find_pattern
 from tests.cases import cpu_mesh
 from tests.training.helpers import SIZES
@@ -28,8 +29,8 @@ def test_the_pattern_leaves_the_fewest_layers_to_compile(kinds, pattern):
 def test_prefix_pattern_and_remainder_run_as_a_plain_list_of_layers_would():
     kinds = [{"s": "sliding_attention", "f": "full_attention"}[letter] for letter in "ffsfsfss"]
     architecture = Gemma2(**SIZES | {"num_hidden_layers": 8, "layer_types": kinds, "sliding_window": 3, "head_dim": 8})
-    new_layer, key = partial(make_layer, architecture), jax.random.key(0)
-    stack = LayerStack(kinds, new_layer, key)
+    new_layer, key = partial(Layer, architecture), jax.random.key(0)
+    stack = LayerStack(architecture.blocks, new_layer, key)
     assert [len(stack.prefix), len(stack.pattern), len(stack.remainder)] == [1, 2, 1]
 
     def attend(kind, *qkv, logits_soft_cap, **options):
@@ -37,9 +38,9 @@ def test_prefix_pattern_and_remainder_run_as_a_plain_list_of_layers_would():
 
     context = Context(dict.fromkeys(kinds, architecture.rope(kinds[0]).turns(jnp.arange(8)[None])), attend)
     x = expected = jax.random.normal(key, (1, 8, 32))
-    for depth, kind in enumerate(kinds):
-        expected = new_layer(kind, jax.random.fold_in(key, depth))(expected, context)
-    np.testing.assert_allclose(stack(lambda layer, x: layer(x, context), x), expected, atol=1e-4)
+    for depth, blocks in enumerate(architecture.blocks):
+        expected, _ = new_layer(blocks, jax.random.fold_in(key, depth))(expected, context)
+    np.testing.assert_allclose(stack(lambda layer, x: layer(x, context), x)[0], expected, atol=1e-4)
 
 
 def test_a_sliding_window_counts_the_token_itself():
@@ -55,6 +56,10 @@ def test_the_program_does_not_grow_with_depth():
         return jax.jit(lambda model: model(zeros)).lower(model).as_text().count("\n")
 
     assert program_lines(40) == program_lines(4)
+
+
+def total_loss(*arguments):
+    return total_scores(*arguments).losses
 
 
 @pytest.mark.parametrize("cap", [None, 2.0])

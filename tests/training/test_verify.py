@@ -52,6 +52,14 @@ def test_a_sound_layout_passes(tmp_path, changes, overrides):
     assert (result.exit_code, result.output.splitlines()[-1]) == (0, "this layout matches one device"), result.output
 
 
+@pytest.mark.slow
+def test_experts_and_a_depth_of_prediction_pass_in_bfloat16(tmp_path):
+    sizes = {"model_type": "qwen3_next", "num_hidden_layers": 1, "head_dim": 8, "moe_intermediate_size": 16}
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 16}
+    result = verify(tmp_path, sizes | heads | {"num_experts": 16}, "model.mtp_depth=1", "train.dtype=bfloat16")
+    assert (result.exit_code, "num_experts=4" in result.output) == (0, True), result.output
+
+
 @pytest.mark.parametrize("fault", ["in the backward pass alone", pytest.param("in the ring", marks=pytest.mark.slow)])
 def test_a_planted_fault_is_caught(tmp_path, monkeypatch, request, fault):
     jax.clear_caches()

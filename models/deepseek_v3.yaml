@@ -1,0 +1,24 @@
+model_type: deepseek_v3
+vocab_size: 129280
+hidden_size: 7168
+intermediate_size: 18432
+num_hidden_layers: 61
+num_attention_heads: 128
+max_position_embeddings: 163840
+rope_scaling:
+  rope_type: yarn
+  factor: 40
+  original_max_position_embeddings: 4096
+  mscale: 1
+  mscale_all_dim: 1
+q_lora_rank: 1536
+kv_lora_rank: 512
+qk_nope_head_dim: 128
+qk_rope_head_dim: 64
+v_head_dim: 128
+first_k_dense_replace: 3
+moe_intermediate_size: 2048
+n_routed_experts: 256
+num_experts_per_tok: 8
+n_group: 8
+topk_group: 4

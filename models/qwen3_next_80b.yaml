@@ -1,0 +1,17 @@
+model_type: qwen3_next
+vocab_size: 151936
+hidden_size: 2048
+intermediate_size: 5120
+num_hidden_layers: 48
+num_attention_heads: 16
+num_key_value_heads: 2
+head_dim: 256
+max_position_embeddings: 262144
+rope_theta: 10000000
+full_attention_interval: 4
+linear_num_key_heads: 16
+linear_num_value_heads: 32
+moe_intermediate_size: 512
+shared_expert_intermediate_size: 512
+num_experts: 512
+num_experts_per_tok: 10

@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+
+import jaxcp
+from jaxcp._errors import InputError
+from jaxcp.hf.tokenizer import open_tokenizer
+from jaxcp.train.config import load_config
+from jaxcp.train.inputs import source_of
+from tests.cases import cpu_mesh
+from tests.hf.helpers import TEXT, from_folder, logits_of, random_tokens, tiny_model
+
+
+@pytest.mark.slow
+def test_the_real_models_logits_on_four_devices():
+    name = "openai-community/gpt2"
+    tokens = open_tokenizer(name).encode([TEXT])[0][None, :255]
+    difference = np.abs(jaxcp.hf.load(name, cpu_mesh(4))(tokens) - logits_of(from_folder(name), tokens)).max()
+    print(difference)
+    assert difference < 1e-3
+
+
+def test_a_row_may_be_longer_than_the_positions_but_no_document():
+    oracle, tokens = tiny_model("gpt2"), random_tokens(1, 170)
+    model, ids = jaxcp.hf.from_torch(oracle), np.repeat([[0, 1, -1]], [30, 64, 76], axis=1)
+    np.testing.assert_allclose(model(tokens, ids)[:, 30:94], logits_of(oracle, tokens[:, 30:94]), atol=1e-4)
+    with pytest.raises(ValueError, match="a token is at position 64, but the model has embeddings for 0 to 63"):
+        model(tokens)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.seq_len=1025", "data.seq_len=1025 is past the 1024 positions"),
+        ("model.rope_scaling={rope_type: yarn, factor: 2}", "rope_scaling has no effect on GPT-2"),
+    ],
+)
+def test_it_cannot_be_stretched(override, message):
+    with pytest.raises(InputError, match=message):
+        source_of(load_config("configs/gpt2_cp2.yaml", [override]))
