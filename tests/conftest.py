@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 from pathlib import Path
@@ -13,7 +14,10 @@ jax.config.update("jax_num_cpu_devices", 16)
 # Most of these tests' time is compiling, and these flags cut that to a third. XLA_FLAGS="" turns them off.
 if "XLA_FLAGS" not in os.environ and os.environ["JAX_PLATFORMS"] == "cpu":
     old_emitters = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
-    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0" + old_emitters
+    os.environ["XLA_FLAGS"] = (
+        "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1" + old_emitters
+    )
+gc.set_threshold(200_000)  # tracing makes many objects, and few of them are garbage
 
 # The tests for a GPU also run where only JAX, NumPy and pytest are installed.
 if importlib.util.find_spec("jaxtyping") and importlib.util.find_spec("beartype"):

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -12,11 +13,12 @@ from tests.hf.helpers import TEXT, from_folder, logits_of, random_tokens, tiny_m
 
 @pytest.mark.slow
 def test_the_real_models_logits_on_four_devices():
+    """Its logits reach -340, and there float32 leaves transformers itself up to 0.01 from its float64 result."""
     name = "openai-community/gpt2"
     tokens = open_tokenizer(name).encode([TEXT])[0][None, :255]
-    difference = np.abs(jaxcp.hf.load(name, cpu_mesh(4))(tokens) - logits_of(from_folder(name), tokens)).max()
-    print(difference)
-    assert difference < 1e-3
+    ours, theirs = jaxcp.hf.load(name, cpu_mesh(4))(tokens), logits_of(from_folder(name), tokens)
+    assert np.abs(jax.nn.log_softmax(ours) - jax.nn.log_softmax(theirs)).max() < 1e-3
+    assert np.median(gaps := np.abs(ours - theirs)) < 1e-3 and gaps.max() < 1e-4 * np.abs(theirs).max()
 
 
 def test_a_row_may_be_longer_than_the_positions_but_no_document():
