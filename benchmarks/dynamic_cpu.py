@@ -1,6 +1,7 @@
 """Dynamic groups beside every static layout, on two processes that are pinned to a core each.
 
-The layouts take turns on each step's rows of the standard library. A step's time includes planning and reading them.
+The layouts take turns on each step's rows of the standard library. A step's time includes planning and reading them,
+and is the least of several rounds, since a shared machine's noise only ever adds.
 
 JAX_PLATFORMS=cpu python -m benchmarks.dynamic_cpu [KEY=VALUE ...]
 """
@@ -12,6 +13,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 import jax
 import numpy as np
@@ -28,10 +30,10 @@ from jaxcp.train.config import Config, load_config
 from jaxcp.train.layouts import costs_of, fitted_to, passes_of
 from jaxcp.train.step import Trainer
 
-STEPS = 4
+STEPS, ROUNDS = 4, 4
 SHARED = (
-    "data={seq_len: 16384, batch_size: 4, long_documents: split}",
-    "parallel={data: 1, context: 2, dynamic: false, strategy: auto, tokens_per_device: 16384}",
+    "data={seq_len: 8192, batch_size: 4, long_documents: split}",
+    "parallel={data: 1, context: 2, dynamic: false, strategy: auto, tokens_per_device: 8192}",
 )
 LAYOUTS = {
     "data 2": ("parallel={data: 2, context: 1}",),
@@ -95,17 +97,19 @@ def race(process: int, address: str, overrides: list[str]) -> None:
             *shares_of_peak(contestants["data 2"])
         )
     )
-    measured = dict.fromkeys(contestants, 0.0)
-    for step in steps:
-        for name, each in list(contestants.items())[:: 1 if step % 2 else -1]:
-            measured[name] += each.seconds(partial(each.batches.row, step))
+    times = {name: np.zeros((ROUNDS, STEPS)) for name in contestants}
+    for turn, step in product(range(ROUNDS), steps):
+        for name, each in list(contestants.items())[:: 1 if (turn + step) % 2 else -1]:
+            times[name][turn, step - 1] = each.seconds(partial(each.batches.row, step))
+    measured = {name: each.min(0).sum() for name, each in times.items()}
 
     tokens = sum(np.concatenate(contestants["dynamic"].batches.documents(step)).sum() for step in steps)
     best = min((name for name in measured if not name.startswith("dynamic")), key=measured.__getitem__)
     predicted = {name: sum(map(each.predicted, steps)) for name, each in contestants.items()}
-    hosts.say(f"| Layout | Real tokens a second | Speed over {best} | Predicted |")
+    hosts.say(f"| Layout | Real tokens a second | Speed over {best} | Predicted | Mean time over the least |")
     for name, seconds in measured.items():
         ratios = f"{measured[best] / seconds:.3f} | {predicted[best] / predicted[name]:.3f}"
+        ratios += f" | {times[name].mean(0).sum() / seconds:.2f}"
         hosts.say(
             f"| {contestants[name].trainer.layout.describe_strategy()}: {name} | {tokens / seconds:,.0f} | {ratios} |"
         )

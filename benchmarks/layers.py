@@ -24,7 +24,7 @@ from jaxcp.models.mlp import Mixture
 from jaxcp.models.parts import Parts
 
 QWEN, DEEPSEEK = "models/qwen3_next_80b.yaml", "models/deepseek_v3.yaml"
-ROUNDS = 3
+ROUNDS = 1  # after one that compiles; transformers takes a minute for each
 
 
 def both_passes(function: Callable[..., jax.Array]) -> Any:

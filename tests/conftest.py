@@ -49,6 +49,8 @@ def data_cache_of_its_own(tmp_path_factory):
         hub = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface").expanduser()
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(hub)))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        # Many of the processes that tests start compile the same program.
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.mktemp("compiled")))
         yield
 
 

@@ -29,15 +29,15 @@ def plan_call(q: Any, k: Any, v: Any, options: Options) -> Plan:
         raise ValueError(f"q is in {q.order.kind} order and k in {k.order.kind} order; put both in the same.")
     plan = make_plan(q.array, k.array, v.array, options, Rows(q.order.kind, (q.order.length, k.order.length)))
     for name, x in zip("qkv", (q, k, v), strict=True):
-        check_devices(name, x, plan.placement)
+        check_devices(name, x, plan.placement, options.axis)
         x.with_array(x.array)  # checks its shape
     return plan
 
 
-def check_devices(name: str, x: Ordered, placement: Placement) -> None:
+def check_devices(name: str, x: Ordered, placement: Placement, axis: Any) -> None:
     if x.order.devices != (devices := placement.devices):
         raise ValueError(
-            f"{name} is ordered for {x.order.devices} devices, but the sequence axis has {devices}; make the order "
+            f"{name} is ordered for {x.order.devices} devices, but axis={axis!r} has {devices}; make the order "
             f"with devices={devices}, or check the mesh."
         )
 

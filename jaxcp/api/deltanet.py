@@ -74,7 +74,7 @@ def gated_deltanet(
     if not isinstance(q, Ordered):
         return _run(placement, "contiguous", bool(normalize), scale, Inputs._make([*arrays, ids]), taps, None)
 
-    check_devices("q", q, placement)
+    check_devices("q", q, placement, axis)
     others = [(name, x) for name, x in (given | {"segment_ids": segment_ids}).items() if isinstance(x, Ordered)]
     checks = [check for name, x in others if (check := agreement(q, "q", x, name)) is not None]
     inputs = Inputs._make([*arrays, jnp.where(places < q.order.length, ids, PADDING)])

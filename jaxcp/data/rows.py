@@ -45,6 +45,7 @@ class Row(NamedTuple):
     length: int
     documents: np.ndarray  # their lengths, as attention sees them
     at: Callable[[np.ndarray], Batch]  # of columns before the padding
+    texts: np.ndarray | None = None  # the lengths of the documents as written, where attention sees them as one
 
     @classmethod
     def of(cls, batch: Batch, index: int) -> "Row":
@@ -66,7 +67,7 @@ class Row(NamedTuple):
         """Within each of its documents."""
 
         def at(columns: np.ndarray) -> Batch:
-            ends = np.cumsum(self.documents)
+            ends = np.cumsum(self.documents if self.texts is None else self.texts)
             last = ends[ends.searchsorted(columns, side="right")] - 1
 
             def ahead(tokens: int) -> Ahead:
@@ -116,7 +117,7 @@ class Rows:
     def row(self, row: int) -> Row:
         pieces = self.pieces_of(row)
         documents = pieces.length if self._document_mask else pieces.length.sum(keepdims=True)
-        return Row(self.seq_len, documents, partial(self._at, pieces))
+        return Row(self.seq_len, documents, partial(self._at, pieces), pieces.length)
 
     def _at(self, pieces: Pieces, columns: np.ndarray) -> Batch:
         ends = np.cumsum(pieces.length)

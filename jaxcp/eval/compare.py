@@ -36,6 +36,7 @@ def compare(
         SubjectConfig.parse(ours), make_mesh(ParallelConfig(context=context), flag="--context"), "float32"
     )
     texts = [_prompt(subject, prompt) for prompt in prompts] + (_sampled(subject, samples) if samples else [])
+    subject.architecture.check_length(max(map(len, texts)), "the longest text's tokens")
     oracle = _open_in_transformers(theirs, subject.architecture.vocab_size)
     _note_other_tokens(subject, theirs, subject.tokenizer.decode(texts[0][len(subject.opening) :]))
 

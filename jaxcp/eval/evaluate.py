@@ -45,6 +45,9 @@ def evaluate(models: Sequence[str], settings: Settings, output: str, overwrite: 
     mesh = make_mesh(ParallelConfig(context=settings.context), flag="--context")
     subjects = [Subject(SubjectConfig.parse(model), mesh, settings.dtype) for model in models]
     length = settings.tokens or max(subject.architecture.max_position_embeddings for subject in subjects)
+    for subject in subjects:
+        subject.architecture.check_length(length * bool(texts), "--tokens")
+        subject.architecture.check_length(max(settings.passkey_lengths, default=0), "--passkey")
     if len({subject.tokenizer.fingerprint for subject in subjects}) > 1:
         say("note: these models' tokenizers are not the same files; if they cut text differently, so do the positions.")
 

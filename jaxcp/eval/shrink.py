@@ -102,5 +102,7 @@ def _smaller_sizes(architecture: Architecture, mesh: Mesh) -> dict[str, object]:
         "pad_token_id": pad and pad % vocabulary,
         "num_hidden_layers": len(blocks),
         "layer_types": [each.kind for each in blocks],
+        "mlp_only_layers": [depth for depth, each in enumerate(blocks) if not each.has_experts],
+        "decoder_sparse_step": 1,
     }
     return {key: size for key, size in sizes.items() if key in keys}

@@ -76,7 +76,6 @@ class Subject:
             yield model.with_weights(self._source.weights(placed(model.weights(), self._mesh)))
 
     def scorer(self, model: Decoder, length: int) -> Scorer:
-        self.architecture.check_length(length, "the count of tokens")
         layout = choose_layout(self.architecture, self._mesh, ParallelConfig(), length, self._dtype, KernelOptions())
         score_batch = jax.jit(Passes(Decoder.blank(self.architecture, self._dtype), layout).scores)
 

@@ -46,7 +46,9 @@ def verify(config: Config) -> None:
 
     hosts.say(f"mesh:     {describe(mesh)}\nkernel:   {name_of(passes.layout.kernel)}")
     before, after = (c.flat() | a.as_json() for c, a in [(config, full_size), (small, architecture)])
-    shown = (key for key in after if before.get(key) and not key.startswith(("layer_types", "parallel")))
+    shown = (
+        key for key in after if before.get(key) and not key.startswith(("layer_types", "mlp_only_layers", "parallel"))
+    )
     if changes := [f"{key}={after[key]}" for key in shown if after[key] != before[key]]:
         hosts.say(f"shrunk:   {', '.join(changes)}")
 

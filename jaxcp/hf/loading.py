@@ -44,7 +44,7 @@ def build(
     origin: str,
 ) -> Decoder:
     """Checks the arguments before it asks for the tensors, which may take a download."""
-    dtype, mesh = float_type(dtype), _checked_mesh(mesh)
+    architecture, dtype, mesh = architecture.changed(mtp_depth=0), float_type(dtype), _checked_mesh(mesh)
     with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
         model = Decoder.blank(architecture, dtype, mesh)
         shapes = placed(model.weights(), mesh) if mesh else model.weights()

@@ -114,11 +114,13 @@ def _matched_depths(
     kept = {number: x for number, x in shapes.get("mtp", {}).items() if number in stored}
 
     unwanted = (*_IMAGE_TOWER, *(start for number, start in stored.items() if number not in kept))
-    if counts := {start: count for start in unwanted if (count := sum(name.startswith(start) for name in tensors))}:
-        listed = ", ".join(f"{start}* ({count})" for start, count in counts.items())
+    counts = {start: sum(name.startswith(start) for name in tensors) for start in unwanted}
+    copies = [name for name in names.copies(len(starts)) if name in tensors and not name.startswith(unwanted)]
+    if skipped := [f"{start}* ({count})" for start, count in counts.items() if count] + [
+        f"{x} (a copy)" for x in copies
+    ]:
         remedy = "; model.mtp_depth trains the depths of prediction" * (len(stored) > len(kept))
-        warnings.warn(f"{origin}: these tensors are skipped: {listed}{remedy}.", stacklevel=2)
-    copies = names.copies(len(starts))
+        warnings.warn(f"{origin}: these tensors are skipped: {', '.join(skipped)}{remedy}.", stacklevel=2)
     tensors = {name: x for name, x in tensors.items() if not name.startswith(unwanted) and name not in copies}
     return {key: x for key, x in (shapes | {"mtp": kept}).items() if key != "mtp" or kept}, tensors
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxcp._arrays import pad_to_multiple
@@ -67,13 +68,18 @@ def _per_head(of_key_heads: Array, like: Array) -> Array:
 
 @jax.custom_jvp
 def _inverse_of_identity_plus(lower: Array) -> Array:
-    identity = jnp.zeros_like(lower) + jnp.eye(lower.shape[-1], dtype=lower.dtype)
-    return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True, unit_diagonal=True)
+    """Block by block, from pairs of tokens up. Two of `triangular_solve` at once can deadlock on a CPU."""
+    index = np.arange(lower.shape[-1])
+    level = np.frexp(index[:, None] ^ index)[1]  # of the smallest block that holds both tokens
+    inverse = np.eye(len(index), dtype=np.float32) - jnp.where(level == 1, lower, 0)
+    for each in range(2, level.max() + 1):
+        inverse -= inverse @ jnp.where(level == each, lower, 0) @ inverse
+    return inverse
 
 
 @_inverse_of_identity_plus.defjvp
 def _inverse_and_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    """Two products, where JAX's own rule would solve again."""
+    """Two products, where JAX would go through all levels again."""
     inverse = _inverse_of_identity_plus(*primals)
     return inverse, -inverse @ tangents[0] @ inverse
 

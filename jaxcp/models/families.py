@@ -1,5 +1,6 @@
 """From a description's keys, as transformers 4 or 5 spells them, to its family's `Architecture`."""
 
+import re
 import reprlib
 import warnings
 from typing import Any
@@ -31,13 +32,18 @@ def family_of(model_type: Any, origin: str) -> type[Architecture]:
 
 def parse_architecture(values: dict[str, Any], origin: str) -> Architecture:
     family = family_of(values.get("model_type", "llama"), origin)
-    return validate(family, _with_flat_rope(in_usual_spelling(values, family, origin), family, origin), f"{origin}: ")
+    usual = _with_flat_rope(in_usual_spelling(values, family, origin), family, origin)
+    try:
+        return validate(family, usual, f"{origin}: ")
+    except InputError as error:
+        written = {key: own for own, key in family.own_spellings.items() if own in values}
+        raise InputError(re.sub(r"\w+(?==)", lambda key: written.get(key[0], key[0]), str(error))) from None
 
 
 def in_usual_spelling(values: dict[str, Any], family: type[Architecture], origin: str) -> dict[str, Any]:
     values = dict(values)
     for own, usual in (family.own_spellings | family.other_spellings).items():
-        if own in values and values.setdefault(usual, value := values.pop(own)) != value:
+        if (value := values.pop(own, None)) is not None and values.setdefault(usual, value) != value:
             raise InputError(f"{origin}: {own}={value} and {usual}={values[usual]} mean the same; keep one.")
     return values
 

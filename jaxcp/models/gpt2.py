@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from jaxcp.models.architecture import ATTENTION, MLP, Activation, Architecture, Depth, Traits
 
@@ -23,7 +23,6 @@ class Gpt2(Architecture):
     model_type: str = "gpt2"
     vocab_size: PositiveInt = 50_257
     hidden_size: PositiveInt = 768
-    intermediate_size: PositiveInt = Field(default_factory=lambda keys: 4 * keys.get("hidden_size", 1))
     num_hidden_layers: Depth = 12
     num_attention_heads: PositiveInt = 12
     max_position_embeddings: PositiveInt = 1024
@@ -49,8 +48,11 @@ class Gpt2(Architecture):
 
     @model_validator(mode="before")
     @classmethod
-    def _read_null_as_the_usual_size(cls, keys: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in keys.items() if key != "intermediate_size" or value is not None}
+    def _widen_four_times_by_default(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        if keys.get("intermediate_size") is not None:
+            return keys
+        width = str(keys.get("hidden_size", cls.model_fields["hidden_size"].default))
+        return keys | {"intermediate_size": 4 * max(int(width) if width.isdecimal() else 1, 1)}  # else it is refused
 
     @model_validator(mode="after")
     def _refuse_unused_keys(self) -> Self:

@@ -94,9 +94,8 @@ class DynamicLayout:
         return call_dynamic(q, k, v, microbatch, options if self.sends_latent else replace(options, latent=None))
 
     def describe_strategy(self) -> str:
-        return describe(self.scheduler) + ", sending the latent" * (
-            self.sends_latent and self.scheduler.ulysses_size == 1
-        )
+        is_latent = self.sends_latent and self.scheduler.ulysses_size == 1
+        return describe(self.scheduler) + ", sending the latent" * is_latent
 
 
 def quickest(schedulers: Sequence[Scheduler], steps: Sequence[np.ndarray], longest: int) -> Scheduler:

@@ -21,7 +21,7 @@ from jaxcp.plan.compiled import Memory
 from jaxcp.plan.timeline import Static
 from jaxcp.strategies.choice import LATENT_RING, Problem, choose
 from jaxcp.train.config import Config
-from jaxcp.train.layouts import as_latent_ring, costs_of
+from jaxcp.train.layouts import costs_of, ring_costs
 
 _HOST_LINK = 25e9  # bytes a second, for offloading
 
@@ -187,7 +187,7 @@ class Estimate:
         sizes, data = self.mesh.shape, self.config.data
         rows = data.batch_size // sizes[DATA] // sizes[FSDP] // thrift.microbatches
         ulysses_size, sends_latent = self._strategy
-        costs = as_latent_ring(costs, self.model.architecture) if sends_latent else costs
+        costs = ring_costs(costs, self.model.architecture, sends_latent)
         layout = Static(data.seq_len, 1, sizes[SEQUENCE], ulysses_size, 1, False, costs)
         return layout.seconds([np.array([data.seq_len])]) * rows * thrift.microbatches / sizes[PIPELINE]
 

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ from jaxcp.plan.picture import draw
 from jaxcp.plan.timeline import Static, Timeline, dynamic_timeline, ideal_seconds
 from jaxcp.train.config import Config
 from jaxcp.train.inputs import dataset_of, source_of
-from jaxcp.train.layouts import costs_of, sample_of, schedulers_of
+from jaxcp.train.layouts import costs_of, ring_costs, sample_of, schedulers_of
 
 
 class Machine(NamedTuple):
@@ -56,7 +57,11 @@ def compare_schedules(config: Config, machine: Machine, step: int, steps: int, o
     scheduler = quickest(schedulers, sample_of(batches), config.data.seq_len)
 
     sample = [batches.documents(each) for each in range(step, step + steps)]
-    statics = static_layouts(config, pool, schedulers[0].tokens_per_device, sizes[FSDP] > 1, costs)
+    of_ring = ring_costs(costs, source.architecture, sends_latent=not config.train.quantize)
+    statics = [
+        replace(static, costs=of_ring) if static.ulysses_size == 1 < static.context else static
+        for static in static_layouts(config, pool, schedulers[0].tokens_per_device, sizes[FSDP] > 1, costs)
+    ]
     timelines = {static: [static.timeline(rows) for rows in sample] for static in statics}
     ranked = sorted(timelines, key=lambda static: _mean_seconds(timelines[static]))
     shown = dict.fromkeys(ranked[:1] + [static for static in ranked if static.context == sizes[SEQUENCE]][:1])

@@ -109,9 +109,10 @@ def choose(strategy: str, ulysses_size: int | None, problem: Problem, within_hos
         return min((Choice(strategy, size) for size in whole), key=problem.cost)
     ends = {problem.devices: Choice("ulysses"), 1: Choice("ring")}
     candidates = [ends.get(size, Choice("hierarchical", size)) for size in whole]
-    candidates += [Choice("halo")] * isinstance(problem.halo, Reach) + [Choice(LATENT_RING)] * bool(
-        problem.latent_width
-    )
+    if isinstance(problem.halo, Reach):
+        candidates.append(Choice("halo"))
+    if problem.latent_width:
+        candidates.append(Choice(LATENT_RING))
     return min(candidates, key=problem.cost)
 
 

@@ -146,7 +146,7 @@ def schedulers_of(
     is_ring = parallel.strategy in ("ring", LATENT_RING)
     ulysses_sizes = [parallel.ulysses_size] if parallel.ulysses_size else [1] if is_ring else whole
     costs = _with_detours(costs, architecture, devices)
-    of_ring = as_latent_ring(costs, architecture) if _may_send_latent(config, architecture) else costs
+    of_ring = ring_costs(costs, architecture, _may_send_latent(config, architecture))
     return tuple(
         Scheduler(
             devices, budget, min_group=parallel.min_group, ulysses_size=size, costs=costs if size > 1 else of_ring
@@ -155,11 +155,13 @@ def schedulers_of(
     )
 
 
-def as_latent_ring(costs: Costs, architecture: Architecture) -> Costs:
-    """The latent counts as so many key heads."""
-    return (
-        replace(costs, key_heads=ceil_div(architecture.latent.width, 2 * costs.dim)) if architecture.latent else costs
-    )
+def ring_costs(costs: Costs, architecture: Architecture, sends_latent: bool) -> Costs:
+    """A latent counts as so many key heads, and expanding it in each call as so many keys that are scored in vain."""
+    if not (latent := architecture.latent) or not sends_latent:
+        return costs
+    expansion = latent.rank * (architecture.dim - latent.rotary_dim + architecture.value_dim)
+    in_vain = 4 * expansion // (6 * costs.dim)  # the products of both passes, over those of a pair
+    return replace(costs, key_heads=ceil_div(latent.width, 2 * costs.dim), tile=costs.tile + in_vain)
 
 
 def _with_detours(costs: Costs, architecture: Architecture, devices: int) -> Costs:

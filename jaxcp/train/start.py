@@ -126,9 +126,9 @@ def _describe(source: Source, trainer: Trainer, dataset: Dataset) -> list[str]:
     count = sum(x.size for x in jax.tree.leaves(trainer.abstract_state.weights))
     weights = f"{count:,} weights of {source.name}" if source.files else f"{count:,} fresh weights"
     rope = f", RoPE {architecture.scaling.as_json()}" if architecture.scaling else ""
-    layers = f"{architecture.num_hidden_layers} layers" + f" and {architecture.mtp_depth} for later tokens" * bool(
-        architecture.mtp_depth
-    )
+    layers = f"{architecture.num_hidden_layers} layers"
+    if architecture.mtp_depth:
+        layers += f" and {architecture.mtp_depth} for later tokens"
     return [
         f"mesh:     {describe(layout.mesh)}",
         f"strategy: {layout.describe_strategy()}",

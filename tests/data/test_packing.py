@@ -59,7 +59,7 @@ def test_an_epoch_yields_every_target_exactly_once(masks, seq_len, packing, long
 
     batches, seen, places = Batches([rows], [1], size, seed=3), [], range(epoch * len(rows), (epoch + 1) * len(rows))
     for place in places:
-        tokens, targets, positions, segments = (x[place % size] for x in batches.read(place // size + 1))
+        tokens, targets, positions, segments = (x[place % size] for x in batches.read(place // size + 1)[:4])
         assert (targets >= 0).any()
         assert (targets == tokens + 1)[targets >= 0].all()
         seen += targets[targets >= 0].tolist()

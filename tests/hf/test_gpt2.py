@@ -1,10 +1,13 @@
 import jax
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import jaxcp
 from jaxcp._errors import InputError
+from jaxcp.cli import app
 from jaxcp.hf.tokenizer import open_tokenizer
+from jaxcp.models.families import parse_architecture
 from jaxcp.train.config import load_config
 from jaxcp.train.inputs import source_of
 from tests.cases import cpu_mesh
@@ -39,3 +42,19 @@ def test_a_row_may_be_longer_than_the_positions_but_no_document():
 def test_it_cannot_be_stretched(override, message):
     with pytest.raises(InputError, match=message):
         source_of(load_config("configs/gpt2_cp2.yaml", [override]))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["eval", "--passkey", "900"], "--passkey=900"), (["compare", ".", "--prompt", "a" * 65], "tokens=65")],
+)
+def test_commands_refuse_a_length_past_the_positions_at_once(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    tiny_model("gpt2").save_pretrained(tmp_path)
+    result = CliRunner().invoke(app, [*arguments, "."], catch_exceptions=False)
+    assert (result.exit_code, f"{message} is past the 64 positions" in result.output) == (2, True), result.output
+
+
+def test_an_error_has_the_key_as_it_was_written():
+    with pytest.raises(InputError, match=r"^file: n_embd='wide' should be a valid integer[^\n]*$"):
+        parse_architecture({"model_type": "gpt2", "n_embd": "wide"}, "file")

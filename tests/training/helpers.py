@@ -41,7 +41,7 @@ def train_command(*overrides):
 
 
 def users_environment():
-    return {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
+    return {name: value for name, value in os.environ.items() if name not in ("XLA_FLAGS", "JAX_COMPILATION_CACHE_DIR")}
 
 
 def run_trainer(folder, *overrides, env=None):

@@ -105,7 +105,7 @@ def test_a_bad_file_is_named(tmp_path, text, message):
         ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "has 1 entries, but num_hidden_layers=2"),
         ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 2}, "there is no window; set sliding_window"),
         ({"sliding_window": 4}, "model.yaml: 'sliding_window' is not a setting"),
-        ({"model_type": "gpt2"}, "model_type='gpt2' is not implemented"),
+        ({"model_type": "phi3"}, "model_type='phi3' is not implemented"),
     ],
 )
 def test_a_bad_architecture_is_named(tmp_path, change, message):

@@ -11,7 +11,9 @@ from transformers.models.qwen3_next.modeling_qwen3_next import load_balancing_lo
 
 import jaxcp
 from jaxcp._errors import InputError
-from jaxcp.data.rows import Row
+from jaxcp.data.config import DataConfig
+from jaxcp.data.corpus import Corpus
+from jaxcp.data.rows import Row, Rows
 from jaxcp.hf.weights import named_arrays
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.families import read_architecture
@@ -22,15 +24,23 @@ from tests.training.test_step import PLAIN_SGD
 
 # Documents shorter than the convolution and the depths, and shards and rows of padding alone.
 BATCH = batch_of([LENGTH], [1, 2, 30, 3, 1, 9], [5], [12, 6, 24, 2])
-BATCH = BATCH._replace(targets=np.where(BATCH.tokens % 5, BATCH.targets, -1))
-DEPTHS = {"deepseek_v3": 2, "qwen3_next": 1, "gpt2": 1, "gemma2": 1}
+FAVOURITES = [7, 200, 250]  # the likeliest tokens, and most targets
+TARGETS = np.choose(BATCH.tokens % 5, [-1, BATCH.targets, *FAVOURITES]).astype(np.int32)
+BATCH = BATCH._replace(targets=np.where(BATCH.segment_ids < 0, -1, TARGETS))
+DEPTHS = {"deepseek_v3": 2, "qwen3_next": 1, "gpt2": 1}
 BALANCING = {"deepseek_v3": 0.25, "qwen3_next": 0.25}
+
+
+def in_transformers(variant):
+    model = tiny_model(variant)
+    model.lm_head.weight.data[FAVOURITES] *= 4
+    return model
 
 
 @cache
 def model_of(variant):
-    """The depths' weights are the last layer's and the last norm's, and each router has a load."""
-    model = jaxcp.hf.from_torch(tiny_model(variant))
+    """The depths of prediction and the routers' loads are noise."""
+    model = jaxcp.hf.from_torch(in_transformers(variant))
     architecture, rng = model.architecture.changed(mtp_depth=DEPTHS[variant]), np.random.default_rng(0)
 
     def filled(path, x):
@@ -63,21 +73,18 @@ def assert_close(found, expected, name, tolerance=1e-5):
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * max(0.1, np.abs(expected).max()), err_msg=name)
 
 
-DYNAMIC = "parallel={dynamic: true, data: 2, context: 2, tokens_per_device: 16}"
 DYNAMIC_WITH_TENSOR = "parallel={dynamic: true, fsdp: 2, tensor: 2, context: 2, tokens_per_device: 16}"
 STATIC = "parallel={fsdp: 2, tensor: 2, context: 2}"
 PIPELINE = "parallel={pipeline: 2, context: 2}"
-QUICK = [
-    ("deepseek_v3", "latent_ring, in zigzag", STATIC, "train.microbatches=2"),
-    ("gpt2", "dynamic", DYNAMIC_WITH_TENSOR),
-]
+QUICK = [("gpt2", "dynamic", DYNAMIC_WITH_TENSOR)]
 SLOW = [
+    ("deepseek_v3", "latent_ring, in zigzag", STATIC, "train.microbatches=2"),
     ("deepseek_v3", "sending the latent", DYNAMIC_WITH_TENSOR, "parallel.strategy=latent_ring", "train.mlp_tile=7"),
     ("deepseek_v3", "ulysses", PIPELINE, "parallel.strategy=ulysses", "train.microbatches=4"),
     ("qwen3_next", "ring, in zigzag", STATIC, "parallel={strategy: ring, context: 3}", "train.microbatches=2"),
     ("qwen3_next", "dynamic", DYNAMIC_WITH_TENSOR, "parallel={strategy: hierarchical, ulysses_size: 2}"),
     ("qwen3_next", "dealt", PIPELINE, "parallel={strategy: all_gather, order: dealt}", "train.remat=none"),
-    ("gpt2", "ring, in striped", STATIC, "parallel={strategy: ring, order: striped}"),
+    ("gpt2", "ring, in striped", "parallel={context: 2, strategy: ring, order: striped}"),
 ]
 
 
@@ -94,8 +101,8 @@ class Oracle:
     """transformers' model and its layers for later tokens, which run the batch's documents one by one."""
 
     def __init__(self, variant):
-        self.model, (self.architecture, self.weights) = tiny_model(variant), model_of(variant)
-        self.names = {f"{name}": x for name, x in self.model.named_parameters()}
+        self.model, (self.architecture, self.weights) = in_transformers(variant), model_of(variant)
+        self.names = dict(self.model.named_parameters())
         base, depth = self.model.model, self.architecture.num_hidden_layers
         stored = dict(named_arrays(self.architecture, self.weights, joins_experts=True))
         last = self.architecture.kinds.index("full_attention") if variant == "qwen3_next" else depth - 1
@@ -148,7 +155,8 @@ def router_leaves(tree, name):
     return np.concatenate([stacked.reshape(-1, stacked.shape[-1]), [x for x in found if x.ndim == 1]])
 
 
-@pytest.mark.parametrize("variant", ["deepseek_v3", pytest.param("qwen3_next", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", BALANCING)
 def test_a_packed_step_is_transformers_on_each_document(variant):
     oracle, (update, outcome, _), rate = Oracle(variant), step_of(variant), BALANCING[variant]
     losses, hits, targets = zip(*oracle.scores(), strict=True)
@@ -171,18 +179,20 @@ def test_a_packed_step_is_transformers_on_each_document(variant):
     objective.backward()
     np.testing.assert_allclose(outcome.figures.losses, torch.stack(losses).detach(), rtol=1e-5)
     np.testing.assert_allclose(outcome.figures.acceptance[1:], hits[1:], rtol=1e-6)
-    assert tuple(outcome.figures.targets) == targets
+    assert tuple(outcome.figures.targets) == targets and min(hits) > 0.05
     by_name = dict(named_arrays(oracle.architecture, update, joins_experts=True))
     for name, weight in oracle.names.items():
         if weight.requires_grad:
             assert_close(by_name[name], weight.grad.numpy(), name, 2e-5)
 
 
-def test_later_tokens_stay_inside_their_documents():
-    batch = batch_of([3, 1, 2])._replace(tokens=np.arange(LENGTH)[None], targets=np.int32([[1, -1, 3, -1, 5, -1]]))
-    first, second = Row.of(batch, 0).looking_ahead(2).whole().ahead
-    assert [x[:7].tolist() for x in first] == [[1, 2, -1, -1, 5, -1, -1], [-1, 3, -1, -1, -1, -1, -1]]
-    assert [x[:7].tolist() for x in second] == [[2, -1, -1, -1, -1, -1, -1], [3, -1, -1, -1, -1, -1, -1]]
+@pytest.mark.parametrize("document_mask", [True, False])
+def test_later_tokens_stay_inside_their_documents(document_mask):
+    documents = [np.int32([1, 2, ~3, 4]), np.int32([5, 6])]  # 3 is no target
+    row = Rows(Corpus.of(documents), DataConfig(seq_len=7, document_mask=document_mask)).row(0)
+    first, second = row.looking_ahead(2).whole().ahead
+    assert [x.tolist() for x in first] == [[2, 3, 4, -1, 6, -1, -1], [-1, 4, -1, -1, -1, -1, -1]]
+    assert [x.tolist() for x in second] == [[3, 4, -1, -1, -1, -1, -1], [4, -1, -1, -1, -1, -1, -1]]
 
 
 @pytest.mark.parametrize(
