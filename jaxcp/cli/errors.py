@@ -10,10 +10,8 @@ import warnings
 from collections.abc import Iterator
 from typing import NoReturn
 
-import jax
 import typer
 
-from jaxcp._compat import coordination_client
 from jaxcp._errors import BAD_INPUT, FAILED, InputError, RunError
 from jaxcp._terminal import printable
 
@@ -28,15 +26,21 @@ def plain_errors() -> Iterator[None]:
         print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)
         _exit(BAD_INPUT if isinstance(error, InputError) else FAILED)
     except Exception:
-        if not jax.distributed.is_initialized():
+        if not _has_joined_others():
             raise
         traceback.print_exc()
         _exit(FAILED)
 
 
+def _has_joined_others() -> bool:
+    return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
+
+
 def _exit(code: int) -> NoReturn:
-    if not jax.distributed.is_initialized():
+    if not _has_joined_others():
         raise typer.Exit(code) from None
+    from jaxcp._compat import coordination_client
+
     # An orderly exit waits for all other processes, and some may be dead or in the middle of a step.
     if coordination_client()[1] == 0:  # the others abort when it goes, so they get time to say their own error
         time.sleep(3)
