@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import jax
@@ -12,9 +13,33 @@ from tests.cases import cpu_mesh
 from tests.hf.helpers import logits_of, random_tokens, tiny_model
 from tests.training.helpers import column, read_metrics
 
+ROOT = Path(__file__).parents[1]
+
 
 def examples(page):
-    return re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text("utf-8"), re.DOTALL)
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+
+
+def test_the_reference_is_current():
+    page = runpy.run_path(str(ROOT / "docs/write_reference.py"))["page"]()
+    assert (ROOT / "docs/reference.md").read_text("utf-8") == page, "run python docs/write_reference.py"
+
+
+def test_every_link_between_pages_leads_somewhere():
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("train/*.md")):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / file if file else page
+            assert target.exists(), (page, file)
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE) if anchor else [""]
+            assert anchor in (re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings), (page, anchor)
+
+
+def test_the_porting_pages_example_takes_the_sequence_first():
+    x = np.random.default_rng(0).standard_normal((5, 2, 1, 4), np.float32)
+    exec(*examples("docs/porting.md"), names := dict.fromkeys("qkv", x) | {"jaxcp": jaxcp})
+    np.testing.assert_allclose(
+        names["out"][:, 1], jax.nn.dot_product_attention(*[x[:, 1]] * 3, is_causal=True), atol=1e-5
+    )
 
 
 def test_the_readmes_example_runs_on_all_devices_and_is_attention(monkeypatch):
