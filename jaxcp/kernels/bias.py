@@ -6,25 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcp.kernels.contract import Attended, Gradients, Kernel, Keys, Queries, Scoring, Upstream
+from jaxcp.kernels.contract import Attended, Gradients, Keys, Queries, Scoring, Upstream, Wrapper
 
 
 @dataclass(frozen=True)
-class WithBiasByPlace:
+class WithBiasByPlace(Wrapper):
     """`queries.bias` is `[batch or 1, queries, heads or 1, places]`, of any float type.
 
     Only one block's columns are spread over all rows and heads at a time.
     """
-
-    kernel: Kernel
-
-    @property
-    def name(self) -> str:
-        return self.kernel.name
-
-    @property
-    def interpret(self) -> bool:
-        return self.kernel.interpret
 
     def forward(self, queries: Queries, keys: Keys, scoring: Scoring) -> Attended:
         return self.kernel.forward(queries._replace(bias=_columns(queries.bias, queries, keys)), keys, scoring)

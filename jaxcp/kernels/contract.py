@@ -90,6 +90,21 @@ class Kernel(Protocol):
         ...
 
 
+@dataclass(frozen=True)
+class Wrapper:
+    """A kernel that prepares the inputs of another."""
+
+    kernel: Kernel
+
+    @property
+    def name(self) -> str:
+        return self.kernel.name
+
+    @property
+    def interpret(self) -> bool:
+        return self.kernel.interpret
+
+
 def name_of(kernel: Kernel) -> str:
     return kernel.name + ", interpreted" * kernel.interpret
 

@@ -71,7 +71,7 @@ def _inverse_of_identity_plus(lower: Array) -> Array:
     """Block by block, from pairs of tokens up. Two of `triangular_solve` at once can deadlock on a CPU."""
     index = np.arange(lower.shape[-1])
     level = np.frexp(index[:, None] ^ index)[1]  # of the smallest block that holds both tokens
-    inverse = np.eye(len(index), dtype=np.float32) - jnp.where(level == 1, lower, 0)
+    inverse = jnp.eye(len(index), dtype=lower.dtype) - jnp.where(level == 1, lower, 0)
     for each in range(2, level.max() + 1):
         inverse -= inverse @ jnp.where(level == each, lower, 0) @ inverse
     return inverse

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcp.kernels.contract import Attended, Gradients, Kernel, Keys, Queries, Scoring, Upstream
+from jaxcp.kernels.contract import Attended, Gradients, Keys, Queries, Scoring, Upstream, Wrapper
 
 
 class Latent(NamedTuple):
@@ -29,18 +29,8 @@ class Latent(NamedTuple):
 
 
 @dataclass(frozen=True)
-class WithLatentKeys:
+class WithLatentKeys(Wrapper):
     """`Keys.k` and `Keys.v` are a `Latent`'s values and shared part. Its expansion stays among the queries."""
-
-    kernel: Kernel
-
-    @property
-    def name(self) -> str:
-        return self.kernel.name
-
-    @property
-    def interpret(self) -> bool:
-        return self.kernel.interpret
 
     def forward(self, queries: Queries, keys: Keys, scoring: Scoring) -> Attended:
         return self.kernel.forward(*_expanded(queries, keys), scoring)
