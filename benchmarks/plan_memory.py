@@ -32,6 +32,10 @@ FITTED = [
     ("llama2_7b", 32_768, 8, "fsdp: 4, pipeline: 2", "microbatches: 2, remat: full"),
     ("llama3_2_3b", 4_096, 16, "data: 4", ""),
     ("gemma3_4b", 262_144, 1, "context: 8", ""),
+    ("qwen3_next_80b", 262_144, 4, "context: 16, fsdp: 4", ""),
+    ("qwen3_next_80b", 32_768, 4, "context: 16, fsdp: 4", ""),
+    ("qwen3_next_80b", 32_768, 4, "context: 8, fsdp: 4, tensor: 2", ""),
+    ("deepseek_v3", 65_536, 4, "context: 8, fsdp: 4, tensor: 8", ""),
 ]
 HELD_OUT = [
     ("mistral_7b", 131_072, 2, "context: 8, fsdp: 2", ""),

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import AbstractMesh
 
 from jaxcp._arrays import ceil_div
+from jaxcp.kernels.delta import CHUNK
 from jaxcp.layout.costs import Costs
 from jaxcp.layout.scheduler import OVERHEAD
 from jaxcp.models.decoder import Decoder
@@ -45,10 +46,23 @@ class Working(NamedTuple):
     mlp: float
     ring: float
     unrolled: float  # of the other layers in one turn of the scan
+    experts: float  # gathered, of all layers in one turn
+    states: float  # of a recurrence, at each of its chunks
 
 
 # How many: a least-squares fit to the compiler's count, on the layouts that `benchmarks.plan_memory` names.
-COPIES = Working(gradients=1.4, accumulated=1.2, embedding=1.4, layer=1.3, hidden=2.3, mlp=5.2, ring=1, unrolled=7.9)
+COPIES = Working(
+    gradients=1.4,
+    accumulated=1.2,
+    embedding=1.4,
+    layer=1.3,
+    hidden=2.3,
+    mlp=5.2,
+    ring=1,
+    unrolled=7.9,
+    experts=1.85,
+    states=16,
+)
 
 
 class Model:
@@ -96,6 +110,7 @@ class Estimate:
         architecture, sizes, tokens = self.model.architecture, self.mesh.shape, self._tokens(thrift)
         heads = architecture.num_attention_heads * architecture.dim / sizes[TENSOR]
         in_mlp = min(tokens, thrift.mlp_tile or tokens) * self.model.units / sizes[TENSOR]
+        delta = architecture.delta
         at_once = thrift.microbatches if sizes[PIPELINE] > 1 else 1
         return Working(
             gradients=4 * self._own_weights,
@@ -106,6 +121,8 @@ class Estimate:
             mlp=in_mlp * self.model.itemsize,
             ring=4 * tokens * heads * (self._strategy[0] < sizes[SEQUENCE]),
             unrolled=(self.model.period - 1) * tokens * architecture.hidden_size * self.model.itemsize,
+            experts=4 * self._layer_weights * self.model.period * bool(architecture.expert_layers),
+            states=4 * tokens / CHUNK * delta.heads * delta.dim * delta.value_dim / sizes[TENSOR] if delta else 0,
         )
 
     def traffic(self, thrift: Thrift) -> float:
