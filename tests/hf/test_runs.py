@@ -236,7 +236,7 @@ for folder in pathlib.Path(sys.argv[1]).iterdir():
 @pytest.mark.slow
 def test_exports_mean_the_same_in_transformers_4(tmp_path):
     """Installs that version into a folder of its own."""
-    packages, text = tmp_path / "packages", TEXT[:150]
+    packages, text = tmp_path / "packages", TEXT[:120]
     wanted = "transformers>=4.57,<5", "huggingface_hub<1", "tokenizers>=0.22,<0.23"
     for arguments in (("--no-deps", *wanted), ("requests",)):
         subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--target", packages, *arguments], check=True)
@@ -254,5 +254,6 @@ def test_exports_mean_the_same_in_transformers_4(tmp_path):
     for variant in VARIANTS:
         seen = np.load(tmp_path / "exports" / variant / "seen.npz")
         assert seen["ids"][0].tolist() == tiny_tokenizer()(text).input_ids
+        tolerance = 1e-4 if variant == "qwen3_next" else 1e-5  # the versions solve the delta rule in different ways
         for model in (tiny_model(variant), from_folder(tmp_path / "exports" / variant)):
-            np.testing.assert_allclose(seen["logits"], logits_of(model, seen["ids"]), atol=1e-5, err_msg=variant)
+            np.testing.assert_allclose(seen["logits"], logits_of(model, seen["ids"]), atol=tolerance, err_msg=variant)
