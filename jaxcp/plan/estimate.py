@@ -50,7 +50,7 @@ class Working(NamedTuple):
     states: float  # of a recurrence, at each of its chunks
 
 
-# How many: a least-squares fit to the compiler's count, on the layouts that `benchmarks.plan_memory` names.
+# How many: a fit to the compiler's count, on the layouts that `benchmarks.plan_memory` names.
 COPIES = Working(
     gradients=1.4,
     accumulated=1.2,
