@@ -165,8 +165,11 @@ def _errors(passes: Passes, weights: Weights, batch: Batch, expected: Expected) 
     in_order = passes.layout.reorder(batch._replace(tokens=wanted_losses)).tokens.array
     yield "losses", error(losses, in_order, wanted_losses.max())
     # A gradient that is zero but for rounding has no scale of its own.
-    least_scale = 1e-2 * np.median([np.abs(x).max() for x in jax.tree.leaves(wanted_gradients)])
+    usual = np.median([np.abs(x).max() for x in jax.tree.leaves(wanted_gradients)])
     for (path, found), wanted in zip(
         jax.tree.leaves_with_path(gradients), jax.tree.leaves(wanted_gradients), strict=True
     ):
-        yield ".".join(map(str, names_in(path))), error(found, wanted, max(np.abs(wanted).max(), least_scale))
+        name = ".".join(map(str, names_in(path)))
+        # Without RoPE, the keys' bias moves all of a query's logits alike.
+        is_zero = name.endswith("k_proj.bias") and not passes.model.architecture.rotary_dim
+        yield name, error(found, wanted, usual if is_zero else max(np.abs(wanted).max(), 1e-2 * usual))

@@ -60,6 +60,13 @@ def test_experts_and_a_depth_of_prediction_pass_in_bfloat16(tmp_path):
     assert (result.exit_code, "num_experts=4" in result.output) == (0, True), result.output
 
 
+@pytest.mark.slow
+def test_a_gradient_that_is_only_rounding_is_no_fault(tmp_path):
+    gpt2 = {"model_type": "gpt2", "num_key_value_heads": None, "num_hidden_layers": 1}
+    result = verify(tmp_path, gpt2, "train.dtype=bfloat16")
+    assert result.exit_code == 0, result.output
+
+
 @pytest.mark.parametrize("fault", ["in the backward pass alone", pytest.param("in the ring", marks=pytest.mark.slow)])
 def test_a_planted_fault_is_caught(tmp_path, monkeypatch, request, fault):
     jax.clear_caches()

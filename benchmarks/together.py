@@ -1,0 +1,118 @@
+"""`jaxcp verify` over a set of runs in which each value of a feature meets each value of every other.
+
+JAX_PLATFORMS=cpu python -m benchmarks.together [PART PARTS]
+"""
+
+import contextlib
+import io
+import re
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterator
+from itertools import combinations, product
+from pathlib import Path
+
+import jax
+import numpy as np
+import yaml
+
+from jaxcp._errors import InputError
+from jaxcp.eval.verify import verify
+from jaxcp.parallel.mesh import mesh_of
+from jaxcp.train.config import Config, load_config
+from jaxcp.train.inputs import source_of
+from jaxcp.train.layouts import passes_of
+
+# Each family's keys beside those of the tiny Llama, unless it has a tiny file of its own.
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": 9},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 0},
+    "qwen3": {"head_dim": 8},
+    "gemma": {"head_dim": 8},
+    "gemma2": {"head_dim": 8, "sliding_window": 9, "num_hidden_layers": 4},
+}
+TINY_FILES = "gemma", "deepseek", "qwen3_next", "gpt2"
+STRATEGIES = "auto", "ring", "all_gather", "ulysses", "hierarchical", "halo", "latent_ring"
+MESHES = "context: 3", "context: 4", "data: 2, context: 2", "fsdp: 2, tensor: 2, context: 2", "pipeline: 2, context: 2"
+OTHERS = [
+    ["parallel.dynamic=false", "parallel.dynamic=true"],
+    ["data.packing=best_fit", "data.packing=concatenate", "data.document_mask=false"],
+    ["train.dtype=float32", "train.dtype=bfloat16", "train.quantize=fp8"],
+    ["model.mtp_depth=0", "model.mtp_depth=1"],
+]
+
+Run = tuple[str, ...]
+
+
+def features(folder: Path) -> list[list[str]]:
+    llama = yaml.safe_load(Path("models/llama_tiny.yaml").read_text())
+    for family, keys in FAMILIES.items():
+        (folder / f"{family}.yaml").write_text(yaml.safe_dump(llama | {"model_type": family} | keys))
+    sources = [*(folder / f"{name}.yaml" for name in FAMILIES), *(f"models/{name}_tiny.yaml" for name in TINY_FILES)]
+    return [
+        [f"model.source={source}" for source in sources],
+        [f"parallel.strategy={strategy}" for strategy in STRATEGIES],
+        [f"parallel={{{mesh}}}" for mesh in MESHES],
+        *OTHERS,
+    ]
+
+
+def config_of(run: Run) -> Config:
+    return load_config("configs/llama_cp4.yaml", ["data={seq_len: 45, batch_size: 4}", *run])
+
+
+def refusal(run: Run) -> str | None:
+    try:
+        config = config_of(run)
+        passes_of(config, source_of(config).architecture, mesh_of(config.parallel, jax.devices()))
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def cover(values: list[list[str]], refusals: set[str]) -> Iterator[Run]:
+    """Greedily. A pair that no accepted run holds stays unmet."""
+    runs = list(product(*values))
+    numbers = {pair: n for n, pair in enumerate(pair for both in combinations(values, 2) for pair in product(*both))}
+    pairs = np.array([[numbers[pair] for pair in combinations(run, 2)] for run in runs])
+    is_unmet, is_open = np.ones(len(numbers), bool), np.ones(len(runs), bool)
+    while (gains := is_unmet[pairs].sum(1) * is_open).any():
+        run = runs[best := gains.argmax()]
+        if why := refusal(run):
+            refusals.add(re.sub(r"\d+", "N", why))
+            # The packing and the depth of prediction cause no refusal, and the precision only by name.
+            cause = [*range(4), *[5] * ("quantize" in why)]
+            is_open &= [any(other[feature] != run[feature] for feature in cause) for other in runs]
+        else:
+            is_unmet[pairs[best]] = False
+            yield run
+
+
+def passes(run: Run) -> bool:
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        try:
+            verify(config_of(run))
+        except Exception:
+            print(output.getvalue(), traceback.format_exc(), file=sys.stderr)
+            return False
+        finally:
+            jax.clear_caches()
+    return True
+
+
+def main(part: int = 0, parts: int = 1) -> None:
+    jax.config.update("jax_num_cpu_devices", 8)
+    refusals: set[str] = set()
+    with tempfile.TemporaryDirectory() as folder:
+        runs, failures = list(cover(features(Path(folder)), refusals)), 0
+        print(f"{len(runs)} runs. Refused:", *sorted(refusals), sep="\n  ", flush=True)
+        for run in runs[part::parts]:
+            failures += not (is_right := passes(run))
+            print("ok    " if is_right else "FAILED", *run, flush=True)
+    sys.exit(failures > 0)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
