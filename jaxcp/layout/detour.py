@@ -37,7 +37,7 @@ class Detour(NamedTuple):
         deal = _Leg(turns % devices * hand + turns // devices, devices * hand)
         goals = _exchanged(_seated(goals, deal, PADDING), axis)
 
-        owners, room = jnp.where(goals < 0, devices, goals // slots), room_in_delivery(slots, devices)
+        owners, room = jnp.where(goals < 0, devices, goals // slots), _room_in_delivery(slots, devices)
         firsts = jax.vmap(jnp.searchsorted)(jnp.sort(owners), owners)
         deliver = _Leg(owners * room + _ranks(owners) - firsts, devices * room)
         goals = _exchanged(_seated(goals, deliver, PADDING), axis)
@@ -54,7 +54,7 @@ class Detour(NamedTuple):
         return _unseated(x, self.legs[0])
 
 
-def room_in_delivery(slots: int, devices: int) -> int:
+def _room_in_delivery(slots: int, devices: int) -> int:
     """Of each device's tokens for one destination, another device is dealt an even share, rounded up."""
     return min(slots, slots // devices + devices)
 

@@ -162,6 +162,10 @@ class Architecture(Section):
         return sum(blocks.has_experts for blocks in self.trained_blocks)
 
     @property
+    def recurrent_layers(self) -> int:
+        return sum(blocks.kind == "linear_attention" for blocks in self.trained_blocks)
+
+    @property
     def span(self) -> int | None:
         """How many tokens a sliding layer sees, counting the token itself."""
         return None

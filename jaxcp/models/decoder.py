@@ -80,8 +80,7 @@ class Decoder(nnx.Module):
         if sizes[True] and (experts := architecture.experts):
             count += sizes[True] // experts.total * experts.active
         if delta := architecture.delta:
-            layers = sum(blocks.kind == "linear_attention" for blocks in architecture.trained_blocks)
-            count += 3 * layers * delta.heads * delta.dim * delta.value_dim
+            count += 3 * architecture.recurrent_layers * delta.heads * delta.dim * delta.value_dim
         return count
 
     @property

@@ -102,7 +102,7 @@ def _split_by_tensor(architecture: Architecture) -> dict[str, int]:
         sizes["intermediate_size"] = architecture.intermediate_size
     if architecture.expert_layers and (experts := architecture.experts):
         sizes |= {"moe_intermediate_size": experts.units, "shared_expert_intermediate_size": experts.shared_units}
-    if "linear_attention" in architecture.kinds and architecture.delta:
+    if architecture.recurrent_layers and architecture.delta:
         sizes["linear_num_key_heads"] = architecture.delta.key_heads
     return sizes
 

@@ -76,7 +76,7 @@ class Forward:
         return x, first + repeated + last
 
     def _context(self, batch: Batch) -> Context:
-        ids, has_recurrence = batch.segment_ids, "linear_attention" in self.model.architecture.kinds
+        ids, has_recurrence = batch.segment_ids, self.model.architecture.recurrent_layers > 0
         context = Context(
             turns=self.model.turns(batch.positions.array),
             attend=partial(self.layout.attend, ids),

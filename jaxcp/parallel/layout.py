@@ -150,7 +150,7 @@ def choose_layout(
 
     order: str = parallel.order
     if order == "auto":
-        order = _best_order([*plans_in("contiguous").values()], "linear_attention" in architecture.kinds)
+        order = _best_order([*plans_in("contiguous").values()], architecture.recurrent_layers > 0)
     sees_most = "full_attention" if "full_attention" in architecture.kinds else architecture.kinds[0]
     return Layout(
         mesh, kernel_options, kernel, order, plans_in(order), architecture.window(sees_most), architecture.mtp_depth

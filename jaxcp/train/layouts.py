@@ -166,7 +166,7 @@ def ring_costs(costs: Costs, architecture: Architecture, sends_latent: bool) -> 
 
 def _with_detours(costs: Costs, architecture: Architecture, devices: int) -> Costs:
     """A recurrent layer's detour takes each token as long as this many more weights would."""
-    layers = sum(blocks.kind == "linear_attention" for blocks in architecture.trained_blocks)
+    layers = architecture.recurrent_layers
     bandwidth = costs.bandwidth_inside if devices <= costs.devices_per_host else costs.bandwidth_between
     all_to_alls = 2 * 2 * 3  # there and back, in both passes and under remat
     seconds = layers * all_to_alls * architecture.hidden_size * costs.itemsize * (1 - 1 / devices) / bandwidth
