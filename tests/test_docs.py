@@ -1,5 +1,6 @@
 import re
 import runpy
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -54,6 +55,19 @@ def test_the_readmes_example_runs_on_all_devices_and_is_attention(monkeypatch):
     expected = jax.nn.dot_product_attention(*jax.numpy.unstack(projected, axis=2), is_causal=True)
     np.testing.assert_allclose(y, expected.reshape(x.shape), atol=1e-5)
     assert y.sharding.shard_shape(y.shape) == (1, 1000 // len(devices), 64)
+
+
+def test_the_tutorials_model_has_the_loss_and_gradients_of_dense_attention(monkeypatch):
+    devices, tokens, ids = jax.devices()[:4], random_tokens(2, 50), np.repeat([[0, 1, 2]] * 2, [20, 5, 25], axis=1)
+    monkeypatch.setattr(jax, "devices", lambda: devices)
+    exec(*examples("docs/tutorial.md"), names := {"tokens": tokens, "ids": ids})
+
+    def dense(*qkv, is_causal, segment_ids):
+        return jax.nn.dot_product_attention(*qkv, mask=(ids[:, :, None] == ids[:, None])[:, None], is_causal=True)
+
+    monkeypatch.setattr(jaxcp, "ring_attention", dense)
+    expected = nnx.jit(nnx.value_and_grad(names["loss_of"]))(names["Model"](nnx.Rngs(0)), tokens, ids)
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), (names["loss"], names["gradients"]), expected)
 
 
 def test_the_attention_pages_examples_agree_with_each_other():
