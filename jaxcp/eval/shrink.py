@@ -19,6 +19,8 @@ MOST_WEIGHTS = 5 * 10**6
 MOST_TOKENS_PER_DEVICE = 512  # a few of any kernel's tiles
 MOST_VOCABULARY = 1024
 EXPERTS = 4
+# A recurrence's first output in a document is nearly zero where q . k is, and its norm would magnify any rounding.
+_RECURRENT_EPSILON = 1e-2
 _UNITS = "intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"
 _RANKS = "q_lora_rank", "kv_lora_rank"
 
@@ -35,6 +37,8 @@ def shrunk(config: Config, architecture: Architecture, full: Passes) -> tuple[Co
     changes = _smaller_sizes(architecture, layout.mesh) if _weights(architecture) > MOST_WEIGHTS else {}
     if architecture.span and length < full_length:
         changes["sliding_window"] = max(1, architecture.span * length // full_length)
+    if architecture.recurrent_layers:
+        changes["rms_norm_eps"] = max(architecture.rms_norm_eps, _RECURRENT_EPSILON)
     sections = {name: getattr(config, name).model_copy(update=keys) for name, keys in small.items()}
     return config.model_copy(update=sections), architecture.changed(**changes | _choosing_all_experts(architecture))
 

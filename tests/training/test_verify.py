@@ -54,9 +54,9 @@ def test_a_sound_layout_passes(tmp_path, changes, overrides):
 
 @pytest.mark.slow
 def test_experts_and_a_depth_of_prediction_pass_in_bfloat16(tmp_path):
-    sizes = {"model_type": "qwen3_next", "num_hidden_layers": 1, "head_dim": 8, "moe_intermediate_size": 16}
-    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 16}
-    result = verify(tmp_path, sizes | heads | {"num_experts": 16}, "model.mtp_depth=1", "train.dtype=bfloat16")
+    """So do recurrent layers, whose norm magnifies rounding at a document's start."""
+    overrides = "model.source=models/qwen3_next_tiny.yaml", "model.mtp_depth=1", "data.packing=concatenate"
+    result = verify(tmp_path, {}, *overrides, "train.dtype=bfloat16")
     assert (result.exit_code, "num_experts=4" in result.output) == (0, True), result.output
 
 
