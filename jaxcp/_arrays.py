@@ -1,6 +1,7 @@
 """Small array helpers that every layer shares."""
 
 import math
+import operator
 from typing import Any, TypeVar
 
 import jax
@@ -8,6 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 Tree = TypeVar("Tree")
+
+
+def checked_count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 1:
+        raise ValueError(f"{name}={value!r} must be a whole number from 1 on.")
+    return operator.index(value)
 
 
 def ceil_div(size: int, divisor: int) -> int:

@@ -1,13 +1,10 @@
 """From a public function's arguments to a plan and its operands."""
 
-from functools import reduce
 from typing import Any
-
-import jax.numpy as jnp
 
 from jaxcp.api.checks import check_qkv, checked_bias, checked_ids, checked_key, checked_per_head
 from jaxcp.api.options import Options
-from jaxcp.api.ordered import Ordered, agreement, take_tokens
+from jaxcp.api.ordered import Ordered, agreement, are_ordered, take_tokens
 from jaxcp.api.placement import Placement
 from jaxcp.api.plan import Plan, Rows, make_plan
 from jaxcp.api.sharded import Operands, Tokens, run
@@ -15,15 +12,9 @@ from jaxcp.mask import PADDING
 
 
 def plan_call(q: Any, k: Any, v: Any, options: Options) -> Plan:
-    is_ordered = [isinstance(x, Ordered) for x in (q, k, v)]
-    if not any(is_ordered):
+    if not are_ordered({"q": q, "k": k, "v": v}):
         check_qkv(q, k, v)
         return make_plan(q, k, v, options, Rows())
-    if not all(is_ordered):
-        raise TypeError(
-            f"{'qkv'[is_ordered.index(True)]} is Ordered and {'qkv'[is_ordered.index(False)]} is a plain array, but "
-            "all three must be alike; use with_array for tokens that are in order already, and else order.reorder."
-        )
     check_qkv(q.array, k.array, v.array)
     if q.order.kind != k.order.kind:
         raise ValueError(f"q is in {q.order.kind} order and k in {k.order.kind} order; put both in the same.")
@@ -50,12 +41,9 @@ def call(q: Any, k: Any, v: Any, options: Options, *, one_dropout_pattern: bool 
         out, lse = run(plan, operands(plan, options, q, k, v, *tokens), one_dropout_pattern)
         return (out, lse) if options.return_lse else out
 
-    pairs = (k, "k", v, "v"), (q, "q", query_ids, "segment_ids"), (k, "k", key_ids, "segment_ids")
-    checks = [check for pair in pairs if isinstance(pair[2], Ordered) and (check := agreement(*pair)) is not None]
+    is_valid = agreement({"q": q, "segment_ids": query_ids}, {"k": k, "v": v, "segment_ids": key_ids})
     ready = operands(plan, options, q.array, k.array, v.array, *tokens, rows_of_bias=q.order.length)
-    out, lse = map(
-        q.with_array, run(plan, ready._replace(is_valid=reduce(jnp.logical_and, checks) if checks else None))
-    )
+    out, lse = map(q.with_array, run(plan, ready._replace(is_valid=is_valid)))
     return (out, lse) if options.return_lse else out
 
 

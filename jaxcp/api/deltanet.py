@@ -1,6 +1,6 @@
 """The public function for Gated DeltaNet."""
 
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jaxcp._arrays import vary_together
 from jaxcp._shapes import Float, Int
 from jaxcp.api.call import check_devices, tokens_of
 from jaxcp.api.checks import check_array, check_qkv_types, checked_number
-from jaxcp.api.ordered import Ordered, agreement
+from jaxcp.api.ordered import Ordered, agreement, are_ordered
 from jaxcp.api.placement import Placement, find_mesh, place
 from jaxcp.layout.chunks import Chunks
 from jaxcp.layout.detour import Detour
@@ -75,11 +75,10 @@ def gated_deltanet(
         return _run(placement, "contiguous", bool(normalize), scale, Inputs._make([*arrays, ids]), taps, None)
 
     check_devices("q", q, placement, axis)
-    others = [(name, x) for name, x in (given | {"segment_ids": segment_ids}).items() if isinstance(x, Ordered)]
-    checks = [check for name, x in others if (check := agreement(q, "q", x, name)) is not None]
+    is_valid = agreement(given | {"segment_ids": segment_ids})
     inputs = Inputs._make([*arrays, jnp.where(places < q.order.length, ids, PADDING)])
     out = _run(placement, q.order.kind, bool(normalize), scale, inputs, taps, places)
-    return q.with_array(jnp.where(reduce(jnp.logical_and, checks), out, jnp.nan) if checks else out)
+    return q.with_array(out if is_valid is None else jnp.where(is_valid, out, jnp.nan))
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -102,12 +101,7 @@ def _run(
 
 
 def _checked_arrays(given: dict[str, Any]) -> list[Any]:
-    ordered = [name for name, x in given.items() if isinstance(x, Ordered)]
-    if ordered and (plain := [name for name in given if name not in ordered]):
-        raise TypeError(
-            f"{ordered[0]} is Ordered and {plain[0]} is a plain array, but all five must be alike; use with_array for "
-            "tokens that are in order already, and else order.reorder."
-        )
+    ordered = are_ordered(given)
     q, k, v, *gates = arrays = [x.with_array(x.array).array if ordered else x for x in given.values()]
     check_qkv_types(q, k, v)
     if q.shape != k.shape or v.shape[:2] != q.shape[:2] or v.shape[2] % q.shape[2]:

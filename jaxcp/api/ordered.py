@@ -1,9 +1,9 @@
 """Arrays whose tokens are in a balanced order, and that say so."""
 
 import math
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, P
 
+from jaxcp._arrays import checked_count
 from jaxcp.api.checks import checked_ids, checked_mask
 from jaxcp.layout import orders
 
@@ -53,12 +54,12 @@ class TokenOrder:
         if isinstance(segment_ids, jax.core.Tracer):
             raise TypeError("segment_ids is traced, but tiles are dealt on the host; make the order outside jit.")
         ids = checked_ids(np.asarray(segment_ids), None)
-        devices, mask = _positive("devices", devices), checked_mask(is_causal, local_window_size)
+        devices, mask = checked_count("devices", devices), checked_mask(is_causal, local_window_size)
         return cls(orders.dealt_order(ids, devices, mask), "dealt", devices, ids.shape[1])
 
     @classmethod
     def _fixed(cls, kind: str, places: Callable[[int, int], np.ndarray], length: int, devices: int) -> "TokenOrder":
-        length, devices = _positive("length", length), _positive("devices", devices)
+        length, devices = checked_count("length", length), checked_count("devices", devices)
         return cls(places(length, devices)[None], kind, devices, length)
 
     def reorder(self, x: Any, fill: float = 0) -> "Ordered":
@@ -100,12 +101,6 @@ class Ordered:
         return take_tokens(self.array, _numpy_for(places).argsort(places, axis=1)[:, : self.order.length], 0)
 
 
-def _positive(name: str, value: Any) -> int:
-    if not hasattr(value, "__index__") or operator.index(value) < 1:
-        raise ValueError(f"{name}={value!r} must be a whole number from 1 on.")
-    return operator.index(value)
-
-
 def _numpy_for(*arrays: Any) -> Any:
     return np if all(isinstance(x, np.ndarray) for x in arrays) else jnp
 
@@ -137,8 +132,32 @@ def _split_like(x: Any, original: Any) -> Any:
     return jax.sharding.reshard(x, sharding.update(spec=P(*spec)))
 
 
-def agreement(first: Ordered, name: str, other: Ordered, other_name: str) -> Any:
-    """Raises if the two orders differ. Where only the running program can tell, returns whether they agree."""
+def are_ordered(given: dict[str, Any]) -> bool:
+    """All are, or none."""
+    ordered = [name for name, x in given.items() if isinstance(x, Ordered)]
+    if ordered and (plain := [name for name in given if name not in ordered]):
+        raise TypeError(
+            f"{ordered[0]} is Ordered and {plain[0]} is a plain array, but {', '.join(given)} must be alike; use "
+            "with_array for tokens that are in order already, and else order.reorder."
+        )
+    return bool(ordered)
+
+
+def agreement(*groups: dict[str, Any]) -> Array | None:
+    """Raises if the `Ordered` arrays of a group differ in order from its first.
+
+    Where only the running program can tell, returns whether all agree.
+    """
+    checks = [
+        check
+        for first, *others in (group.items() for group in groups)
+        for other in others
+        if isinstance(other[1], Ordered) and (check := _agrees(*first, *other)) is not None
+    ]
+    return reduce(jnp.logical_and, checks) if checks else None
+
+
+def _agrees(name: str, first: Ordered, other_name: str, other: Ordered) -> Any:
     a, b = first.order, other.order
     agrees: Any = (a.kind, a.devices, a.length) == (b.kind, b.devices, b.length)
     if agrees and a.kind == "dealt" and a.places is not b.places:

@@ -1,14 +1,13 @@
 """Plans steps in which each document has a group of devices of its own size."""
 
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from jaxcp._arrays import ceil_div, power_of_two_from
+from jaxcp._arrays import ceil_div, checked_count, power_of_two_from
 from jaxcp.layout.costs import Clock, Costs
 from jaxcp.layout.grouping import Grouper
 from jaxcp.layout.schedule import Schedule
@@ -45,7 +44,7 @@ class Scheduler:
 
     def __post_init__(self) -> None:
         for name in ("devices", "tokens_per_device", "min_group", "ulysses_size"):
-            object.__setattr__(self, name, _count(name, getattr(self, name)))
+            object.__setattr__(self, name, checked_count(name, getattr(self, name)))
         for name, most in [("devices", MAX_DEVICES), ("min_group", self.devices), ("ulysses_size", self.devices)]:
             if (size := getattr(self, name)) > most or size != power_of_two_from(size):
                 below = min(most, 1 << size.bit_length() - 1)
@@ -80,7 +79,7 @@ class Scheduler:
         Empty slots cost as much as full ones, so the best size is one whose last microbatch is nearly full.
         `longest` bounds the documents of all steps to come.
         """
-        self._check_fits(longest := _count("longest", longest))
+        self._check_fits(longest := checked_count("longest", longest))
         if not all(map(np.ndim, steps)):
             raise TypeError("steps holds a number, but must hold a list of lengths for each step; pass [lengths].")
         steps = [_checked_lengths(lengths) for lengths in steps]
@@ -127,12 +126,6 @@ def seconds_for(scheduler: Scheduler, steps: Sequence[Any]) -> float:
 
 def _with_overhead(schedule: Schedule) -> float:
     return schedule.seconds + len(schedule) * Clock(schedule._clock.costs).linear(OVERHEAD)
-
-
-def _count(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 1:
-        raise ValueError(f"{name}={value!r} must be a whole number from 1 on.")
-    return operator.index(value)
 
 
 def _checked_lengths(given: Any) -> list[int]:

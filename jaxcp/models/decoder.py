@@ -64,6 +64,8 @@ class Decoder(nnx.Module):
 
     def rebalanced(self, weights: Weights, counts: Sequence[Array], rate: float) -> Weights:
         """`counts` are in the order of the layers' tallies."""
+        if not counts:
+            return weights
         model = self.with_weights(weights)
         mlps = [layer.mlp for layer in (*model.layers.members, *(predictor.layer for predictor in model.mtp))]
         for mixture, own in zip((mlp for mlp in mlps if isinstance(mlp, Mixture)), counts, strict=True):

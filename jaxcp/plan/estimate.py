@@ -22,7 +22,7 @@ from jaxcp.plan.compiled import Memory
 from jaxcp.plan.timeline import Static
 from jaxcp.strategies.choice import LATENT_RING, Problem, choose
 from jaxcp.train.config import Config
-from jaxcp.train.layouts import costs_of, ring_costs
+from jaxcp.train.layouts import costs_of, ring_costs, sendable_latent
 
 _HOST_LINK = 25e9  # bytes a second, for offloading
 
@@ -164,7 +164,7 @@ class Estimate:
     def _strategy(self) -> tuple[int, bool]:
         """The all-to-all's size and whether a latent travels, as `auto` chooses for the layers that see everything."""
         architecture, devices, tensor = self.model.architecture, self.mesh.shape[SEQUENCE], self.mesh.shape[TENSOR]
-        tokens, latent = ceil_div(self.config.data.seq_len, devices), architecture.latent
+        tokens, latent = ceil_div(self.config.data.seq_len, devices), sendable_latent(self.config.train, architecture)
         problem = Problem(
             devices=devices,
             devices_per_host=math.gcd(devices, self.devices_per_host),
@@ -176,7 +176,7 @@ class Estimate:
             itemsize=self.model.itemsize,
             halo="has no window",
             needs_zigzag=False,
-            latent_width=latent.width if latent and not self.config.train.quantize else None,
+            latent_width=latent.width if latent else None,
         )
         choice = choose("auto", None, problem, within_host=True)
         return problem.group_size(choice), choice.strategy == LATENT_RING

@@ -24,7 +24,7 @@ from jaxcp.plan.picture import draw
 from jaxcp.plan.timeline import Static, Timeline, dynamic_timeline, ideal_seconds
 from jaxcp.train.config import Config
 from jaxcp.train.inputs import dataset_of, source_of
-from jaxcp.train.layouts import costs_of, ring_costs, sample_of, schedulers_of
+from jaxcp.train.layouts import costs_of, ring_costs, sample_of, schedulers_of, sendable_latent
 
 
 class Machine(NamedTuple):
@@ -57,7 +57,7 @@ def compare_schedules(config: Config, machine: Machine, step: int, steps: int, o
     scheduler = quickest(schedulers, sample_of(batches), config.data.seq_len)
 
     sample = [batches.documents(each) for each in range(step, step + steps)]
-    of_ring = ring_costs(costs, source.architecture, sends_latent=not config.train.quantize)
+    of_ring = ring_costs(costs, source.architecture, bool(sendable_latent(config.train, source.architecture)))
     statics = [
         replace(static, costs=of_ring) if static.ulysses_size == 1 < static.context else static
         for static in static_layouts(config, pool, schedulers[0].tokens_per_device, sizes[FSDP] > 1, costs)

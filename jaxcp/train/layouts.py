@@ -12,7 +12,7 @@ from jaxcp._errors import InputError
 from jaxcp.data.batches import Batches
 from jaxcp.layout.costs import Costs
 from jaxcp.layout.scheduler import MAX_TOKENS, Scheduler
-from jaxcp.models.architecture import Architecture
+from jaxcp.models.architecture import Architecture, LatentSizes
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.sharding import DATA, FSDP, PIPELINE, POOL, SEQUENCE, TENSOR
 from jaxcp.parallel.config import check_batch_fits, check_model_fits, check_pool_fits
@@ -72,7 +72,12 @@ def _may_send_latent(config: Config, architecture: Architecture) -> bool:
         raise InputError(f"parallel.strategy={strategy} needs latent attention, which this model lacks; use ring.")
     if strategy == LATENT_RING and config.train.quantize:
         raise InputError(f"parallel.strategy={strategy} sends no heads for train.quantize to round; use auto.")
-    return bool(architecture.latent) and not config.train.quantize and strategy != "ring"
+    return sendable_latent(config.train, architecture) is not None and strategy != "ring"
+
+
+def sendable_latent(train: TrainConfig, architecture: Architecture) -> LatentSizes | None:
+    """FP8 rounds the heads, so there those travel."""
+    return None if train.quantize else architecture.latent
 
 
 def _microbatches_within(budget: int, config: Config, sizes: Mapping[str, int]) -> int:
