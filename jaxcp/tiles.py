@@ -60,10 +60,11 @@ class Runs(NamedTuple):
     """The stretches of consecutive tiles of one kind in each row of a map.
 
     A loop over a stretch has addresses that a GPU compiler can prefetch. A loop over a list would not.
+    No cursor is carried from one stretch to the next, since Triton 3.7 drops a value that only bounds an inner loop.
     """
 
     number: Any  # [..., 1]
-    next_edge: Any  # [..., tiles + 1]: the first tile, from each one on, at which a stretch starts or stops
+    edges: Any  # [..., tiles + 1]: each stretch's start and stop in turn, and then `tiles`
 
 
 class Schedule(NamedTuple):
@@ -76,24 +77,27 @@ def _runs(selected: Bool[Array, "batch rows tiles"]) -> Runs:
     fenced = jnp.pad(selected, [(0, 0), (0, 0), (1, 1)])
     is_edge = fenced[..., 1:] != fenced[..., :-1]
     edges = jnp.where(is_edge, jnp.arange(tiles + 1, dtype=jnp.int32), tiles)
-    return Runs(is_edge.sum(-1, keepdims=True, dtype=jnp.int32) // 2, lax.cummin(edges, 2, reverse=True))
+    return Runs(is_edge.sum(-1, keepdims=True, dtype=jnp.int32) // 2, jnp.sort(edges, stable=False))
 
 
 def schedule(tiles: TileMap) -> Schedule:
     return Schedule(_runs(tiles.partial), _runs(tiles.full))
 
 
+def busiest_first(rows: Schedule) -> Array:
+    """The numbers of the rows, by how many live tiles they have."""
+    lengths = (runs.edges[..., 1::2] - runs.edges[..., :-1:2] for runs in rows)
+    return jnp.argsort(-jnp.concatenate(list(lengths), axis=-1).sum(-1), dtype=jnp.int32)
+
+
 def fold_tiles(row: Schedule, visit: Callable[[Array, Carry, bool], Carry], carry: Carry) -> Carry:
     """Calls `visit(tile, carry, masked)` on each live tile of one row, given as arrays or as Pallas refs."""
 
     def fold_runs(runs: Runs, carry: Carry, masked: bool) -> Carry:
-        def fold_run(_: Array, state: tuple[Array, Carry]) -> tuple[Array, Carry]:
-            cursor, carry = state
-            start = runs.next_edge[cursor]
-            stop = runs.next_edge[start + 1]
-            return stop + 1, lax.fori_loop(start, stop, lambda tile, carry: visit(tile, carry, masked), carry)
+        def fold_run(run: Array, carry: Carry) -> Carry:
+            start, stop = runs.edges[2 * run], runs.edges[2 * run + 1]
+            return lax.fori_loop(start, stop, lambda tile, carry: visit(tile, carry, masked), carry)
 
-        number = runs.number[0]
-        return lax.fori_loop(jnp.int32(0), number, fold_run, (jnp.zeros_like(number), carry))[1]
+        return lax.fori_loop(jnp.int32(0), runs.number[0], fold_run, carry)
 
     return fold_runs(row.partial, fold_runs(row.full, carry, masked=False), masked=True)

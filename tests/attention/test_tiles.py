@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from jaxcp.layout.orders import zigzag_order
 from jaxcp.mask import Labels, Mask
-from jaxcp.tiles import TileMap, fold_tiles, schedule, tile_map
+from jaxcp.tiles import TileMap, busiest_first, fold_tiles, schedule, tile_map
 from tests.cases import random_segments
 
 LENGTH, QUERY_TILE, KEY_TILE = 48, 8, 4
@@ -60,6 +60,13 @@ def record_visits(kinds):
 @given(st.lists(st.sampled_from([0, 1, 10]), min_size=9, max_size=9))
 def test_each_live_tile_is_visited_once_and_only_partial_ones_are_masked(kinds):
     assert record_visits(jnp.array(kinds)).tolist() == kinds
+
+
+@pytest.mark.parametrize("tiles", [1, 6, 7])
+def test_rows_are_ranked_by_their_live_tiles(tiles):
+    kinds = np.random.default_rng(0).integers(0, 3, (2, 20, tiles))
+    expected = np.argsort(-np.count_nonzero(kinds, axis=-1), kind="stable")
+    np.testing.assert_array_equal(busiest_first(schedule(TileMap(kinds == 1, kinds == 2))), expected)
 
 
 @pytest.mark.parametrize("devices", [2, 3, 4, 6])

@@ -148,10 +148,8 @@ def forward(
     sums = tl.zeros([c.tile, c.value_dim], tl.float32)
     for masked in tl.static_range(2):
         runs, edges = _runs(table, row, tile, masked, c.queries // c.tile, c.keys // c.step)
-        stop = -1
-        for _ in range(runs):
-            start = tl.load(edges + stop + 1)
-            stop = tl.load(edges + start + 1)
+        for run in range(runs):
+            start, stop = tl.load(edges + 2 * run), tl.load(edges + 2 * run + 1)
             for key in range(start * c.step, stop * c.step, c.step):
                 of_k = _matrix(k, row, key, key_head, c.keys, c.key_heads, c.dim + c.rest)
                 other, other_rest = _load_pieces(of_k, c.key_heads, c.step, c)
@@ -200,10 +198,8 @@ def query_gradient(
     sums, sums_rest = tl.zeros(own.shape, tl.float32), tl.zeros(own_rest.shape, tl.float32)
     for masked in tl.static_range(2):
         runs, edges = _runs(table, row, tile, masked, c.queries // c.tile, c.keys // c.step)
-        stop = -1
-        for _ in range(runs):
-            start = tl.load(edges + stop + 1)
-            stop = tl.load(edges + start + 1)
+        for run in range(runs):
+            start, stop = tl.load(edges + 2 * run), tl.load(edges + 2 * run + 1)
             for key in range(start * c.step, stop * c.step, c.step):
                 of_k = _matrix(k, row, key, key_head, c.keys, c.key_heads, c.dim + c.rest)
                 other, other_rest = _load_pieces(of_k, c.key_heads, c.step, c)
@@ -251,10 +247,8 @@ def key_gradients(
     for head in range(key_head * (c.heads // c.key_heads), (key_head + 1) * (c.heads // c.key_heads)):
         for masked in tl.static_range(2):
             runs, edges = _runs(table, row, tile, masked, c.keys // c.tile, c.queries // c.step)
-            stop = -1
-            for _ in range(runs):
-                start = tl.load(edges + stop + 1)
-                stop = tl.load(edges + start + 1)
+            for run in range(runs):
+                start, stop = tl.load(edges + 2 * run), tl.load(edges + 2 * run + 1)
                 for query in range(start * c.step, stop * c.step, c.step):
                     of_q = _matrix(q, row, query, head, c.queries, c.heads, c.dim + c.rest)
                     other, other_rest = _load_pieces(of_q, c.heads, c.step, c)
