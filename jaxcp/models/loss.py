@@ -1,6 +1,7 @@
 """The head and its cross-entropy, a chunk of tokens at a time, so that the logits never exist whole."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jaxcp._arrays import ceil_div, pad_to_multiple
 from jaxcp._shapes import Float, Int
 
 MAX_CHUNK = 1024
+_in_float32 = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 @jax.tree_util.register_dataclass
@@ -21,8 +23,17 @@ class Head:
     axis: str | None = field(default=None, metadata={"static": True})  # of the devices that split the vocabulary
 
     def logits(self, hidden: Float[Array, "*tokens width"]) -> Float[Array, "*tokens vocab"]:
-        x = jnp.einsum("...w,vw->...v", hidden, self.matrix.astype(hidden.dtype), preferred_element_type=jnp.float32)
+        return self.capped(self.products(hidden))
+
+    def products(self, hidden: Float[Array, "*tokens width"]) -> Float[Array, "*tokens vocab"]:
+        return _in_float32("...w,vw->...v", hidden, self.matrix.astype(hidden.dtype))
+
+    def capped(self, x: Array) -> Array:
         return x if self.soft_cap is None else self.soft_cap * jnp.tanh(x / self.soft_cap)
+
+    def rounded(self, dtype: Any) -> "Head":
+        """Once, and not in each chunk."""
+        return replace(self, matrix=self.matrix.astype(dtype))
 
 
 class Scores(NamedTuple):
@@ -34,7 +45,7 @@ class Scores(NamedTuple):
 
 def token_scores(hidden: Float[Array, "batch seq width"], head: Head, targets: Int[Array, "batch seq"]) -> Scores:
     """Of one device's tokens."""
-    scores = lax.map(lambda chunk: _scores(head, *chunk), _chunks(hidden, targets))
+    scores = _chunks_scores(head, *_chunks(hidden, targets))
     return jax.tree.map(lambda x: x.ravel()[: targets.size].reshape(targets.shape), scores)
 
 
@@ -83,10 +94,15 @@ def _of_targets_by_mask(primals: tuple[Array, Array], tangents: tuple[Array, Arr
     return _of_targets(logits, targets), jnp.sum(tangents[0], axis=-1, where=is_target)
 
 
-def _scores(head: Head, hidden: Array, targets: Array) -> Scores:
-    logits = head.logits(hidden)
+def _scores(head: Head, products: Array, targets: Array) -> Scores:
+    logits = head.capped(products)
     hits = _likeliest(lax.stop_gradient(logits), head.axis) == targets
     return Scores(_cross_entropy(logits, targets, head.axis), hits)
+
+
+def _chunks_scores(head: Head, hidden: Array, targets: Array) -> Scores:
+    rounded = head.rounded(hidden.dtype)
+    return lax.map(lambda chunk: _scores(rounded, rounded.products(chunk[0]), chunk[1]), (hidden, targets))
 
 
 def _summed(scores: Scores) -> Scores:
@@ -95,19 +111,23 @@ def _summed(scores: Scores) -> Scores:
 
 @jax.custom_vjp
 def _total(head: Head, hidden: Array, targets: Array) -> Scores:
-    return _summed(lax.map(lambda chunk: _summed(_scores(head, *chunk)), (hidden, targets)))
+    return _summed(_chunks_scores(head, hidden, targets))
 
 
 def _total_and_gradients(head: Head, hidden: Array, targets: Array) -> tuple[Scores, Any]:
     """A sum's gradients are known up to a factor, so each chunk's are taken while its logits are there."""
-    differentiate = jax.value_and_grad(lambda *inputs: tuple(_summed(_scores(*inputs))), (0, 1), has_aux=True)
+    rounded = head.rounded(hidden.dtype)
+    differentiate = jax.value_and_grad(lambda *inputs: tuple(_summed(_scores(head, *inputs))), has_aux=True)
 
-    def add_chunk(of_head: Head, chunk: tuple[Array, Array]) -> tuple[Head, Any]:
-        total, (share, of_hidden) = differentiate(head, *chunk)
-        return jax.tree.map(jnp.add, of_head, share), (Scores(*total), of_hidden)
+    def add_chunk(of_matrix: Array, chunk: tuple[Array, Array]) -> tuple[Array, Any]:
+        x, targets = chunk
+        total, of_products = differentiate(rounded.products(x), targets)
+        of_products = of_products.astype(x.dtype)  # or both products would be in float32, at a third of the rate
+        of_x = _in_float32("tv,vw->tw", of_products, rounded.matrix).astype(x.dtype)
+        return of_matrix + _in_float32("tv,tw->vw", of_products, x), (Scores(*total), of_x)
 
-    of_head, (totals, of_hidden) = lax.scan(add_chunk, jax.tree.map(jnp.zeros_like, head), (hidden, targets))
-    return _summed(totals), (of_head, of_hidden, None)
+    of_matrix, (totals, of_hidden) = lax.scan(add_chunk, jnp.zeros_like(head.matrix, jnp.float32), (hidden, targets))
+    return _summed(totals), (replace(head, matrix=of_matrix.astype(head.matrix.dtype)), of_hidden, None)
 
 
 def _scaled(gradients: Any, factors: Scores) -> Any:
