@@ -17,6 +17,8 @@ if "XLA_FLAGS" not in os.environ and os.environ["JAX_PLATFORMS"] == "cpu":
     os.environ["XLA_FLAGS"] = (
         "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1" + old_emitters
     )
+elif "XLA_FLAGS" not in os.environ:  # and on a GPU, timing the products of the dense reference
+    os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
 gc.set_threshold(200_000)  # tracing makes many objects, and few of them are garbage
 
 # The tests for a GPU also run where only JAX, NumPy and pytest are installed.

@@ -1,6 +1,7 @@
 """The one suite that every kernel passes."""
 
 import faulthandler
+import importlib
 import subprocess
 import sys
 from dataclasses import replace
@@ -65,6 +66,7 @@ def kernel(request, monkeypatch):
 def interpreted_mosaic():
     from jaxcp.kernels.mosaic.launch import MosaicKernel
 
+    importlib.import_module("tests.mosaic_interpreter")
     return MosaicKernel(settings_from([(128, 64, 8, 2), (128, 128, 8, 2), (128, 64, 8, 2)]), interpret=True)
 
 
@@ -167,9 +169,14 @@ def test_key_heads_are_not_repeated(kernel):
 
 
 @pytest.mark.parametrize("name", ON_A_GPU)
-def test_long_rows_are_right_and_repeat_bit_for_bit_on_a_gpu(name):
-    """A race shows only with many blocks in flight, each going round its stages many times."""
-    case, kernel = Case(length=4096, dim=128, dtype="bfloat16"), make_kernel(name.split()[0], jax.devices()[0])
+@pytest.mark.parametrize("options", [{}, {"packed": True, "window": (900, 0)}], ids=["causal", "packed"])
+def test_long_rows_are_right_and_repeat_bit_for_bit_on_a_gpu(name, options):
+    """A race shows only with many blocks in flight, each going round its stages many times.
+
+    Packed rows have several stretches of masked tiles, and only a card shows whether the compiler keeps them all.
+    """
+    case = Case(length=4096, dim=128, dtype="bfloat16", **options)
+    kernel = make_kernel(name.split()[0], jax.devices()[0])
     first, second = (run(kernel, case, *case.arrays(), case.labels()) for _ in range(2))
     assert_close(first, second, 0)
     assert_close(first, case.expected(), TOLERANCE[case.dtype])
@@ -177,6 +184,7 @@ def test_long_rows_are_right_and_repeat_bit_for_bit_on_a_gpu(name):
 
 RELEASED_TOO_SOON = """
 import jax
+jax.config.update("jax_num_cpu_devices", 16)  # XLA has as many threads, and each warpgroup blocks one
 from jaxcp.kernels.mosaic.pipeline import Stream
 from tests.attention.test_kernels import Case, interpreted_mosaic, run
 

@@ -13,10 +13,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxcp._arrays import Tree, vary_together
 from jaxcp.kernels.contract import Attended, Gradients, Keys, Queries, Scoring, Upstream
 from jaxcp.kernels.mosaic import programs
-from jaxcp.kernels.mosaic.pipeline import ROWS, WARPGROUP, Own, Stream
-from jaxcp.kernels.mosaic.settings import MOST_KEY_GRADIENTS, padded_dim, settings_for
+from jaxcp.kernels.mosaic.pipeline import ROWS, WARPGROUP, Own, Stream, Turns
+from jaxcp.kernels.mosaic.settings import MOST_IN_REGISTERS, padded_dim, settings_for
 from jaxcp.kernels.padding import Padding, attended_shapes, gradient_shapes, unpadded_gradients, unpadded_result
 from jaxcp.kernels.settings import Setting, Settings, live_tiles
+from jaxcp.tiles import busiest_first
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class MosaicKernel:
         shapes = gradient_shapes(*inputs[:2])
         of_queries = self._launch(programs.query_gradient, scoring, settings.query_gradient, inputs, shapes.queries)
         launch = partial(self._launch, programs.key_gradients, scoring, settings.key_gradients, inputs)
-        if shapes.keys.k.shape[-1] + shapes.keys.v.shape[-1] <= MOST_KEY_GRADIENTS:
+        if shapes.keys.k.shape[-1] + shapes.keys.v.shape[-1] <= MOST_IN_REGISTERS:
             of_keys = launch(shapes.keys)
         else:
             none: Any = None
@@ -49,7 +50,7 @@ class MosaicKernel:
         return unpadded_gradients(Gradients(of_queries, of_keys), queries, keys)
 
     def tiles(self, queries: Queries, keys: Keys, scoring: Scoring) -> Settings:
-        return settings_for(max(keys.k.shape[-1], keys.v.shape[-1]), scoring.soft_cap is not None, self.settings)
+        return settings_for(keys.k.shape[-1], keys.v.shape[-1], scoring.soft_cap is not None, self.settings)
 
     def _launch(
         self, program: Callable[..., None], scoring: Scoring, setting: Setting, inputs: tuple, result: Tree
@@ -57,18 +58,16 @@ class MosaicKernel:
         """Runs one block for each tile, head and row of the side that `result` belongs to."""
         (queries, keys, *_), owns_keys, warpgroups = inputs, isinstance(result, Keys), setting.tile // ROWS
         batch, length, heads, _ = (keys.k if owns_keys else queries.q).shape
-        operands = (*inputs, live_tiles(scoring, queries, keys, setting, owns_keys))
+        live = live_tiles(scoring, queries, keys, setting, owns_keys)
+        operands = busiest_first(live), *inputs, live  # so that no long block is left to run alone at the end
         (arrays, structure), (shapes, of_result) = jax.tree.flatten(operands), jax.tree.flatten(result)
         tiles, memory = length // setting.tile, _memory(program, keys, setting)
 
         def run(*refs: Any) -> None:
-            row, head, tile = map(lax.axis_index, programs.GRID)
-            # Under a causal mask late queries and early keys have the most work, and should start first.
-            block = programs.Block(
-                scoring, warpgroups, setting.step, row, head, tile if owns_keys else tiles - 1 - tile
-            )
-            given, wanted = refs[: len(arrays)], refs[len(arrays) : -1]
-            program(block, *jax.tree.unflatten(structure, given), jax.tree.unflatten(of_result, wanted), refs[-1])
+            order, *given = jax.tree.unflatten(structure, refs[: len(arrays)])
+            row, head, rank = map(lax.axis_index, programs.GRID)
+            block = programs.Block(scoring, warpgroups, setting.step, row, head, programs.Scalars(order.at[row])[rank])
+            program(block, *given, jax.tree.unflatten(of_result, refs[len(arrays) : -1]), refs[-1])
 
         results = plgpu.kernel(
             run,
@@ -95,4 +94,5 @@ def _memory(program: Callable[..., None], keys: Keys, setting: Setting) -> progr
             Stream.of([((setting.step, width), dtype), *vectors], setting.stages, warpgroups, swizzle)
             for width in widths
         ),
+        Turns.of(),
     )

@@ -3,19 +3,24 @@
 Mosaic's interpreter misses two hazards, so this file rules both out by construction:
 - A product must not read a tile before it has arrived. `Stream.arrived` and `own_rows` alone hand out shared memory,
   and each waits first.
-- A tile must not be overwritten while a product reads it. `products` and `accumulated` alone start any, and each
-  returns only when all of its own are done. So none is in flight when a stage is released.
+- A tile must not be overwritten while a product reads it. `products` and `overlapped` alone start any, and hand
+  out a result only when it is done. A stage is released only by code that holds the results of all its readers.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxcp._compat import accumulator_when_done
+
 Ref = Any
+Used = TypeVar("Used")
+Turn = Callable[[], AbstractContextManager]
 ROWS = 64  # of one warpgroup's products
 WARPGROUP = "warpgroup"
 # A multiprocessor has 65,536 registers, and a warpgroup 128 threads.
@@ -102,23 +107,69 @@ def specialised(computing: int, copy: Callable[[], None], compute: Callable[[], 
         compute()
 
 
-def products(*pairs: tuple[Ref, Ref]) -> list[Array]:
-    """`a @ b.T` of each pair."""
+class Turns(NamedTuple):
+    """Lets two warpgroups start their products in turn, so that one multiplies while the other exponentiates."""
 
-    def multiply(*accumulators: Ref) -> list[Array]:
-        for accumulator, (a, b) in zip(accumulators, pairs, strict=True):
-            plgpu.wgmma(accumulator, a, b.transpose((1, 0)))
-        return [accumulator[...] for accumulator in accumulators]
+    barriers: Any
 
-    return pl.run_scoped(multiply, *(plgpu.WGMMAAccumulatorRef((ROWS, b.shape[0]), jnp.float32) for _, b in pairs))
+    @classmethod
+    def of(cls) -> "Turns":
+        return cls(plgpu.Barrier(num_arrivals=1, num_barriers=2))
+
+    @contextmanager
+    def taken(self) -> Iterator[Turn]:
+        """Gives the context of one turn. Both warpgroups must take as many."""
+        warpgroup = lax.axis_index(WARPGROUP)
+
+        def wait() -> None:
+            plgpu.barrier_wait(self.barriers.at[warpgroup])
+
+        def hand_over() -> None:
+            plgpu.barrier_arrive(self.barriers.at[1 - warpgroup])
+
+        @contextmanager
+        def turn() -> Iterator[None]:
+            wait()
+            yield
+            hand_over()
+
+        pl.when(warpgroup == 1)(hand_over)
+        yield turn
+        # The first warpgroup waits for the last completion. As a `when`, this would spill a register.
+        pl.loop(warpgroup, jnp.int32(1))(lambda _: wait())
 
 
-def accumulated(total: Array, weights: Array, values: Ref) -> Array:
-    """`total + weights @ values`"""
-    rounded = weights.astype(values.dtype)
+class Product(NamedTuple):
+    """`a @ b + addend`. `a` is in shared memory, or in registers and of `b`'s type."""
 
-    def add(accumulator: Ref) -> None:
-        plgpu.wgmma(accumulator, rounded, values)
-        plgpu.wgmma_wait(0)
+    a: Any
+    b: Ref
+    addend: Array | None = None
 
-    return pl.run_state(add)(plgpu.WGMMAAccumulatorRef.init(total))
+    @classmethod
+    def of_rows(cls, a: Any, b: Ref, addend: Array | None = None) -> "Product":
+        return cls(a, b.transpose((1, 0)), addend)
+
+
+def products(*each: Product) -> list[Array]:
+    return _in_flight(each, nullcontext, lambda *accumulators: [accumulator[...] for accumulator in accumulators])
+
+
+def overlapped(
+    first: Product, second: Product, use: Callable[[Array], Used], turn: Turn = nullcontext
+) -> tuple[Used, Array]:
+    """`use(first), second`, where `use` runs beside the second product."""
+    return _in_flight((first, second), turn, lambda one, other: (use(accumulator_when_done(one, 1)), other[...]))
+
+
+def _in_flight(each: Sequence[Product], turn: Turn, read: Callable[..., Used]) -> Used:
+    def multiply(*accumulators: Ref) -> Used:
+        for accumulator, product in zip(accumulators, each, strict=True):
+            if product.addend is not None:
+                accumulator[...] = product.addend
+        with turn():
+            for accumulator, product in zip(accumulators, each, strict=True):
+                plgpu.wgmma(accumulator, product.a, product.b)
+        return read(*accumulators)
+
+    return pl.run_scoped(multiply, *(plgpu.WGMMAAccumulatorRef((ROWS, b.shape[1]), jnp.float32) for _, b, _ in each))

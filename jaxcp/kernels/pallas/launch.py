@@ -75,7 +75,8 @@ class PallasKernel:
         # Tiles of bias take shared memory, and so do float32 products at a precision above TF32.
         precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
         frugal = queries.bias is not None or (itemsize == 4 and precision not in (None, "default"))
-        shipped = settings_for(self.capability, dim, itemsize, frugal)
+        is_plain = not jax.tree.leaves((scoring.soft_cap, queries.slopes, queries.seeds, keys.bias))
+        shipped = settings_for(self.capability, dim, itemsize, frugal, is_plain)
         if self._multiplies_8_bits(keys, scoring):  # a tile is then held in both 8 and 16 bits
             shipped = Settings(*(setting.halved() for setting in shipped))
             if self.capability < (9, 0):

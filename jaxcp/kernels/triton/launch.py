@@ -48,7 +48,7 @@ class TritonKernel:
 
     def tiles(self, queries: Queries, keys: Keys, scoring: Scoring) -> Settings:
         dim = max(keys.k.shape[-1], power_of_two_from(keys.v.shape[-1]))
-        return self.settings or settings_for(self.capability, dim)
+        return self.settings or settings_for(self.capability, dim, scoring.soft_cap is not None)
 
     def _launch(self, program: str, scoring: Scoring, setting: Setting, inputs: tuple, result: Tree) -> Tree:
         """Runs one program for each tile, head and row of the side that `result` belongs to."""
