@@ -63,8 +63,8 @@ def in_transformers(batch: Batch, losses: list[float]) -> Callable[[], None]:
     return step
 
 
-def random_batch(length: int) -> Batch:
-    corpus = Corpus.of([np.random.default_rng(0).integers(0, 49_152, length)])
+def random_batch(length: int, vocabulary: int = 49_152) -> Batch:
+    corpus = Corpus.of([np.random.default_rng(0).integers(0, vocabulary, length)])
     return Batch.stack([Rows(corpus, DataConfig(seq_len=length))[0]])
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxcp._compat import cudnn_on_documents
 from jaxcp.measure.timing import forward_and_backward
 
 MASKS = "causal", "full", "window", "packed"
@@ -56,7 +57,10 @@ def peer_call(name: str, pattern: Pattern, inputs: list[jax.Array]) -> Callable[
         return _in_pytorch(pattern, inputs)
     length, is_cudnn = inputs[0].shape[1], name == "cuDNN"
     attend = partial(jax.nn.dot_product_attention, implementation="cudnn" if is_cudnn else "xla")
-    if pattern.ids is not None or not is_cudnn:
+    if pattern.ids is not None and is_cudnn:
+        starts = np.append(np.unique(pattern.ids, return_index=True)[1], length).astype(np.int32)[None]
+        return forward_and_backward(cudnn_on_documents, inputs, starts=jax.numpy.asarray(starts))
+    if not is_cudnn:
         mask = jax.numpy.asarray(pattern.dense(length)[None, None])
         return forward_and_backward(attend, inputs, mask=mask if pattern.is_causal else None)
     return forward_and_backward(partial(attend, **pattern.options), inputs)

@@ -54,6 +54,7 @@ def forward_and_backward(attend: Callable[..., jax.Array], inputs: list[jax.Arra
         out, pull_back = jax.vjp(lambda *qkv: attend(*qkv, **data), q, k, v)
         return out, pull_back(dout)
 
+    data = jax.tree.map(jax.numpy.asarray, data)  # or each call would copy them to the device
     return Compiled(both.lower(*inputs, data).compile(), (*inputs, data))
 
 
