@@ -272,3 +272,20 @@ def test_the_optimizer_is_clipped_adamw_that_spares_norms():
     actual, _ = ours.update(gradients, ours.init(weights), weights)
     expected, _ = adamw.update(jax.tree.map(lambda g: g / 5, gradients), adamw.init(weights), weights)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-6), actual, expected)
+
+
+def test_in_bfloat16_no_product_is_in_float32():
+    """A float32 result has a float32 gradient, which would take both backward products to a third of a GPU's rate."""
+    trainer, mesh = make_trainer(
+        "parallel.context=1", "train={dtype: bfloat16, implementation: pallas}", "data.seq_len=61"
+    )
+
+    def types(jaxpr):
+        products = (equation for equation in jaxpr.eqns if equation.primitive.name == "dot_general")
+        yield from (operand.aval.dtype.name for equation in products for operand in equation.invars)
+        for inner in jax.extend.core.subjaxprs(jaxpr):
+            yield from types(inner)
+
+    with jax.set_mesh(mesh):
+        traced = trainer.step.trace(trainer.abstract_state, trainer.layout.distribute(BATCHES.read(1)))
+    assert set(types(traced.jaxpr.jaxpr)) == {"bfloat16"}
