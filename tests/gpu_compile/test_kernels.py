@@ -60,7 +60,10 @@ SHIPPED = [
 ]
 
 
-@pytest.mark.parametrize(("dim", "value_dim", "dtype", "every_option"), SHIPPED)
+LOPSIDED = [pytest.param(*dims, "bfloat16", False, marks=slow) for dims in [(64, 256), (192, 64)]]
+
+
+@pytest.mark.parametrize(("dim", "value_dim", "dtype", "every_option"), [*SHIPPED, *LOPSIDED])
 def test_mosaic_uses_hoppers_hardware(dim, value_dim, dtype, every_option):
     programs = usage_on("mosaic", "h100", dim, value_dim, dtype, every_option=every_option)
     assert_is_sound(programs, "h100", may_spill=dim > 128)

@@ -94,5 +94,5 @@ def _memory(program: Callable[..., None], keys: Keys, setting: Setting) -> progr
             Stream.of([((setting.step, width), dtype), *vectors], setting.stages, warpgroups, swizzle)
             for width in widths
         ),
-        Turns.of(),
+        Turns.of(warpgroups),
     )

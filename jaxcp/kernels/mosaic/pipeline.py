@@ -113,7 +113,8 @@ class Turns(NamedTuple):
     barriers: Any
 
     @classmethod
-    def of(cls) -> "Turns":
+    def of(cls, warpgroups: int) -> "Turns":
+        assert warpgroups == 2, "one alone would wait for good"
         return cls(plgpu.Barrier(num_arrivals=1, num_barriers=2))
 
     @contextmanager

@@ -186,7 +186,7 @@ def query_gradient(
         own = block.row, block.own_tokens, block.head
         q, dout = own_rows(memory.own, [queries.q.at[own], upstream.dout.at[own]])
         # In short steps, shared memory cannot feed both sides of a product at full rate.
-        if block.step <= ROWS and q.shape[-1] + dout.shape[-1] <= MOST_IN_REGISTERS:
+        if block.step <= ROWS and 2 * max(q.shape[-1], dout.shape[-1]) <= MOST_IN_REGISTERS:
             q, dout = (load_in_layout(ref, _MATRIX, optimized=True) for ref in (q, dout))
         lse, delta = (load_in_layout(ref.at[block.row, block.head, block.own_tokens], _DOWN) for ref in upstream[1:3])
 

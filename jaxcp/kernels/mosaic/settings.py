@@ -23,6 +23,8 @@ def settings_for(dim: int, value_dim: int, has_cap: bool, tuned: Settings | None
     """A tile is two warpgroups' 64 rows."""
     width = padded_dim(dim) + padded_dim(value_dim)
     row = next(row for most, row in _TABLE.items() if most >= width)
+    if padded_dim(value_dim) > 192:  # the output leaves no registers for a longer step
+        row = _TABLE[max(width, 384)][0], *row[1:]
     settings = tuned or Settings(*(Setting(128, step, 8, stages) for step, stages in row))
     if has_cap and width <= MOST_IN_REGISTERS:  # the cap's slope needs registers too
         return settings._replace(key_gradients=Setting(128, 64 if width <= 128 else 32, 8, 4))
