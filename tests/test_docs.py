@@ -58,9 +58,10 @@ def test_the_readmes_example_runs_on_all_devices_and_is_attention(monkeypatch):
 
 
 def test_the_tutorials_model_has_the_loss_and_gradients_of_dense_attention(monkeypatch):
-    devices, tokens, ids = jax.devices()[:4], random_tokens(2, 50), np.repeat([[0, 1, 2]] * 2, [20, 5, 25], axis=1)
+    devices = jax.devices()[:4]
     monkeypatch.setattr(jax, "devices", lambda: devices)
-    exec(*examples("docs/tutorial.md"), names := {"tokens": tokens, "ids": ids})
+    exec(*examples("docs/tutorial.md"), names := {})
+    tokens, ids = names["tokens"], names["ids"]
 
     def dense(*qkv, is_causal, segment_ids):
         return jax.nn.dot_product_attention(*qkv, mask=(ids[:, :, None] == ids[:, None])[:, None], is_causal=True)
