@@ -88,11 +88,8 @@ def _memory(program: Callable[..., None], keys: Keys, setting: Setting) -> progr
     widths, dtype, warpgroups = [keys.k.shape[-1], keys.v.shape[-1]], keys.k.dtype, setting.tile // ROWS
     swizzle = min(128, setting.step * dtype.itemsize)  # a product's depth is a whole number of swizzled rows
     vectors = [((setting.step,), jnp.float32)] * (program is programs.key_gradients)
-    return programs.Memory(
-        Own.of(widths[:1] if program is programs.forward else widths, dtype, warpgroups, swizzle),
-        *(
-            Stream.of([((setting.step, width), dtype), *vectors], setting.stages, warpgroups, swizzle)
-            for width in widths
-        ),
-        Turns.of(warpgroups),
+    own = Own.of(widths[:1] if program is programs.forward else widths, dtype, warpgroups, swizzle)
+    first, second = (
+        Stream.of([((setting.step, width), dtype), *vectors], setting.stages, warpgroups, swizzle) for width in widths
     )
+    return programs.Memory(own, first, second, Turns.of(warpgroups))

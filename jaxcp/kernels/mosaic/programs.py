@@ -153,7 +153,8 @@ def forward(block: Block, queries: Queries, keys: Keys, schedule: Schedule, resu
             return count + 1, out * _spread(decay, 0, width), weights.astype(v.dtype), *sums
 
         def add_last(_: Array, out: Array) -> Array:
-            (out,) = products(Product(weights, *memory.second.arrived(count), out))
+            (v,) = memory.second.arrived(count)
+            (out,) = products(Product(weights, v, out))
             memory.second.release(count)
             return out
 
