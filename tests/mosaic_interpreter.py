@@ -1,4 +1,4 @@
-"""Importing this teaches Mosaic's interpreter to store into an accumulator, which its compiler can."""
+"""Teaches Mosaic's interpreter to store into an accumulator, which its compiler can."""
 
 from jax._src.pallas.mosaic_gpu.core import MemorySpace, WGMMAAbstractAccumulatorRef
 from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDetectionState
@@ -14,5 +14,7 @@ def _check_write_to_memory(self, thread, clock, key, *rest, **options):
         _check_write(self, thread, clock, key, *rest, **options)
 
 
-WGMMAAbstractAccumulatorRef._setitem = AbstractRef._setitem
-GPURaceDetectionState.check_write = _check_write_to_memory
+def teach(monkeypatch):
+    """For one test only, since the compiler does not take the interpreter's store."""
+    monkeypatch.setattr(WGMMAAbstractAccumulatorRef, "_setitem", AbstractRef._setitem)
+    monkeypatch.setattr(GPURaceDetectionState, "check_write", _check_write_to_memory)

@@ -1,7 +1,6 @@
 """The one suite that every kernel passes."""
 
 import faulthandler
-import importlib
 import subprocess
 import sys
 from dataclasses import replace
@@ -47,7 +46,7 @@ def kernel(request, monkeypatch):
     if request.param.endswith("gpu"):
         made = make_kernel(name, jax.devices()[0])
     elif name == "mosaic":
-        made = interpreted_mosaic()
+        made = interpreted_mosaic(monkeypatch)
     elif name == "triton":
         from jaxcp.kernels.triton import launch
         from tests.triton_interpreter import interpreted_call
@@ -63,10 +62,11 @@ def kernel(request, monkeypatch):
     faulthandler.cancel_dump_traceback_later()
 
 
-def interpreted_mosaic():
+def interpreted_mosaic(monkeypatch):
     from jaxcp.kernels.mosaic.launch import MosaicKernel
+    from tests.mosaic_interpreter import teach
 
-    importlib.import_module("tests.mosaic_interpreter")
+    teach(monkeypatch)
     return MosaicKernel(settings_from([(128, 64, 8, 2), (128, 128, 8, 2), (128, 64, 8, 2)]), interpret=True)
 
 
@@ -183,7 +183,7 @@ def test_long_rows_are_right_and_repeat_bit_for_bit_on_a_gpu(name, options):
 
 
 RELEASED_TOO_SOON = """
-import jax
+import jax, pytest
 jax.config.update("jax_num_cpu_devices", 16)  # XLA has as many threads, and each warpgroup blocks one
 from jaxcp.kernels.mosaic.pipeline import Stream
 from tests.attention.test_kernels import Case, interpreted_mosaic, run
@@ -191,7 +191,7 @@ from tests.attention.test_kernels import Case, interpreted_mosaic, run
 arrived, release = Stream.arrived, Stream.release
 Stream.arrived, Stream.release = lambda *given: (arrived(*given), release(*given))[0], lambda *_: None
 case = Case(batch=1, length=192, key_length=1, heads=1, key_heads=1, dtype="float16", is_causal=False)
-jax.block_until_ready(run(interpreted_mosaic(), case, *case.arrays(), case.labels()))
+jax.block_until_ready(run(interpreted_mosaic(pytest.MonkeyPatch()), case, *case.arrays(), case.labels()))
 """
 
 if "mosaic" in INTERPRETED:
