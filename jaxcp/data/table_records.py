@@ -58,8 +58,15 @@ def arrow_records(file: BinaryIO, name: str, columns: Collection[str]) -> Iterat
     return _batch_records((batch.select(present) for batch in batches), reader.schema, present, name)
 
 
+def folded(column: str) -> str:
+    """Returns the spelling under which the names of columns are compared."""
+    return column.strip().casefold()
+
+
 def present_columns(names: Sequence[str], name: str, columns: Collection[str]) -> list[str]:
-    present = [column for column in names if column in columns]
+    """Returns those of a table's `names` that are among `columns`, as the table spells them."""
+    wanted = set(map(folded, columns))
+    present = [column for column in names if folded(column) in wanted]
     if len(set(present)) < len(present):
         raise InputError(f"{name!r} repeats a name among its columns {reprlib.repr(present)}; rename one.")
     return present
@@ -158,14 +165,15 @@ def csv_records(blocks: Iterator[str], name: str, columns: Collection[str], usua
     rows = _csv_rows(blocks, name, usual_delimiter)
     names = [cell.strip() for _, header in itertools.islice(rows, 1) for cell in header]
     indices = {column: names.index(column) for column in present_columns(names, name, columns)}
+    prompt_index = next((index for column, index in indices.items() if folded(column) == "prompt"), None)
     holds_lists: dict[str, bool] = {}
     for number, (line, cells) in enumerate(rows, 1):
         place = Place(line, number)
         record: dict[str, Any] = dict.fromkeys(filter(None, names)) if number == 1 else {}
         for column, index in indices.items():
             if (cell := cells[index] or None) and column not in holds_lists:
-                prompt = cells[indices["prompt"]] if "prompt" in indices else ""
-                holds_lists[column] = _holds_lists(column, cell, prompt)
+                prompt = "" if prompt_index is None else cells[prompt_index]
+                holds_lists[column] = _holds_lists(folded(column), cell, prompt)
             record[column] = _list_in(cell, column, place, name) if cell and holds_lists[column] else cell
         yield place, record
 

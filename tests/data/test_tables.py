@@ -6,6 +6,7 @@ import io
 import json
 
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
@@ -198,3 +199,16 @@ def test_parquets_own_json_and_map_types_are_read(tmp_path):
     pyarrow.parquet.write_table(table, path)
     with pytest.raises(InputError, match="row 3: a value of Arrow's JSON type is not valid JSON"):
         records_in(path)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.parquet", "a.feather"])
+def test_a_column_is_read_whatever_its_letter_case(tmp_path, name):
+    row = {"ID": "1", "Prompt": [USER], "COMPLETION": [ANSWER], "Text": "[1, 2]"}
+    if name == "a.csv":
+        cells = [json.dumps(value) if isinstance(value, list) else value for value in row.values()]
+        (tmp_path / name).write_text(as_csv([list(row), cells]))
+    else:
+        row |= {" Image ": {"bytes": b"\x89PNG\xff", "path": None}, "images": [b"\xff\xd8"]}
+        write = pyarrow.parquet.write_table if name == "a.parquet" else pyarrow.feather.write_feather
+        write(pa.Table.from_pylist([row]), tmp_path / name)
+    assert records_in(tmp_path / name, ["prompt", "completion", "text", "image", "images"]) == [row | {"ID": None}]
