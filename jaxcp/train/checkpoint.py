@@ -192,8 +192,9 @@ class Saver:
         started = time.monotonic()
         try:
             self._check_claim()
+            parts = jax.tree.map(_safe_from_donation, state._asdict())
             with self._shared_context:
-                writing = self._checkpointer.save_async(step, state._asdict(), force=True, custom_metadata=metadata)
+                writing = self._checkpointer.save_async(step, parts, force=True, custom_metadata=metadata)
         except Exception as error:
             raise self._failure(error, started) from error
         self._finishing = threading.Thread(target=self._finish, args=[writing, step, started], daemon=True)
@@ -227,6 +228,18 @@ class Saver:
         return kind(
             f"saving a checkpoint in {self._folder} failed ({reason}){standing}. {remedy}, and run again to resume."
         )
+
+
+def _safe_from_donation(array: Any) -> Any:
+    """Copies an array that is offloaded to the host.
+
+    Orbax writes such an array from its own buffer, which the next step could then not overwrite. The copy goes by way
+    of the device, and is awaited so that only one array is there at a time.
+    """
+    if not isinstance(array, jax.Array) or array.sharding.memory_kind != "pinned_host":
+        return array
+    on_device = jax.device_put(array, array.sharding.with_memory_kind("device"), may_alias=False)
+    return jax.device_put(on_device, array.sharding, may_alias=False).block_until_ready()
 
 
 def _short_reason(error: Exception) -> str:
