@@ -2,11 +2,14 @@
 
 Each function returns keyword arguments, as in `attention(q, k, v, **masks.tree(parents))`. The result is a dict of
 `[batch, seq]` arrays in natural order, so it can be made inside `jit` or passed into it, and a new mask causes no
-compile. It describes the whole mask, including causality.
+compile. It describes the whole mask, including causality. Each range is a named pair `(start, stop)`, whose attributes
+`is_causal` and `is_tree` are static. Attention and a loaded model go by those, and refuse options that contradict them.
 
-With `segment_ids`, a row holds several documents. Each must be one unbroken run of equal ids, which is checked unless
-they are traced, and a negative id is padding. Each document gets the mask that it would have alone, and the result
-holds the ids too. All these masks are for self-attention, in which the queries and the keys are the same tokens.
+With `segment_ids`, a row holds several documents. Each must be one unbroken run of equal ids, and a negative id is
+padding. Each document gets the mask that it would have alone, and the result holds the ids too. All these masks are for
+self-attention, in which the queries and the keys are the same tokens.
+
+Input that breaks a rule raises an error. If it is traced and so cannot be read, it makes attention's output NaN.
 """
 
 import itertools
@@ -18,10 +21,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcp._arrays import checked_count, is_known, usual_promotion
-from jaxcp.attn.checks import checked_ids
+from jaxcp.attn.checks import all_valid, checked_ids, clipped_to_int32
 from jaxcp.attn.orders import whole_rows
 from jaxcp.attn.picture import draw
-from jaxcp.attn.trees import ancestors, depths, indices_like, subtree_stops
+from jaxcp.attn.ranges import INVALID, BidirectionalRange, CausalRange, DiffusionRange, MaskRange, TreeRange
+from jaxcp.attn.trees import ancestors, depths, indices_like, is_depth_first, subtree_stops
 
 __all__ = [
     "bidirectional_spans",
@@ -45,7 +49,7 @@ def prefix_lm(is_prefix: Any, segment_ids: Any = None) -> Keywords:
     `is_prefix` is `[batch, seq]` booleans. If a document has several runs of true, each is a span of its own.
     """
     is_prefix = _checked_rows("is_prefix", is_prefix, np.bool_, "booleans")
-    return _with_spans(is_prefix.astype(jnp.int32) - 1, segment_ids)
+    return _with_spans(is_prefix.astype(np.int32) - 1, segment_ids)
 
 
 @usual_promotion()
@@ -65,7 +69,7 @@ def block_causal(size: int, segment_ids: Any = None, *, length: int | None = Non
     """
     row = _Row.of(segment_ids, length)
     size = row.checked_size("size", size)
-    return row.keywords(key_range=(None, row.block_start(size) + size))
+    return row.keywords(key_range=BidirectionalRange(None, row.block_start(size) + size))
 
 
 @usual_promotion()
@@ -75,7 +79,8 @@ def chunks(size: int, segment_ids: Any = None, *, length: int | None = None) -> 
     Give either `segment_ids` or the row's `length`.
     """
     row = _Row.of(segment_ids, length)
-    return row.keywords(key_range=(row.block_start(row.checked_size("size", size)), row.indices + 1))
+    start = row.block_start(row.checked_size("size", size))
+    return row.keywords(key_range=CausalRange(start, row.indices + 1))
 
 
 @usual_promotion()
@@ -90,7 +95,7 @@ def sink_window(sink_tokens: int, window: int, segment_ids: Any = None, *, lengt
         raise ValueError(f"sink_tokens={sink_tokens!r} must be a whole number from 0 on.")
     is_sink = row.indices - row.start < min(operator.index(sink_tokens), row.indices.shape[1])
     stop = jnp.where(is_sink, row.stop, row.indices + row.checked_size("window", window))
-    return row.keywords(key_range=(None, row.indices + 1), query_range=(None, stop))
+    return row.keywords(key_range=CausalRange(None, row.indices + 1), query_range=CausalRange(None, stop))
 
 
 @usual_promotion()
@@ -99,21 +104,23 @@ def block_diffusion(size: int, segment_ids: Any = None, *, length: int | None = 
 
     Each document holds a noisy copy of its text, followed by the clean text. A noisy token sees its own noisy block and
     the earlier clean blocks. A clean token sees its own clean block and the earlier ones. Give either `segment_ids` or
-    the row's `length`, which counts both copies. Under `jit` it is not checked that every document's length is even.
+    the row's `length`, which counts both copies.
     """
     row = _Row.of(segment_ids, length)
     size, lengths = row.checked_size("size", size), row.stop - row.start
     is_odd = lengths % 2 == 1 if segment_ids is None else (lengths % 2 == 1) & (whole_rows(segment_ids) >= 0)
     if (length or 0) % 2 or (is_known(is_odd) and is_odd.any()):
         raise ValueError("a document has an odd length, but must hold a noisy and a clean copy of equal length.")
+    if segment_ids is not None and not is_known(is_odd):
+        row = row.checked_by(~is_odd.any(axis=1))
     middle = row.start + lengths // 2
     is_noisy = row.indices < middle
     first = jnp.where(is_noisy, row.start, middle)
     offset = (row.indices - first) // size * size  # of the token's block, within its copy
     block = first + offset, jnp.minimum(first + offset + size, jnp.where(is_noisy, middle, row.stop))
     return row.keywords(
-        key_range=(jnp.where(is_noisy, block[0], middle), jnp.where(is_noisy, middle + offset, block[1])),
-        query_range=(jnp.where(is_noisy, block[0], row.start), jnp.where(is_noisy, block[1], row.stop)),
+        key_range=DiffusionRange(jnp.where(is_noisy, block[0], middle), jnp.where(is_noisy, middle + offset, block[1])),
+        query_range=DiffusionRange(jnp.where(is_noisy, block[0], row.start), jnp.where(is_noisy, block[1], row.stop)),
     )
 
 
@@ -121,20 +128,23 @@ def block_diffusion(size: int, segment_ids: Any = None, *, length: int | None = 
 def tree(parents: Any, segment_ids: Any = None, *, window: int | None = None) -> Keywords:
     """Makes a mask in which a token sees itself and its ancestors, so that samples can share a prefix.
 
-    Indices are not distances in a tree, so `local_window_size` and `alibi_slopes` would also count the tokens of other
-    branches. Use `window` in place of the first, do not use the second, and give RoPE the `tree_positions`.
+    Indices are not distances in a tree, so attention refuses `local_window_size` and `alibi_slopes`. Use `window` in
+    place of the first, and give RoPE the `tree_positions`.
 
     Args:
         parents: `[batch, seq]` integers: the index of each token's parent in the row, or a negative number for a root.
-            The tokens must be in depth-first order, which is checked unless they are traced. A row may hold several
-            trees.
+            The tokens must be in depth-first order. A row may hold several trees.
         segment_ids: They are needed only to mark padding. The parents of padding are ignored.
         window: The number of tokens that a token sees along its path, counting itself.
     """
+    is_traced = not (is_known(parents) and is_known(segment_ids))
     parents = _checked_parents(parents, segment_ids)
     row = _Row.of(segment_ids, None, parents.shape)
+    stops = subtree_stops(parents)
+    if is_traced:
+        row = row.checked_by(is_depth_first(parents, stops))
     start = None if window is None else ancestors(parents, row.checked_size("window", window) - 1)
-    return row.keywords(key_range=(start, row.indices + 1), query_range=(None, subtree_stops(parents)))
+    return row.keywords(key_range=TreeRange(start, row.indices + 1), query_range=TreeRange(None, stops))
 
 
 @usual_promotion()
@@ -150,6 +160,7 @@ class _Row(NamedTuple):
     start: Array
     stop: Array
     segment_ids: Any
+    is_valid: Array | None = None  # [batch]: the result of the checks on traced input
 
     @classmethod
     def of(cls, segment_ids: Any, length: int | None, shape: tuple[int, ...] | None = None) -> "_Row":
@@ -161,9 +172,15 @@ class _Row(NamedTuple):
             ids = jnp.zeros(shape or (1, checked_count("length", length)), jnp.int32)
         else:
             ids = jnp.asarray(whole_rows(checked_ids(segment_ids, shape)))
-            if is_known(segment_ids):
-                _check_unbroken(np.asarray(segment_ids))
-        return cls(indices_like(ids), *_runs(ids != jnp.roll(ids, 1, axis=1)), segment_ids)
+        row = cls(indices_like(ids), *_runs(ids != jnp.roll(ids, 1, axis=1)), segment_ids)
+        if not is_known(segment_ids):
+            return row.checked_by(_is_unbroken(ids, is_first=row.indices == row.start))
+        if segment_ids is not None:
+            _check_unbroken(np.asarray(segment_ids))
+        return row
+
+    def checked_by(self, is_valid: Array) -> "_Row":
+        return self._replace(is_valid=all_valid(self.is_valid, is_valid))
 
     def checked_size(self, name: str, size: int) -> int:
         """A size beyond the row's length means the same as that length, which cannot overflow."""
@@ -172,14 +189,21 @@ class _Row(NamedTuple):
     def block_start(self, size: int) -> Array:
         return self.indices - (self.indices - self.start) % size
 
-    def keywords(self, **ranges: Any) -> Keywords:
+    def keywords(self, **ranges: MaskRange) -> Keywords:
+        if self.is_valid is not None:
+            is_valid = self.is_valid[:, None]
+            ranges = {
+                name: ends._replace(stop=jnp.where(is_valid, ends.stop, INVALID)) for name, ends in ranges.items()
+            }
         return ranges if self.segment_ids is None else {"segment_ids": self.segment_ids, **ranges}
 
 
-def _with_spans(span_ids: Array, segment_ids: Any) -> Keywords:
+def _with_spans(span_ids: Any, segment_ids: Any) -> Keywords:
     row = _Row.of(segment_ids, None, span_ids.shape)
-    _, stop = _runs((span_ids != jnp.roll(span_ids, 1, axis=1)) | (span_ids < 0) | (row.indices == row.start))
-    return row.keywords(key_range=(None, stop))
+    xp = np if isinstance(span_ids, np.ndarray) else jnp  # JAX would cut 64-bit ids to 32 bits, and so merge spans
+    is_first = (span_ids != xp.roll(span_ids, 1, axis=1)) | (span_ids < 0)
+    _, stop = _runs((row.indices == row.start) | is_first)
+    return row.keywords(key_range=BidirectionalRange(None, stop))
 
 
 def _runs(is_first: Array) -> tuple[Array, Array]:
@@ -189,21 +213,29 @@ def _runs(is_first: Array) -> tuple[Array, Array]:
     return lax.cummax(jnp.where(is_first, index, 0), axis=1), lax.cummin(stops, axis=1, reverse=True)
 
 
-def _checked_rows(name: str, x: Any, kind: type, described: str) -> Array:
+def _checked_rows(name: str, x: Any, kind: type, described: str) -> Any:
     if not isinstance(x, Array | np.ndarray) or not jnp.issubdtype(x.dtype, kind):
         raise TypeError(f"{name} is {getattr(x, 'dtype', type(x).__name__)}, but must be an array of {described}.")
     if x.ndim != 2 or not x.size:
         raise ValueError(f"{name} has shape {x.shape}, but must be [batch, seq]; for one row, pass {name}[None].")
-    return jnp.asarray(whole_rows(x))
+    return whole_rows(x)
 
 
 def _checked_parents(given: Any, segment_ids: Any = None) -> Array:
     """Returns the parents with each root as its own parent. Padding counts as roots."""
-    parents = _checked_rows("parents", given, np.integer, "integers").astype(jnp.int32)
+    parents = clipped_to_int32(_checked_rows("parents", given, np.integer, "integers"))
     ids = np.zeros(parents.shape, np.int32) if segment_ids is None else checked_ids(segment_ids, parents.shape)
     if is_known(given) and is_known(ids):
-        _check_depth_first(np.where(np.asarray(ids) < 0, -1, np.asarray(given, np.int64)))
-    return jnp.where((parents < 0) | (whole_rows(ids) < 0), indices_like(parents), parents)
+        _check_depth_first(np.where(np.asarray(ids) < 0, -1, clipped_to_int32(np.asarray(given))))
+    index = indices_like(parents)
+    parents = jnp.where(parents == index, index + 1, parents)  # it must not pass for a root, but fail `is_depth_first`
+    return jnp.where((parents < 0) | (whole_rows(ids) < 0), index, parents)
+
+
+def _is_unbroken(ids: Array, is_first: Array) -> Array:
+    """Says for each row whether no two runs have the same id, apart from padding."""
+    run_ids = jnp.sort(jnp.where(is_first, ids, -1), axis=1)
+    return ((run_ids[:, 1:] != run_ids[:, :-1]) | (run_ids[:, 1:] < 0)).all(axis=1)
 
 
 def _check_unbroken(ids: np.ndarray) -> None:

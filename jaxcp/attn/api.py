@@ -75,7 +75,8 @@ def attention(
         strategy: How devices communicate. It changes no result. `choose_strategy` tells what `"auto"` takes.
         ulysses_size: For `"hierarchical"`, the number of devices in each all-to-all group. The default is the number
             that sends the fewest bytes.
-        is_causal: Whether a query sees only itself and earlier keys.
+        is_causal: Whether a query sees only itself and earlier keys. It is refused beside a mask of `jaxcp.masks` that
+            shows later ones.
         scale: By default `dim ** -0.5`.
         local_window_size: How far a query sees to its `(left, right)`, inclusive. `None` is no limit on that
             side, and one number serves for both.
@@ -177,13 +178,13 @@ def call(q: Any, k: Any, v: Any, options: Options, *, one_dropout_pattern: bool 
     tokens = tokens_of(q, query_ids, key_range), tokens_of(k, key_ids, query_range)
     if not isinstance(q, Ordered):
         ready = operands(plan, options, q, k, v, *tokens)
-        out, lse = run(plan, ready._replace(is_valid=checks.with_ids_fitting(None, ids)), one_dropout_pattern)
+        out, lse = run(plan, ready.checked_by(checks.with_ids_fitting(None, ids)), one_dropout_pattern)
         return (out, lse) if options.return_lse else out
 
     with_q = {"q": q, "segment_ids": query_ids, **key_range}
     is_valid = orders_agree(with_q, {"k": k, "v": v, "segment_ids": key_ids, **query_range})
     ready = operands(plan, options, q.array, k.array, v.array, *tokens, rows_of_bias=q.order.length)
-    ready = ready._replace(is_valid=checks.with_ids_fitting(is_valid, ids))
+    ready = ready.checked_by(checks.with_ids_fitting(is_valid, ids))
     out, lse = map(q.with_array, run(plan, ready, one_dropout_pattern))
     return (out, lse) if options.return_lse else out
 
@@ -216,7 +217,8 @@ def operands(
     slopes = checks.checked_per_head("alibi_slopes", options.alibi_slopes, heads)
     sinks = checks.checked_per_head("sinks", options.sinks, heads)
     dropout_key = checks.checked_key(options.dropout_key, plan.job.scoring.dropout_rate)
-    return Operands(q, k, v, query_tokens, key_tokens, bias, slopes, sinks, dropout_key, expansion)
+    is_valid = checks.mask_is_valid(options.key_range, options.query_range)
+    return Operands(q, k, v, query_tokens, key_tokens, bias, slopes, sinks, dropout_key, expansion, is_valid)
 
 
 def tokens_of(x: Any, ids: Any, ends: dict[str, Any] | None = None) -> TokenInfo:

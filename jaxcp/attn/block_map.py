@@ -24,7 +24,8 @@ class BlockMap(NamedTuple):
         return BlockMap(self.partial.mT, self.full.mT)
 
 
-def _label_range(labels: Labels, shape: tuple[int, int, int]) -> LabelRange:
+def label_range(labels: Labels, shape: tuple[int, int, int]) -> LabelRange:
+    """Cuts each row into `shape`, and returns the extremes along its last axis."""
     tiled = labels.map(lambda label: label.reshape(len(label), *shape))
     real = tiled.segment >= 0
     least = tiled.map(lambda label: label.min(-1, where=real, initial=jnp.iinfo(jnp.int32).max))
@@ -37,6 +38,6 @@ def block_map(mask: Mask, queries: Labels, keys: Labels, block_q: int, block_kv:
 
     With NumPy labels it runs on the host.
     """
-    query, key = _label_range(queries, (-1, 1, block_q)), _label_range(keys, (1, -1, block_kv))
+    query, key = label_range(queries, (-1, 1, block_q)), label_range(keys, (1, -1, block_kv))
     live, full = mask.classify(query, key)
     return BlockMap(live & ~full, full)

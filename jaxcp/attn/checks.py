@@ -8,6 +8,7 @@ import math
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
+from functools import reduce
 from typing import Any
 
 import jax
@@ -15,9 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcp._arrays import divisors_of
+from jaxcp._arrays import divisors_of, is_known, to_host
 from jaxcp.attn.kernels.contract import Scoring
 from jaxcp.attn.masks import Labels, Mask
+from jaxcp.attn.ranges import INVALID, mask_ranges
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ def options_for(function: str, given: dict[str, Any], *, without: tuple[str, ...
 
 _FLOAT_TYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 _INT32 = np.iinfo(np.int32)
+_GOES_BY_INDICES = "goes by indices in the row, but in a tree and in block diffusion those are not distances"
 
 
 def check_array(name: str, x: Any, axes: tuple[str, ...]) -> None:
@@ -145,8 +148,22 @@ def with_ids_fitting(is_valid: Any, *given: Any) -> Any:
             fits = ids <= _INT32.max
             if jnp.issubdtype(ids.dtype, jnp.signedinteger):
                 fits &= ids >= _INT32.min
-            is_valid = fits.all() if is_valid is None else is_valid & fits.all()
+            is_valid = all_valid(is_valid, fits.all())
     return is_valid
+
+
+def all_valid(*checks: Any) -> Any:
+    """Combines checks that are made while the program runs. None stands for no check."""
+    made = [check for check in checks if check is not None]
+    return reduce(operator.and_, made) if made else None
+
+
+def clipped_to_int32(x: Any) -> Any:
+    """Converts integers to int32. One that does not fit becomes the nearest that does, so it keeps its sign."""
+    if np.can_cast(x.dtype, np.int32):
+        return x.astype(np.int32)
+    least = max(np.iinfo(x.dtype).min, _INT32.min)
+    return x.clip(least, _INT32.max).astype(np.int32)
 
 
 @contextlib.contextmanager
@@ -166,11 +183,31 @@ def explaining_other_devices() -> Iterator[None]:
         ) from error
 
 
-def checked_mask(is_causal: Any, window: Any) -> Mask:
+def checked_mask(is_causal: Any, window: Any, *ranges: Any) -> Mask:
+    """Refuses the options that contradict what the `ranges` say about their mask."""
     if not isinstance(is_causal, bool | np.bool_):
         raise TypeError(f"is_causal={is_causal!r} must be True or False; under jit, make it a static argument.")
     left, right = _checked_window(window)
+    for meaning in mask_ranges(*ranges):
+        if not meaning.is_causal and (is_causal or right == 0):
+            option = "is_causal=True" if is_causal else f"local_window_size={window!r}"
+            remedy = "leave is_causal out" if is_causal else "pass None as the window's right side"
+            raise ValueError(f"{option} would hide the later tokens that this mask of jaxcp.masks shows; {remedy}.")
+        if not meaning.indices_are_distances and (left, right) != (None, None):
+            remedy = "pass window to masks.tree instead" if meaning.is_tree else "leave it out"
+            raise ValueError(f"local_window_size={window!r} {_GOES_BY_INDICES}; {remedy}.")
     return Mask(left, 0 if is_causal else right)
+
+
+def mask_is_valid(*ranges: Any) -> Any:
+    """Refuses a mask that was made from bad input under `jit`. If it is traced, this returns whether it is valid."""
+    stops = jax.tree.leaves([getattr(each.stop, "array", each.stop) for each in mask_ranges(*ranges)])
+    if any((to_host(stop) == INVALID).any() for stop in stops if is_known(stop)):
+        raise ValueError(
+            "this mask of jaxcp.masks was made under jit from input that breaks its function's rules; make it outside "
+            "jit to see which."
+        )
+    return all_valid(*((stop != INVALID).all() for stop in stops if not is_known(stop)))
 
 
 def checked_scoring(options: Options, head_dim: int) -> Scoring:
@@ -182,7 +219,10 @@ def checked_scoring(options: Options, head_dim: int) -> Scoring:
         raise ValueError(f"dropout_rate={rate} must be at least 0 and below 1; pass 0.0 for no dropout.")
     if not (options.quantize is None or (isinstance(options.quantize, str) and options.quantize == "fp8")):
         raise ValueError(f"quantize={options.quantize!r} is not a format; use 'fp8', or None.")
-    mask = checked_mask(options.is_causal, options.local_window_size)
+    ranges = options.key_range, options.query_range
+    if options.alibi_slopes is not None and not all(each.indices_are_distances for each in mask_ranges(*ranges)):
+        raise ValueError(f"alibi_slopes {_GOES_BY_INDICES}; pass a bias that you compute from the positions instead.")
+    mask = checked_mask(options.is_causal, options.local_window_size, *ranges)
     return Scoring(mask, scale, soft_cap, rate, fp8=options.quantize is not None)
 
 
@@ -254,6 +294,7 @@ def whole_row_labels(segment_ids: Any, key_range: Any, query_range: Any, reason:
         )
     if traced := [name for name, x in given.items() if isinstance(x, jax.core.Tracer)]:
         raise TypeError(f"{traced[0]} is traced, but {reason}; call this outside jit.")
+    mask_is_valid(key_range, query_range)
     given = {name: np.asarray(x) for name, x in given.items()}
     shape = max((x.shape for x in given.values() if x.ndim == 2), default=(1, next(iter(given.values())).size))
     ids = np.zeros(shape, np.int32) if segment_ids is None else checked_ids(given["segment_ids"], None)
@@ -277,7 +318,7 @@ def _checked_indices(name: str, x: Any, shapes: tuple[tuple[int, ...], ...], rul
         )
     if x.shape not in shapes:
         raise ValueError(f"{name} has shape {x.shape}, but must be {rule}.")
-    return (x if np.can_cast(x.dtype, np.int32) else x.clip(0, _INT32.max)).astype(np.int32).clip(0, None)
+    return clipped_to_int32(x).clip(0, None)
 
 
 def checked_per_head(name: str, values: Any, heads: int) -> Array | None:

@@ -11,7 +11,6 @@ row's length on.
 
 import heapq
 import math
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
@@ -22,9 +21,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, P
 
-from jaxcp._arrays import ceil_div, checked_count
-from jaxcp.attn.block_map import block_map
-from jaxcp.attn.checks import checked_mask, whole_row_labels
+from jaxcp._arrays import ceil_div, checked_count, is_known
+from jaxcp.attn.checks import checked_mask, clipped_to_int32, whole_row_labels
+from jaxcp.attn.live_tiles import count_live_tiles
 from jaxcp.attn.masks import PADDING, Labels, Mask
 
 OrderKind = Literal["contiguous", "zigzag", "striped", "dealt"]
@@ -35,7 +34,6 @@ LARGEST_DEALT_TILE = 512  # a multiple of every kernel's tiles
 LEAST_TILES_PER_DEVICE = 16
 _KERNEL_TILES = 128, 512
 _NEARLY_EVEN = 1.03
-_QUERIES_AT_ONCE = 2**15  # this bounds the memory of a block map on the host
 
 
 def contiguous_order(length: int, multiple: int) -> np.ndarray:
@@ -79,11 +77,7 @@ def dealt_order(queries: Labels, keys: Labels, devices: int, mask: Mask) -> np.n
 
 def _live_tiles(queries: Labels, keys: Labels, tile: int, block: int, mask: Mask) -> np.ndarray:
     """Does the work of `_work` for a row with ranges, in which a query's keys need not be one unbroken run."""
-    counts = []
-    for start in range(0, queries.segment.shape[1], _QUERIES_AT_ONCE):
-        some = queries.map(operator.itemgetter(np.s_[:, start : start + _QUERIES_AT_ONCE]))
-        counts.append(np.logical_or(*block_map(mask, some, keys, block, block))[0].sum(1))
-    return np.concatenate(counts).reshape(-1, tile // block).sum(1)
+    return count_live_tiles(mask, queries, keys, block).reshape(-1, tile // block).sum(1)
 
 
 def _work(ids: np.ndarray, tile: int, block: int, mask: Mask) -> np.ndarray:
@@ -179,7 +173,7 @@ class TokenOrder:
         queries, keys = whole_row_labels(segment_ids, key_range, query_range, "tiles are dealt on the host")
         if is_causal is None and not (queries.has_range or keys.has_range):
             raise TypeError("is_causal is missing, but it decides each tile's work; pass what attention will get.")
-        mask = checked_mask(False if is_causal is None else is_causal, local_window_size)
+        mask = checked_mask(False if is_causal is None else is_causal, local_window_size, key_range, query_range)
         count = checked_count("devices", devices)
         return cls(dealt_order(queries, keys, count, mask), "dealt", count, queries.segment.shape[1])
 
@@ -189,12 +183,17 @@ class TokenOrder:
         return cls(indices(length, devices)[None], kind, devices, length)
 
     def reorder(self, x: Any, fill: float = 0) -> "Ordered":
-        """Puts `[batch, length, ...]` in this order, with `fill` in the extra slots. NumPy arrays stay on the host."""
+        """Puts `[batch, length, ...]` in this order, with `fill` in the extra slots. NumPy arrays stay on the host.
+
+        Unsigned integers become int32 if `fill` is negative.
+        """
         if not isinstance(x, Array | np.ndarray):
             raise TypeError(f"reorder got a {type(x).__name__}, but takes an array in natural order; pass one.")
         if x.shape[1:2] != (self.length,) or len(self.places) not in (1, len(x)):
             rows = "batch" if len(self.places) == 1 else len(self.places)
             raise ValueError(f"reorder got shape {x.shape}, but this order is for [{rows}, {self.length}, ...].")
+        if jnp.issubdtype(x.dtype, jnp.unsignedinteger) and np.ndim(fill) == 0 and is_known(fill) and fill < 0:
+            x = _signed(x)
         xp = _numpy_for(self.places)
         order = replace(self, places=xp.broadcast_to(self.places, (len(x), self.places.shape[1])))
         return Ordered(take_tokens(x, self.places, fill), order)
@@ -225,6 +224,13 @@ class Ordered:
             )
         indices = whole_rows(self.order.places)
         return take_tokens(self.array, _numpy_for(indices).argsort(indices, axis=1)[:, : self.order.length], 0)
+
+
+def _signed(x: Any) -> Any:
+    """Converts unsigned integers to int32."""
+    if not np.can_cast(x.dtype, np.int32) and is_known(x) and (largest := np.asarray(x).max()) >= 2**31:
+        raise ValueError(f"reorder got {largest} as {x.dtype}, but with a negative fill all values must fit int32.")
+    return clipped_to_int32(x)
 
 
 def _numpy_for(*arrays: Any) -> Any:

@@ -39,7 +39,8 @@ def draw(
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
-    mask, tile = checked_mask(is_causal, local_window_size), checked_count("tile", tile)
+    mask = checked_mask(is_causal, local_window_size, key_range, query_range)
+    tile = checked_count("tile", tile)
     labels = whole_row_labels(segment_ids, key_range, query_range, "a picture needs its values")
     rows, length = labels[0].segment.shape
     if row not in range(rows):

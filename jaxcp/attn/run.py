@@ -15,6 +15,7 @@ from jax import Array
 
 from jaxcp._arrays import nan_unless, vary_together
 from jaxcp.attn.balance import balanced
+from jaxcp.attn.checks import all_valid
 from jaxcp.attn.fp8 import quantized
 from jaxcp.attn.kernels.contract import AttentionOutput, Keys, Queries
 from jaxcp.attn.kernels.pairs import dropout_seeds
@@ -59,6 +60,9 @@ class Operands(NamedTuple):
     expansion: Any = None  # MLA's up-projection, if k and v are the two parts of a latent
     is_valid: Any = None  # the result of checks on traced values; if it is false, the output is NaN
     schedules: Any = None  # the result of `schedules_for` on operands with the same labels
+
+    def checked_by(self, is_valid: Any) -> "Operands":
+        return self._replace(is_valid=all_valid(self.is_valid, is_valid))
 
 
 @partial(jax.jit, static_argnames=("plan", "one_dropout_pattern"))

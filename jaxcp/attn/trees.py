@@ -46,6 +46,18 @@ def subtree_stops(parents: Array) -> Array:
     return last + 1
 
 
+def is_depth_first(parents: Array, stops: Array) -> Array:
+    """Says for each row whether its tokens are in depth-first order. `stops` is the result of `subtree_stops`.
+
+    They are if each token's span up to its stop lies in its parent's, and holds just itself and its children's spans.
+    """
+    index = indices_like(parents)
+    sizes = stops - index
+    as_child = jnp.where(parents == index, 0, sizes)
+    below = jax.vmap(lambda size, up: jnp.zeros_like(size).at[up].add(size))(as_child, parents)
+    return ((parents <= index) & (stops <= follow(stops, parents)) & (sizes == 1 + below)).all(axis=1)
+
+
 def parents_of(stops: Array) -> Array:
     """Undoes `subtree_stops`. A token's parent is the nearest earlier token whose subtree has not ended yet."""
     index = indices_like(stops)

@@ -81,7 +81,7 @@ def varlen_attention(
         return tokens_of(x, None, as_rows)._replace(ids=ids, shifts=(key_ends - query_ends)[ids])
 
     tokens = map(tokens_in, (q, k), (query_ends, key_ends), ranges_of(shared))
-    out, lse = run(plan, operands(plan, shared, q, k, v, *tokens)._replace(is_valid=queries_fit & keys_fit))
+    out, lse = run(plan, operands(plan, shared, q, k, v, *tokens).checked_by(queries_fit & keys_fit))
     return (out[0], lse[0]) if shared.return_lse else out[0]
 
 

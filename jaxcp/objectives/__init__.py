@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcp.ops.cross_entropy import checked_temperature
+
 __all__ = ["Objective", "Targets"]
 
 
@@ -56,6 +58,8 @@ class Objective:
         columns: The columns of the records that it needs. Each holds one number, or one number for each token.
         uses_reference: Whether it needs `targets.reference_log_probs`. They cost one more forward pass.
         on_pairs: Whether the data is preference data, with a chosen and a rejected answer in each record.
+        temperature: It divides the logits of `log_probs` and of the reference's, after any soft cap. For sampled
+            rollouts, give the sampler's.
     """
 
     function: Callable[[Array, Targets], Any]
@@ -63,6 +67,7 @@ class Objective:
     columns: Sequence[str] = ()
     uses_reference: bool = False
     on_pairs: bool = False
+    temperature: float = 1.0
 
     def __post_init__(self) -> None:
         if not callable(self.function):
@@ -70,6 +75,7 @@ class Objective:
         if isinstance(self.columns, str) or not all(isinstance(name, str) for name in self.columns):
             raise TypeError(f"columns={self.columns!r} must be a list of names, such as ['advantage'].")
         object.__setattr__(self, "columns", tuple(dict.fromkeys(self.columns)))
+        object.__setattr__(self, "temperature", checked_temperature(self.temperature))
 
 
 def evaluate(objective: Objective, log_probs: Array, targets: Targets) -> tuple[Array, dict[str, Array]]:

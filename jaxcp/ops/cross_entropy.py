@@ -6,12 +6,15 @@ logits are at hand, as Liger Kernel does (Hsu et al., arXiv 2410.10989), so no l
 parallelism splits the vocabulary, the devices exchange only a few numbers per token.
 """
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import partial
+from numbers import Real
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxcp._arrays import ceil_div, pad_to_multiple
@@ -27,19 +30,35 @@ class Head:
     matrix: Any  # [vocab, width]
     soft_cap: float | None = field(default=None, metadata={"static": True})
     axis: str | None = field(default=None, metadata={"static": True})  # the mesh axis that splits the vocabulary
+    temperature: float = field(default=1.0, metadata={"static": True})
 
     def logits(self, hidden: Float[Array, "*tokens width"]) -> Float[Array, "*tokens vocab"]:
-        return self.capped(self.products(hidden))
+        return self.logits_from(self.products(hidden))
 
     def products(self, hidden: Float[Array, "*tokens width"]) -> Float[Array, "*tokens vocab"]:
         return _in_float32("...w,vw->...v", hidden, self.matrix.astype(hidden.dtype))
 
-    def capped(self, x: Array) -> Array:
-        return x if self.soft_cap is None else self.soft_cap * jnp.tanh(x / self.soft_cap)
+    def logits_from(self, products: Array) -> Array:
+        """The soft cap is part of the model, and a sampler divides what the model returns. So the cap comes first."""
+        capped = products if self.soft_cap is None else self.soft_cap * jnp.tanh(products / self.soft_cap)
+        return capped if self.temperature == 1 else capped / self.temperature
 
     def rounded(self, dtype: Any) -> "Head":
         """Converts the matrix once, so that each chunk does not have to."""
         return replace(self, matrix=self.matrix.astype(dtype))
+
+
+def checked_temperature(temperature: Any) -> float:
+    if isinstance(temperature, jax.core.Tracer):
+        raise TypeError(
+            "temperature is traced, but must be known when compiling; under jit, make it a static argument."
+        )
+    is_number = isinstance(temperature, Real | Array | np.ndarray) and not isinstance(temperature, bool)
+    if not (is_number and np.ndim(temperature) == 0 and 0 < float(temperature) < math.inf):
+        raise ValueError(
+            f"temperature={temperature!r} must be a finite number above 0; pass the sampler's, or 1 if it was greedy."
+        )
+    return float(temperature)
 
 
 class Scores(NamedTuple):
@@ -103,7 +122,7 @@ def _target_logits_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Arra
 
 
 def chunk_scores(head: Head, products: Array, targets: Array) -> Scores:
-    logits = head.capped(products)
+    logits = head.logits_from(products)
     hits = _likeliest(lax.stop_gradient(logits), head.axis) == targets
     return Scores(_cross_entropy(logits, targets, head.axis), hits)
 

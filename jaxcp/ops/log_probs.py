@@ -1,6 +1,6 @@
 """Each token's log-probability, with a gradient for any cotangent, and with no whole logits in either pass.
 
-    log_prob[t] = logits[t, target[t]] - logsumexp(logits[t]),  where logits = hidden @ head.T
+    log_prob[t] = logits[t, target[t]] - logsumexp(logits[t]),  where logits = hidden @ head.T / temperature
 
 The tokens that have a target are taken a chunk at a time, and the others cost nothing. A loss such as DPO's knows each
 token's cotangent only once all chunks are done, so the backward pass computes each chunk's logits again.
@@ -18,10 +18,10 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jaxcp._arrays import ceil_div, is_known, pad_to_multiple, power_of_two_from, usual_promotion, vary_together
 from jaxcp._shapes import Float, Int
-from jaxcp.attn.checks import check_array, checked_number, explaining_other_devices
+from jaxcp.attn.checks import check_array, checked_number, clipped_to_int32, explaining_other_devices
 from jaxcp.attn.orders import Ordered, are_ordered, orders_agree
 from jaxcp.attn.placement import Placement, find_mesh, place
-from jaxcp.ops.cross_entropy import MAX_CHUNK, Head, chunk_gradients, chunk_scores
+from jaxcp.ops.cross_entropy import MAX_CHUNK, Head, checked_temperature, chunk_gradients, chunk_scores
 
 _LEAST_CHUNK = 128
 
@@ -36,6 +36,7 @@ def token_log_probs(
     mesh: Mesh | AbstractMesh | None = None,
     axis: str | tuple[str, ...] = "sequence",
     logits_soft_cap: float | None = None,
+    temperature: float = 1.0,
 ) -> Any:
     """Returns the log-probability of each target under the logits `hidden @ head.T`, which never exist whole.
 
@@ -50,24 +51,30 @@ def token_log_probs(
         mesh: As in `attention`.
         axis: As in `attention`. Each device computes its own tokens.
         logits_soft_cap: It turns each logit x into `cap * tanh(x / cap)`.
+        temperature: It divides the logits, after the soft cap. To score sampled tokens, pass the sampler's.
     """
     given = {"hidden": hidden, "targets": targets}
     if are_ordered(given):
         ordered: Any = hidden
         is_valid, arrays = orders_agree(given), [x.array for x in given.values()]  # type: ignore[union-attr]
-        ids = jnp.where(ordered.order.places < ordered.order.length, arrays[1], -1)
-        result = token_log_probs(arrays[0], head, ids, mesh=mesh, axis=axis, logits_soft_cap=logits_soft_cap)
+        _check_types(arrays[0], head, arrays[1])
+        ids = jnp.where(ordered.order.places < ordered.order.length, clipped_to_int32(arrays[1]), -1)
+        result = token_log_probs(
+            arrays[0], head, ids, mesh=mesh, axis=axis, logits_soft_cap=logits_soft_cap, temperature=temperature
+        )
         return ordered.with_array(result if is_valid is None else jnp.where(is_valid, result, jnp.nan))
-    _check(hidden, head, targets)
+    _check_types(hidden, head, targets)
+    _check_in_vocabulary(targets, head.shape[0])
     cap = None if logits_soft_cap is None else checked_number("logits_soft_cap", logits_soft_cap)
     if cap is not None and cap <= 0:
         raise ValueError(f"logits_soft_cap={cap} must be above 0; pass None for no cap.")
     states: Any = hidden
     placement = place(find_mesh(mesh, states), axis, states[:, :, None])
-    return _on_mesh(placement, states, Head(head, cap), targets)
+    scoring = Head(head, cap, temperature=checked_temperature(temperature))
+    return _on_mesh(placement, states, scoring, clipped_to_int32(targets))
 
 
-def _check(hidden: Any, head: Any, targets: Any) -> None:
+def _check_types(hidden: Any, head: Any, targets: Any) -> None:
     check_array("hidden", hidden, ("batch", "seq", "width"))
     check_array("head", head, ("vocab", "width"))
     if head.shape[1] != hidden.shape[2]:
@@ -78,8 +85,11 @@ def _check(hidden: Any, head: Any, targets: Any) -> None:
     if not is_integers or targets.shape != hidden.shape[:2]:
         found = f"{getattr(targets, 'dtype', type(targets).__name__)}{list(getattr(targets, 'shape', ()))}"
         raise ValueError(f"targets is {found}, but must be an array of integers of shape {list(hidden.shape[:2])}.")
-    if is_known(targets) and (largest := np.asarray(targets).max()) >= head.shape[0]:
-        raise ValueError(f"targets holds {largest}, but head has {head.shape[0]} rows; use the model's own tokenizer.")
+
+
+def _check_in_vocabulary(targets: Any, rows: int) -> None:
+    if is_known(targets) and (largest := np.asarray(targets).max()) >= rows:
+        raise ValueError(f"targets holds {largest}, but head has {rows} rows; use the model's own tokenizer.")
 
 
 @jax.jit(static_argnums=0)
@@ -91,7 +101,7 @@ def _on_mesh(placement: Placement, hidden: Array, head: Head, targets: Array) ->
 
     # A placement takes arrays of [batch, seq, heads, ...], and replicates an axis of size 1.
     shards, length = placement.size(placement.seq), targets.shape[1]
-    tokens = (pad_to_multiple(x, shards, value=-1)[:, :, None] for x in (hidden, targets.astype(jnp.int32)))
+    tokens = (pad_to_multiple(x, shards, value=-1)[:, :, None] for x in (hidden, targets))
     found = placement.map(on_shards, head.matrix[None, None, None], *tokens, check_vma=True)
     return placement.unpadded(found, length)[:, :, 0]
 

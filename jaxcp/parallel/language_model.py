@@ -17,7 +17,7 @@ from jax import Array, NamedSharding, P, lax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxcp._arrays import Tree
+from jaxcp._arrays import Tree, nan_unless
 from jaxcp.attn.checks import explaining_other_devices
 from jaxcp.attn.masks import PADDING
 from jaxcp.attn.orders import Ordered, TokenOrder
@@ -27,7 +27,7 @@ from jaxcp.attn.trees import follow, indices_like
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.context import Context, LayerKind, RecurrentBlock
 from jaxcp.models.decoder import Decoder
-from jaxcp.ops.cross_entropy import Head
+from jaxcp.ops.cross_entropy import Head, checked_temperature
 from jaxcp.ops.deltanet import gated_deltanet
 from jaxcp.ops.log_probs import token_log_probs
 from jaxcp.ops.moe import Expert, sharded_experts
@@ -47,9 +47,10 @@ class LanguageModel(Decoder):
     Either of `segment_ids` and `positions` follows from the other. Positions restart at each document, and a new
     document starts wherever the positions stop rising. A position that jumps ahead stays in its document.
 
-    `key_range`, `query_range` and `is_causal` are those of `attention`, except that `is_causal` is true by default.
-    With the ranges of a tree, each token follows its parent: positions, windows and `log_probs` go along its path.
-    There only a position of 0 starts a document.
+    `key_range`, `query_range` and `is_causal` are those of `attention`. The model is causal by default, unless a mask
+    of `jaxcp.masks` says that it is not. With `masks.tree`, each token follows its parent: positions, windows and
+    `log_probs` go along its path, and only a position of 0 starts a document. With `masks.block_diffusion`, the
+    positions count from 0 in each copy.
     """
 
     def __init__(
@@ -71,12 +72,16 @@ class LanguageModel(Decoder):
         """Returns the output of the final norm, as `[batch, seq, width]` in the model's `dtype`."""
         return self._run(_hidden_states, tokens, segment_ids, positions, mask)
 
-    def log_probs(self, tokens: Any, segment_ids: Any = None, positions: Any = None, **mask: Any) -> Any:
+    def log_probs(
+        self, tokens: Any, segment_ids: Any = None, positions: Any = None, *, temperature: float = 1.0, **mask: Any
+    ) -> Any:
         """Returns the log-probability of each token, given those before it, as `[batch, seq]` in float32.
 
-        It is 0 at a document's first token and on padding. No whole logits exist in either pass.
+        It is 0 at a document's first token and on padding. No whole logits exist in either pass. `temperature` divides
+        the logits, as a sampler's does.
         """
-        return self._run(_log_probs, tokens, segment_ids, positions, mask)
+        function = partial(_log_probs, temperature=checked_temperature(temperature))
+        return self._run(function, tokens, segment_ids, positions, mask)
 
     @explaining_other_devices()
     def _run(self, function: Callable[..., Array], tokens: Any, ids: Any, positions: Any, mask: dict[str, Any]) -> Any:
@@ -97,7 +102,7 @@ class AutoContext(Context):
     axis: Axis
     dtype: Any
     mask: dict[str, Any]  # the arguments of `attention` that make the mask, apart from the ids and the window
-    is_tree: bool = False
+    indices_are_distances: bool = True
     window_start: Array | None = None  # in a tree or a chunk, the oldest key that a local layer's query sees
 
     def gather(self, module: Tree) -> Tree:
@@ -132,7 +137,7 @@ class AutoContext(Context):
             start, stop = mask["key_range"]
             start = self.window_start if start is None else jnp.maximum(start, self.window_start)
             mask = mask | {"key_range": (start, stop)}
-        if window and self.is_tree:  # there, indices are no distances
+        if window and not self.indices_are_distances:
             mask = mask | {"local_window_size": None}
         elif window and not mask["is_causal"]:
             mask = mask | {"local_window_size": (window[0], None)}
@@ -158,11 +163,13 @@ def _hidden_states(inputs: Inputs, model: LanguageModel) -> Array:
     return _in_given_order(hidden, order, inputs, model.axis)
 
 
-@jax.jit
-def _log_probs(inputs: Inputs, model: LanguageModel) -> Array:
+@jax.jit(static_argnames="temperature")
+def _log_probs(inputs: Inputs, model: LanguageModel, temperature: float) -> Array:
     (hidden, head, order), parents = _forward(inputs, model), inputs.parents
-    score = partial(token_log_probs, head=head.matrix, axis=model.axis, logits_soft_cap=head.soft_cap)
-    targets = jnp.where(parents != indices_like(parents), inputs.tokens.astype(jnp.int32), PADDING)
+    score = partial(
+        token_log_probs, head=head.matrix, axis=model.axis, logits_soft_cap=head.soft_cap, temperature=temperature
+    )
+    targets = jnp.where(parents != indices_like(parents), inputs.tokens, PADDING)
 
     def reordered(x: Array, fill: int) -> Array:
         return _by_token(x if order is None else order.reorder(x, fill).array, model.axis)
@@ -170,7 +177,9 @@ def _log_probs(inputs: Inputs, model: LanguageModel) -> Array:
     if inputs.is_tree:  # a fork has several targets, so each token fetches its parent's hidden state
         slots = parents if order is None else follow(jnp.argsort(order.reorder(parents).order.places), parents)
         fetched = _by_token(jnp.take_along_axis(hidden, reordered(slots, 0)[..., None], axis=1), model.axis)
-        return _in_given_order(score(fetched, targets=reordered(targets, PADDING)), order, inputs, model.axis)
+        found = score(fetched, targets=reordered(targets, PADDING))
+        found = nan_unless(inputs.is_valid, found)  # an invalid tree has no targets, so the NaN of `hidden` is not read
+        return _in_given_order(found, order, inputs, model.axis)
     # Elsewhere only numbers move: the targets one token back, and their results one token on.
     found = score(hidden, targets=reordered(jnp.roll(targets, -1, axis=1), PADDING))
     found = jnp.roll(found if order is None else order.reorder(targets).with_array(found).restore(), 1, axis=1)
@@ -203,11 +212,11 @@ def _forward(inputs: Inputs, model: LanguageModel) -> tuple[Array, Head, TokenOr
         axis=model.axis,
         dtype=model.dtype,
         mask={"is_causal": inputs.is_causal, "key_range": inputs.key_range, "query_range": inputs.query_range},
-        is_tree=inputs.is_tree,
+        indices_are_distances=not (inputs.is_tree or inputs.has_two_copies),
         window_start=inputs.oldest_keys(window, in_chunks) if window and (inputs.is_tree or in_chunks) else None,
     )
     (hidden,), head, _ = model.forward(context, tokens, positions)
-    return hidden, head, order
+    return nan_unless(inputs.is_valid, hidden), head, order
 
 
 def _in_given_order(x: Array, order: TokenOrder | None, inputs: Inputs, axis: Axis) -> Array:

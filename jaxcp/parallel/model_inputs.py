@@ -1,6 +1,6 @@
 """Checks the arguments of a loaded model, and derives the documents, the positions and the parents from each other."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,8 +10,18 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcp._arrays import is_known
-from jaxcp.attn.checks import check_ids_fit, checked_mask, checked_range_end, range_ends
-from jaxcp.attn.orders import Ordered, TokenOrder
+from jaxcp.attn.checks import (
+    all_valid,
+    check_ids_fit,
+    checked_mask,
+    checked_range_end,
+    clipped_to_int32,
+    mask_is_valid,
+    range_ends,
+    with_ids_fitting,
+)
+from jaxcp.attn.orders import Ordered, TokenOrder, whole_rows
+from jaxcp.attn.ranges import TreeRange, mask_ranges
 from jaxcp.attn.trees import ancestors, depths, follow, indices_like, parents_of
 from jaxcp.models.architecture import Architecture
 
@@ -19,7 +29,7 @@ from jaxcp.models.architecture import Architecture
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Inputs:
-    """All arrays are `[batch, seq]` in natural order. `order` is the one that the caller's tokens were in, if any."""
+    """The arrays are int32 `[batch, seq]` in natural order. `order` is the one that the caller's tokens were in."""
 
     tokens: Any
     segment_ids: Any
@@ -28,11 +38,9 @@ class Inputs:
     query_range: tuple[Any, Any]
     order: TokenOrder | None
     is_causal: bool = field(metadata={"static": True})
-
-    @property
-    def is_tree(self) -> bool:
-        """Whether a token may follow another than the one before it."""
-        return self.is_causal and self.query_range[1] is not None
+    is_tree: bool = field(metadata={"static": True})  # whether a token may follow another than the one before it
+    has_two_copies: bool = field(metadata={"static": True})  # as in block diffusion
+    is_valid: Any = None  # the result of checks on traced values; if it is false, the model's output is NaN
 
     @cached_property
     def documents(self) -> Array | None:
@@ -53,6 +61,8 @@ class Inputs:
     @cached_property
     def filled_positions(self) -> Array:
         """Padding gets position 0, so that a long run of it does not pass the end of a table of learned positions."""
+        if self.positions is None and self.has_two_copies:
+            return self.depths % jnp.maximum(self._one_past_largest(self.depths) // 2, 1)
         if self.positions is None:
             return self.depths
         return self.positions if self.documents is None else jnp.where(self.documents < 0, 0, self.positions)
@@ -68,8 +78,11 @@ class Inputs:
     @cached_property
     def lengths(self) -> Array:
         """One more than the largest position in each token's document."""
+        return self._one_past_largest(self.filled_positions)
+
+    def _one_past_largest(self, positions: Array) -> Array:
         ids = jnp.zeros_like(self.tokens) if self.documents is None else self.documents
-        sorted_ids, positions = lax.sort((ids, self.filled_positions), num_keys=2)
+        sorted_ids, positions = lax.sort((ids, positions), num_keys=2)
         return 1 + follow(positions, jax.vmap(partial(jnp.searchsorted, side="right"))(sorted_ids, ids) - 1)
 
     def oldest_keys(self, window: int, in_chunks: bool) -> Array:
@@ -98,43 +111,121 @@ def checked_inputs(
     tokens = _checked_integers("tokens", tokens, None)
     if is_known(tokens):
         _check_in_vocabulary(np.asarray(tokens), architecture.vocab_size)
-    segment_ids, positions = (
-        None if x is None else _checked_integers(name, x, tokens.shape)
-        for name, x in [("segment_ids", segment_ids), ("positions", positions)]
-    )
+    ids_fit = None
     if segment_ids is not None:
-        check_ids_fit(segment_ids)  # this cannot wait, because `jit` cuts them to 32 bits unless x64 is on
-    given = range_ends("key_range", key_range) | range_ends("query_range", query_range)
-    ends = [None if x is None else checked_range_end(name, _natural(x), tokens.shape) for name, x in given.items()]
-    if is_causal is None and ends[1] is not None and is_known(ends[1]):
-        _check_sees_no_later_token(np.asarray(ends[1]))
-    checked_mask(is_causal := True if is_causal is None else is_causal, None)
-    if not is_causal and segment_ids is None and positions is not None:
-        raise ValueError("with is_causal=False, positions do not tell where documents start; pass segment_ids too.")
-    if architecture.recurrent_layers and (not is_causal or any(x is not None for x in ends)):
+        segment_ids = _checked_integers("segment_ids", segment_ids, tokens.shape)
+        check_ids_fit(segment_ids)
+        ids_fit = with_ids_fitting(None, segment_ids)
+        segment_ids = _as_int32(segment_ids)
+    if positions is not None:
+        positions = _as_int32(_checked_integers("positions", positions, tokens.shape))
+
+    meanings = mask_ranges(key_range, query_range)
+    runs_causally = all(each.is_causal for each in meanings) if is_causal is None else is_causal
+    checked_mask(runs_causally, None, *meanings)
+    inputs = Inputs(
+        _as_int32(tokens),
+        segment_ids,
+        positions,
+        _checked_range("key_range", key_range, tokens.shape),
+        _checked_range("query_range", query_range, tokens.shape),
+        order,
+        is_causal=bool(runs_causally),
+        is_tree=isinstance(query_range, TreeRange),
+        has_two_copies=any(each.has_two_copies for each in meanings),
+    )
+    if not inputs.is_causal and segment_ids is None and positions is not None:
+        raise ValueError(
+            "under a mask that is not causal, positions do not tell where documents start; pass segment_ids too."
+        )
+    _check_model_takes_mask(architecture, inputs)
+    is_causal_by_default = is_causal is None and inputs.is_causal and not mask_ranges(key_range)
+    is_valid = all_valid(
+        ids_fit,
+        mask_is_valid(key_range, query_range),
+        _sees_no_later_token(inputs) if is_causal_by_default else None,
+        None if is_known(tokens) else _is_below(inputs.tokens, architecture.vocab_size, inputs),
+        None if architecture.rotary_dim else _has_learned_positions(inputs, architecture.max_position_embeddings),
+    )
+    return replace(inputs, is_valid=is_valid)
+
+
+def _checked_range(name: str, given: Any, shape: tuple[int, int]) -> tuple[Any, Any]:
+    ends = range_ends(name, given).items()
+    start, stop = (None if x is None else checked_range_end(end, _natural(x), shape) for end, x in ends)
+    return start, stop
+
+
+def _check_model_takes_mask(architecture: Architecture, inputs: Inputs) -> None:
+    length = inputs.tokens.shape[1]
+    has_ranges = any(end is not None for end in (*inputs.key_range, *inputs.query_range))
+    if architecture.recurrent_layers and (has_ranges or not inputs.is_causal):
         raise ValueError(
             f"{architecture.model_type} has recurrent layers, which read every earlier token of a document and take no "
             "other mask; give each sample its own segment id instead."
         )
-    inputs = Inputs(tokens, segment_ids, positions, (ends[0], ends[1]), (ends[2], ends[3]), order, bool(is_causal))
-    if inputs.is_tree and tokens.shape[1] > architecture.fixed_rope_length:
+    if inputs.is_tree and length > architecture.fixed_rope_length:
         raise ValueError(
             f"past {architecture.fixed_rope_length:.0f} tokens this model's RoPE depends on each sample's length, so "
             "samples cannot share a prefix; give each its own segment id instead."
         )
-    if not architecture.rotary_dim and all(map(is_known, (segment_ids, positions, ends[3]))):
-        with jax.ensure_compile_time_eval():
-            used = np.asarray(inputs.filled_positions)
-        _check_positions(used, architecture.max_position_embeddings)
-    return inputs
-
-
-def _check_sees_no_later_token(stops: np.ndarray) -> None:
-    if (stops > np.arange(1, stops.shape[1] + 1)).any():
+    if inputs.has_two_copies and (window := architecture.window_size) and window < length:
         raise ValueError(
-            "key_range lets a token see later ones, but the model is causal by default; pass is_causal=False to allow "
+            f"{architecture.model_type} has layers that see only {window} tokens, but such a window cannot span the "
+            f"two copies of block diffusion; use rows of at most {window} tokens, or a model without a window."
+        )
+
+
+def _sees_no_later_token(inputs: Inputs) -> Array | None:
+    """Refuses plain ranges that the model's default would cut. If they are traced, it returns whether they pass."""
+    key_stop, query_start = inputs.key_range[1], inputs.query_range[0]
+    if key_stop is None and query_start is None:
+        return None
+    with jax.ensure_compile_time_eval():
+        index = np.arange(inputs.tokens.shape[1], dtype=np.int32)[None]
+        keys_are_earlier = key_stop is not None and _holds_for_tokens(key_stop <= index + 1, inputs)
+        queries_are_later = query_start is not None and _holds_for_tokens(query_start >= index, inputs)
+        is_causal: Any = keys_are_earlier | queries_are_later
+    if not is_known(is_causal):
+        return is_causal
+    if not is_causal:
+        raise ValueError(
+            "the ranges let a token see later ones, but the model is causal by default; pass is_causal=False to allow "
             "that, or is_causal=True to hide them."
         )
+    return None
+
+
+def _has_learned_positions(inputs: Inputs, count: int) -> Array | None:
+    """Refuses a position that has no embedding. If the positions are traced, it returns whether they pass."""
+    if not all(map(is_known, (inputs.segment_ids, inputs.positions, inputs.query_range[1]))):
+        # A position past the table reads NaN by itself, but a negative one would count from the table's end.
+        return None if inputs.positions is None else _is_below(inputs.positions, count, inputs)
+    with jax.ensure_compile_time_eval():
+        positions = np.asarray(inputs.filled_positions)
+    if (outside := positions[(positions < 0) | (positions >= count)]).size:
+        raise ValueError(
+            f"a token is at position {outside[0]}, but the model has embeddings for 0 to {count - 1}; use shorter "
+            "documents."
+        )
+    return None
+
+
+def _is_below(ids: Array, count: int, inputs: Inputs) -> Array:
+    return _holds_for_tokens((ids >= 0) & (ids < count), inputs)
+
+
+def _holds_for_tokens(condition: Any, inputs: Inputs) -> Any:
+    """Says whether a condition holds everywhere but on padding."""
+    if inputs.segment_ids is None:
+        return condition.all()
+    return (whole_rows(condition) | (whole_rows(inputs.segment_ids) < 0)).all()
+
+
+def _as_int32(x: Any) -> Any:
+    """An array that is known stays known under the caller's `jit`, so that it can be checked."""
+    with jax.ensure_compile_time_eval():
+        return clipped_to_int32(x)
 
 
 def _natural(x: Any) -> Any:
@@ -153,11 +244,3 @@ def _checked_integers(name: str, x: Any, shape: tuple[int, ...] | None) -> Any:
 def _check_in_vocabulary(tokens: np.ndarray, size: int) -> None:
     if (outside := tokens[(tokens < 0) | (tokens >= size)]).size:
         raise ValueError(f"tokens holds {outside[0]}, but ids run from 0 to {size - 1}; use the model's own tokenizer.")
-
-
-def _check_positions(positions: np.ndarray, count: int) -> None:
-    if (outside := positions[(positions < 0) | (positions >= count)]).size:
-        raise ValueError(
-            f"a token is at position {outside[0]}, but the model has embeddings for 0 to {count - 1}; use shorter "
-            "documents."
-        )

@@ -10,7 +10,7 @@ them first.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ from jaxcp.models.context import Remat
 from jaxcp.models.decoder import Decoder, Output, Weights
 from jaxcp.models.lora import like, overlaid
 from jaxcp.objectives import Objective, Targets, evaluate
-from jaxcp.ops.cross_entropy import Scores, token_scores, total_scores
+from jaxcp.ops.cross_entropy import Head, Scores, token_scores, total_scores
 from jaxcp.ops.log_probs import log_probs
 from jaxcp.parallel.batch import Batch, sample_slots
 from jaxcp.parallel.fsdp import as_shards, summed_over_copies
@@ -151,7 +151,7 @@ class ShardedModel:
         def forward(part: Batch) -> tuple[Array, Callable[[Array], tuple[Any, Weights]]]:
             def results(weights: Weights) -> tuple[Any, Any]:
                 (hidden, head, stats), rows = self._forward(self.model, overlaid(base, weights), part)
-                own = log_probs(hidden[0], head, rows.targets.array)
+                own = self._log_probs(hidden[0], head, rows)
                 return (own, jnp.float32(self._balancing_loss(stats, tokens))), [each.counts for each in stats]
 
             (found, _), pull_back, counts = jax.vjp(results, weights, has_aux=True)
@@ -189,9 +189,13 @@ class ShardedModel:
     def _log_probs_of_parts(self, model: Decoder, weights: Weights, parts: Batch, count: Any) -> Array:
         def score(part: Batch) -> Array:
             (hidden, head, _), rows = self._forward(model, weights, part)
-            return log_probs(hidden[0], head, rows.targets.array)
+            return self._log_probs(hidden[0], head, rows)
 
         return _stack_over(score, parts, count)
+
+    def _log_probs(self, hidden: Array, head: Head, rows: Batch) -> Array:
+        assert self.objective
+        return log_probs(hidden, replace(head, temperature=self.objective.temperature), rows.targets.array)
 
     def _balancing_loss(self, router_stats: Sequence[Any], tokens: Array) -> Array:
         total = sum(stats.balancing_loss.sum() for stats in router_stats)

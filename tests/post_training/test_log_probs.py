@@ -1,5 +1,7 @@
 """`log_probs`, `hidden_states`, `token_log_probs`, `load` and `save`, against transformers and dense logits."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,9 +13,11 @@ import jaxcp
 from benchmarks.post_training import memory_over_logits
 from jaxcp import TokenOrder, masks, token_log_probs
 from jaxcp.attn.trees import parents_of, subtree_stops
+from jaxcp.models.families.gpt2 import Gpt2
 from jaxcp.models.families.llama import Llama
+from jaxcp.objectives import Objective
 from jaxcp.parallel.model_inputs import checked_inputs
-from tests.cases import cpu_mesh
+from tests.cases import cpu_mesh, in_ranges
 from tests.grids import grid
 from tests.hf.helpers import VARIANTS, from_folder, logits_of, random_tokens, tiny_model, tiny_tokenizer
 from tests.post_training.helpers import torch_log_probs
@@ -99,14 +103,121 @@ def test_another_axis_a_scaling_and_ordered_tokens(axis_type, tmp_path):
     np.testing.assert_allclose(found.restore(), expected, atol=1e-4)
 
 
-@pytest.mark.slow
-def test_a_prefix_is_bidirectional_without_causality():
-    theirs, tokens, is_prefix = tiny_model(), TOKENS[:1], np.arange(27)[None] < 9
-    visible = torch.tensor(np.tri(27, dtype=bool) | is_prefix)[None, None]
+def logits_under(theirs, tokens, mask, positions=None):
+    visible = torch.tensor(in_ranges(tokens.shape[1], tokens.shape[1], **mask))[:, None]
+    positions = None if positions is None else torch.tensor(positions)
     with torch.no_grad():
-        expected = theirs(torch.tensor(tokens), attention_mask=torch.where(visible, 0, -1e9)).logits
-    found = jaxcp.hf.from_torch(theirs)(tokens, is_causal=False, **masks.prefix_lm(is_prefix))
+        return theirs(torch.tensor(tokens), torch.where(visible, 0, -1e9), positions).logits
+
+
+INDEX = np.arange(12)[None]
+NO_TREES = {
+    "prefix_lm": lambda: masks.prefix_lm(INDEX < 9),
+    "spans": lambda: masks.bidirectional_spans(INDEX // 3 % 2 - 1),
+    "block_causal": lambda: masks.block_causal(4, length=12),
+    "sink_window": lambda: masks.sink_window(1, 1, length=12),
+    "a plain range": lambda: {"query_range": (None, np.where(INDEX == 1, 2, 12))},
+}
+
+
+@pytest.mark.parametrize("name", grid(NO_TREES, quick=["prefix_lm"], in_ci=["sink_window", "a plain range"]))
+def test_a_mask_gives_its_own_logits_at_the_rows_positions_with_and_without_jit(name):
+    theirs, tokens, make = tiny_model(), TOKENS[:1, :12], NO_TREES[name]
+    ours = jaxcp.hf.from_torch(theirs)
+    expected = logits_under(theirs, tokens, {"key_range": (None, INDEX + 1)} | make())
+    assert np.abs(expected.numpy() - logits_of(theirs, tokens)).max() > 0.1
+    np.testing.assert_allclose(ours(tokens, **make()), expected, atol=1e-4)
+    np.testing.assert_allclose(jax.jit(lambda mask: ours(tokens, **mask))(make()), expected, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_both_copies_of_block_diffusion_have_the_same_positions():
+    theirs, tokens, ids = tiny_model(), TOKENS[:1, :12], np.repeat([[0, 1]], [8, 4], axis=1)
+    expected = logits_under(theirs, tokens, masks.block_diffusion(2, ids), [[0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 0, 1]])
+    ours = jaxcp.hf.from_torch(theirs)
+    found = jax.jit(lambda ids: ours(tokens, **masks.block_diffusion(2, ids)))(ids)
     np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_only_a_mask_that_says_so_is_a_tree_or_is_not_causal():
+    def read(**mask):
+        inputs = checked_inputs(Llama(**SIZES), TOKENS[:1, :4], None, None, **mask)
+        return inputs.filled_positions.tolist(), inputs.parents.tolist(), inputs.is_causal
+
+    tree, row = masks.tree(np.array([[-1, 0, 0, 2]])), ([[0, 1, 2, 3]], [[0, 0, 1, 2]])
+    assert read(**tree) == ([[0, 1, 1, 2]], [[0, 0, 0, 2]], True)
+    assert read(query_range=tuple(tree["query_range"])) == (*row, True)
+    assert read(**masks.sink_window(1, 1, length=4)) == (*row, True)
+    assert read(**masks.block_causal(2, length=4)) == (*row, False)
+    assert read(is_causal=False, **masks.bidirectional_spans(np.array([[0, 0, 1, 1]]))) == (*row, False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "good", "bad", "message"),
+    [
+        (lambda x: {"key_range": (None, x)}, [1, 2, 2, 4], [2, 2, 3, 4], "pass is_causal=False to allow that"),
+        (lambda x: {"query_range": (x, None)}, [0, 1, 3, 3], [0, 0, 2, 2], "pass is_causal=False to allow that"),
+        (masks.tree, [-1, 0, 0, 2], [-1, 0, 0, 1], "lay each tree out depth first"),
+        (lambda x: {"tokens": x}, [1, 2, 3, 4], [1, 2, -1, 4], "tokens holds -1"),
+        (lambda x: {"positions": x}, [0, 1, 2, 3], [0, 1, -2, 3], "a token is at position -2"),
+    ],
+)
+def test_what_a_model_refuses_fails_its_check_under_jit(arguments, good, bad, message):
+    architecture = Gpt2(vocab_size=256, hidden_size=8, num_hidden_layers=1, num_attention_heads=2)
+
+    def is_valid(x):
+        plain = {"tokens": TOKENS[:1, :4], "segment_ids": None, "positions": None}
+        return checked_inputs(architecture, **plain | arguments(x)).is_valid
+
+    assert [jax.jit(is_valid)(np.array([x])).item() for x in (good, bad)] == [True, False]
+    with pytest.raises(ValueError, match=message):
+        is_valid(np.array([bad]))
+
+
+@pytest.mark.slow
+def test_a_failed_check_makes_a_models_output_nan():
+    ours = jaxcp.hf.from_torch(tiny_model())
+    score = jax.jit(lambda parents: ours.log_probs(TOKENS[:1, :4], **masks.tree(parents))[0, 1:])
+    assert (score(np.array([[-1, 0, 0, 2]])) < 0).all()
+    assert np.isnan(score(np.array([[-1, 0, 0, 1]]))).all()
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.uint32])
+@pytest.mark.parametrize("fill", [0, -1])
+def test_unsigned_targets_in_a_padded_order(dtype, fill):
+    rng, order = np.random.default_rng(0), TokenOrder.zigzag(3, 2)
+    hidden, head = rng.standard_normal((1, 3, 4), np.float32), rng.standard_normal((5, 4), np.float32)
+    targets = np.array([[4, 0, 2]], dtype)
+    expected = np.asarray(jax.nn.log_softmax(hidden @ head.T))[:, range(3), targets[0]]
+
+    def score(targets):
+        return token_log_probs(order.reorder(hidden), head, order.reorder(targets, fill), mesh=cpu_mesh(2)).array
+
+    for function in (score, jax.jit(score)):
+        np.testing.assert_allclose(function(targets), order.reorder(expected).array, atol=1e-5)
+    assert order.reorder(targets, fill).array.tolist() == [[4, fill, 0, 2]]
+
+
+@pytest.mark.slow
+def test_log_probs_at_a_temperature_are_those_of_transformers_sampler():
+    """Gemma 2 caps its logits. The tokens and the ids are unsigned, and the order pads them."""
+    theirs, prompt = tiny_model("gemma2"), torch.tensor(TOKENS[:1, :4])
+    torch.manual_seed(0)
+    options = {"do_sample": True, "temperature": 0.7, "top_k": 0, "max_new_tokens": 7, "eos_token_id": None}
+    rollout = theirs.generate(prompt, **options, output_scores=True, return_dict_in_generate=True)
+    sampled = theirs.compute_transition_scores(rollout.sequences, rollout.scores, normalize_logits=True)
+    tokens = TokenOrder.zigzag(11, 2).reorder(rollout.sequences.numpy().astype(np.uint16))
+    ours = jaxcp.hf.from_torch(theirs, mesh=cpu_mesh(2))
+    found = ours.log_probs(tokens, np.zeros((1, 11), np.uint8), temperature=0.7).restore()
+    np.testing.assert_allclose(np.exp(found[:, 4:] - sampled.numpy()), 1, atol=1e-4)
+
+
+@pytest.mark.parametrize("temperature", [0, -1.0, float("nan"), float("inf"), None, True, "0.7", np.ones(2)])
+def test_a_bad_temperature_is_refused(temperature):
+    hidden, head, targets = np.ones((1, 3, 4), np.float32), np.ones((5, 4), np.float32), np.array([[0, 4, 1]])
+    for call in (partial(token_log_probs, hidden, head, targets), partial(Objective, sum)):
+        with pytest.raises(ValueError, match="must be a finite number above 0"):
+            call(temperature=temperature)
 
 
 @pytest.mark.parametrize(
@@ -118,11 +229,11 @@ def test_token_log_probs_against_whole_logits(axis_type):
     targets = rng.integers(-20, 50, (2, 500))
 
     def dense(hidden, head):
-        logits = jax.nn.log_softmax(3 * jnp.tanh(hidden @ head.T / 3))
+        logits = jax.nn.log_softmax(3 * jnp.tanh(hidden @ head.T / 3) / 0.7)
         return jnp.where(targets < 0, 0, jnp.take_along_axis(logits, targets.clip(0)[..., None], -1)[..., 0])
 
     def ours(hidden, head):
-        return token_log_probs(hidden, head, targets, mesh=mesh, logits_soft_cap=3)
+        return token_log_probs(hidden, head, targets, mesh=mesh, logits_soft_cap=3, temperature=0.7)
 
     def results(function):
         return function(hidden, head), *jax.grad(lambda *x: (function(*x) * cotangent).sum(), (0, 1))(hidden, head)
@@ -160,8 +271,13 @@ def test_bad_input():
     ]:
         with pytest.raises(ValueError, match=message):
             token_log_probs(*arguments)
-    with pytest.raises(ValueError, match="pass is_causal=False to allow that"):
-        jaxcp.hf.from_torch(tiny_model())(TOKENS, **masks.block_causal(4, IDS))
+    assert np.isnan(jax.jit(token_log_probs)(hidden, head, np.uint32([[0, 2**31, 1]]))[0, 1])
+    with pytest.raises(ValueError, match="with a negative fill all values must fit int32"):
+        TokenOrder.zigzag(3, 2).reorder(np.uint32([[0, 2**31, 1]]), -1)
+    with pytest.raises(ValueError, match="is_causal=True would hide the later tokens"):
+        jaxcp.hf.from_torch(tiny_model())(TOKENS, is_causal=True, **masks.block_causal(4, IDS))
+    with pytest.raises(ValueError, match="such a window cannot span the two copies"):
+        jaxcp.hf.from_torch(tiny_model("gemma2"))(TOKENS[:, :12], **masks.block_diffusion(2, length=12))
     with pytest.raises(ValueError, match="qwen3_next has recurrent layers"):
         jaxcp.hf.from_torch(tiny_model("qwen3_next")).log_probs(TOKENS, **masks.chunks(4, IDS))
 
