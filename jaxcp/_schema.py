@@ -1,6 +1,7 @@
 """Parses YAML into validated, frozen settings, and explains what is wrong with a bad setting."""
 
 import difflib
+import itertools
 import json
 import re
 import reprlib
@@ -16,6 +17,8 @@ from jaxcp._files import read_text
 
 MAX_NESTING = 32
 _MAX_YAML_CHARACTERS = 2**22
+_MAX_VALUES = 2**16  # each alias counts as all of the values that it stands for
+_MAX_PROBLEMS = 20
 
 
 class Section(pydantic.BaseModel):
@@ -29,6 +32,10 @@ class Unquoted(str):
     """A word without quotes that YAML would take for a boolean or a number."""
 
 
+class _LimitError(yaml.MarkedYAMLError):
+    """The YAML is valid, but too large for settings."""
+
+
 class _Loader(yaml.SafeLoader):
     """Leaves scalars as text for the schema to convert, since YAML itself reads `3e-4` as text and `010` as 8."""
 
@@ -36,15 +43,47 @@ class _Loader(yaml.SafeLoader):
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
-    depth = 0
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = 0
+        self._values = 0
+        self._characters = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        self.depth += 1
-        if self.depth > MAX_NESTING:
-            raise yaml.MarkedYAMLError(problem=f"over {MAX_NESTING} levels of nesting", problem_mark=self.get_mark())
+        if self.check_event(yaml.AliasEvent):
+            mark = self.peek_event().start_mark
+            node = super().compose_node(parent, index)
+            self._count_alias(node, self._depth + 1, mark)
+            return node
+        self._depth += 1
+        event = self.peek_event()
+        self._count(getattr(event, "value", ""), self._depth, event.start_mark)
         node = super().compose_node(parent, index)
-        self.depth -= 1
+        self._depth -= 1
         return node
+
+    def _count_alias(self, node: yaml.Node, depth: int, mark: Any) -> None:
+        """Counts an alias as if it were written out, since a few lines of aliases can stand for a billion values."""
+        if node.end_mark is None:
+            raise _LimitError(problem="an alias is inside the value that it stands for", problem_mark=mark)
+        if isinstance(node, yaml.ScalarNode):
+            self._count(node.value, depth, mark)
+            return
+        self._count("", depth, mark)
+        for child in itertools.chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value:
+            self._count_alias(child, depth + 1, mark)
+
+    def _count(self, text: str, depth: int, mark: Any) -> None:
+        self._values += 1
+        self._characters += len(text)
+        for amount, limit, unit in [
+            (depth, MAX_NESTING, "levels of nesting"),
+            (self._values, _MAX_VALUES, "values"),
+            (self._characters, _MAX_YAML_CHARACTERS, "characters"),
+        ]:
+            if amount > limit:
+                raise _LimitError(problem=f"over {limit:,} {unit}, with any aliases written out", problem_mark=mark)
 
     def compose_mapping_node(self, anchor: Any) -> Any:
         node = super().compose_mapping_node(anchor)
@@ -76,6 +115,8 @@ def parse_yaml(text: str, origin: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(filter(None, (error.context, error.problem)))
         remedy = "put a value that starts with * in quotes" if "alias" in problem else "correct the YAML there"
+        if isinstance(error, _LimitError):
+            remedy = "use fewer aliases or values"
         raise InputError(f"{origin}{line}: {problem}; {remedy}.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{origin}: {str(error).splitlines()[0]}; correct the YAML.") from None
@@ -93,7 +134,10 @@ def validate(schema: type[SectionT], values: dict[str, Any], origin: str = "") -
     try:
         return schema.model_validate(values)
     except pydantic.ValidationError as error:
-        raise InputError("\n".join(origin + _describe(schema, problem) for problem in error.errors())) from None
+        lines = [origin + _describe(schema, problem) for problem in error.errors()[:_MAX_PROBLEMS]]
+        if (more := error.error_count() - len(lines)) > 0:
+            lines.append(f"{origin}{more:,} more settings are wrong.")
+        raise InputError("\n".join(lines)) from None
 
 
 def _describe(schema: type[Section], problem: Any) -> str:

@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
@@ -10,12 +11,15 @@ from jaxcp._errors import InputError
 
 MAX_CHARACTERS = 2**28  # the limit for one document or one record
 BLOCK = 2**20
+# `cat` leaves each file's byte-order mark at the start of a line, and Windows' `copy` ends its result with Ctrl-Z.
+_LEFT_BY_JOINING = re.compile(r"\n(?:\ufeff+|\x1a\Z)")
 
 
 def text_blocks(stream: BinaryIO, name: str) -> Iterator[str]:
     """Decodes UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. Every line ending becomes a newline."""
     content, line = stream.read(BLOCK), 1
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(json.detect_encoding(content))(), True)
+    last = "\n"  # the character before the block
     while True:
         try:
             text = decoder.decode(content, final=not content)
@@ -28,6 +32,9 @@ def text_blocks(stream: BinaryIO, name: str) -> Iterator[str]:
         if "\0" in text:
             line += text.count("\n", 0, text.index("\0"))
             raise InputError(f"{name!r}, line {line}: a zero byte, which text never holds; save it as UTF-8 text.")
+        if "\ufeff" in text or text.endswith("\x1a"):
+            text = _LEFT_BY_JOINING.sub("\n", last + text)[1:]
+        last = text[-1:] or last
         line += text.count("\n")
         yield text
         if not content:

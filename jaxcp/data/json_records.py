@@ -32,12 +32,13 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_object)
 def json_records(blocks: Iterator[str], name: str, one_per_line: bool) -> Iterator[Record]:
     """A file with either suffix may hold either format, so an opening bracket decides whether it is an array."""
     cursor = _Cursor(blocks, name)
-    if cursor.peek() == "[":
-        yield from _elements(cursor)
-    elif one_per_line:
+    if one_per_line and cursor.peek() != "[":
         yield from _lines(cursor.rest(), cursor.line, name)
-    else:  # the objects follow one another, each on any number of lines
-        while cursor.peek():
+        return
+    while start := cursor.peek():  # arrays and objects may follow one another, each on any number of lines
+        if start == "[":
+            yield from _elements(cursor)
+        else:
             yield cursor.take_record()
 
 
@@ -52,12 +53,14 @@ def _lines(blocks: Iterator[str], line: int, name: str) -> Iterator[Record]:
             lines[0], pending = "".join([*pending, lines[0]]), []
         pending.append(rest)
         for text in lines:
-            if text := text.strip(_BLANK):
+            text = text.strip(_BLANK)
+            start = 0
+            while start < len(text):
                 number += 1
                 try:
-                    value, end = decode(text)
-                    if end < len(text):
-                        raise json.JSONDecodeError("Extra data", text, end)
+                    value, start = decode(text, start)
+                    if start < len(text):
+                        start = _start_of_joined_file(text, start)
                 except (ValueError, RecursionError) as error:
                     column = f" at column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
                     raise InputError(
@@ -67,22 +70,36 @@ def _lines(blocks: Iterator[str], line: int, name: str) -> Iterator[Record]:
             line += 1
 
 
+def _start_of_joined_file(line: str, end: int) -> int:
+    """If a file lacks its last line break, `cat` puts the next file's first record on the same line."""
+    following = _NOT_BLANK.search(line, end)
+    if not following or following[0] != "{":
+        raise json.JSONDecodeError("Extra data", line, end)
+    return following.start()
+
+
 def _elements(cursor: "_Cursor") -> Iterator[Record]:
     cursor.take("[")
     if cursor.peek() == "]":
         cursor.take("]")
-    else:
+        return
+    place, value = cursor.take_record()
+    yield place, value
+    while cursor.take(",", "]") == ",":
         yield cursor.take_record()
-        while cursor.take(",", "]") == ",":
-            yield cursor.take_record()
-    cursor.take("")
+    # Joined arrays of records are read on. Lists of texts or of messages are more likely to be one example each.
+    if cursor.peek() and (not isinstance(value, dict) or value.keys() & {"role", "from"}):
+        raise InputError(
+            f"{place.within(cursor.name)}: a list that more JSON follows, which is no record; write each list under "
+            'a name, as in {"messages": [...]}.'
+        )
 
 
 class _Cursor:
     """A position in a text. Only the part of the text around that position is in memory."""
 
     def __init__(self, blocks: Iterator[str], name: str) -> None:
-        self._blocks, self._name = blocks, name
+        self._blocks, self.name = blocks, name
         self._text, self._at, self.line, self._records = "", 0, 1, 0
 
     def rest(self) -> Iterator[str]:
@@ -99,10 +116,9 @@ class _Cursor:
 
     def take(self, *allowed: str) -> str:
         if (found := self.peek()) not in allowed:
-            wanted, seen = (" or ".join(repr(c) if c else "the file's end" for c in cs) for cs in (allowed, [found]))
-            raise InputError(
-                f"{self._name!r}, line {self.line}: expected {wanted}, but found {seen}; correct the JSON."
-            )
+            wanted = " or ".join(map(repr, allowed))
+            seen = repr(found) if found else "the file's end"
+            raise InputError(f"{self.name!r}, line {self.line}: expected {wanted}, but found {seen}; correct the JSON.")
         self._at += len(found)
         return found
 
@@ -117,11 +133,11 @@ class _Cursor:
                 if isinstance(error, json.JSONDecodeError):
                     if self._may_be_cut_short(error):
                         if len(self._text) - self._at > MAX_CHARACTERS:
-                            raise _too_long(place, self._name) from None
+                            raise _too_long(place, self.name) from None
                         if self._read_more():
                             continue
                     place = place._replace(line=self.line + error.doc.count("\n", self._at, error.pos))
-                raise InputError(f"{place.within(self._name)}: {_cause(error)}; correct the JSON there.") from None
+                raise InputError(f"{place.within(self.name)}: {_cause(error)}; correct the JSON there.") from None
             self._move_to(end)
             return place, value
 
@@ -148,7 +164,13 @@ class _Cursor:
 def _cause(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return "nested too deeply"
-    return error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else str(error).partition(";")[0]
+    if not isinstance(error, json.JSONDecodeError):
+        return str(error).partition(";")[0]
+    if error.doc.startswith(("//", "/*", "#", "```"), error.pos):
+        return "a comment or a code fence, which JSON does not allow"
+    if error.doc.startswith(("]", "}"), error.pos) and error.doc[: error.pos].rstrip().endswith(","):
+        return "a comma before a closing bracket"
+    return error.msg.removesuffix(" at")
 
 
 def _too_long(place: Place, name: str) -> InputError:

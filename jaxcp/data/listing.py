@@ -4,7 +4,7 @@ import glob
 import json
 import os
 import sysconfig
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
@@ -14,12 +14,18 @@ from jaxcp._errors import InputError
 from jaxcp._files import is_url, read_text, shipped_samples, user_path
 from jaxcp._remote import File, RemoteFile, RemoteFolder, bucket_file, bucket_folder
 from jaxcp.data.records import opened
+from jaxcp.data.splits import Choice, choose_split
 from jaxcp.hf.hub import dataset_folder, split_dataset_url
 
 FileOrFolder = File | RemoteFolder
 
 # File systems, hubs and export jobs leave these files beside the data.
-_NOT_DATA = (".*", "README*", "LICENSE*", "_SUCCESS", "_*metadata", "__MACOSX", "Thumbs.db", "desktop.ini")
+_NOT_DATA = (
+    *(".*", "README*", "LICENSE*", "dataset_info.json", "dataset_infos.json"),
+    *("_SUCCESS", "_*metadata", "__MACOSX", "Thumbs.db", "desktop.ini"),
+)
+# The files under these keys are scored. Those under any other key are trained on.
+_SCORED = {"data.held_out.files", "--text"}
 # Installations differ in whether they include these.
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
 
@@ -41,7 +47,9 @@ def list_files(entries: Sequence[str] | None, key: str) -> Listing:
         raise InputError(f"{key}=[] names no file; list some, or leave it out.")
     passed_over: list[FileOrFolder] = []
     datasets = cache(dataset_folder)  # all entries in one data set then come from the same commit
-    found = {entry: _files_of(entry, key, passed_over, datasets) for entry in entries}
+    matches = {entry: _files_of(entry, key, passed_over, datasets) for entry in entries}
+    choices = {entry: choose_split(files, for_training=key not in _SCORED) for entry, files in matches.items()}
+    found = {entry: choice.kept for entry, choice in choices.items()}
     indices: dict[str, int] = {}
     paths: list[File] = []
     for path in (path for each in found.values() for path in each):
@@ -50,11 +58,27 @@ def list_files(entries: Sequence[str] | None, key: str) -> Listing:
 
     passed_over = sorted(set(passed_over) - set(paths), key=_parts)  # a glob may have named some
     notes = [f"{len(passed_over):,} passed over as no data, such as {str(path)!r}" for path in passed_over[:1]]
+    left_out = [path for entry in choices for path in _left_out(choices[entry], indices, entry, key)]
+    if left_out := list(dict.fromkeys(left_out)):
+        notes.append(f"{len(left_out):,} of other splits left out, such as {str(left_out[0])!r}")
     if repeats := sum(len(found[entry]) for entry in entries) - len(paths):
         notes.append(f"{repeats:,} named again, and read once; data.sources can give files more weight")
     by_entry = {entry: [indices[_identity(path)] for path in each] for entry, each in found.items()}
     description = repr(str(paths[0])) + (f" and {len(paths) - 1:,} more" if len(paths) > 1 else "")
     return Listing(key, description, paths, by_entry, notes)
+
+
+def _left_out(choice: Choice, taken: Collection[str], entry: str, key: str) -> list[File]:
+    """Returns the entry's files of other splits that no other entry takes. It refuses to lose any that are in doubt."""
+    left_out = [path for path in choice.left_out if _identity(path) not in taken]
+    if not choice.kept or (left_out and not choice.is_clear):
+        first = (left_out or choice.left_out)[0]
+        other = (choice.kept or [path for path in choice.left_out if path != first])[-1]
+        raise InputError(
+            f"{key}: {entry!r} has files whose names suggest different splits, such as {str(first)!r} and "
+            f"{str(other)!r}; list only the files, folders or globs to read, with each split as an entry of its own."
+        )
+    return left_out
 
 
 def _identity(path: File) -> str:

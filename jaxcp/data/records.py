@@ -4,20 +4,22 @@ import contextlib
 import re
 from collections.abc import Collection, Iterator
 from pathlib import PurePosixPath
-from typing import BinaryIO, Literal, cast
+from typing import BinaryIO, Literal
 
 import pyarrow as pa
 
 from jaxcp._errors import InputError
 from jaxcp._remote import File
 from jaxcp._text import text_blocks, whole_text
+from jaxcp.data import compression
+from jaxcp.data.csv_records import csv_records
 from jaxcp.data.fields import Place, Record
 from jaxcp.data.json_records import json_records
-from jaxcp.data.table_records import arrow_records, csv_records, parquet_records
+from jaxcp.data.table_records import arrow_records, parquet_records
 
 FileKind = Literal["text", "json", "jsonl", "csv", "tsv", "parquet", "arrow"]
 
-_KINDS: dict[str, FileKind] = {
+RECORD_SUFFIXES: dict[str, FileKind] = {
     ".json": "json",
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
@@ -30,14 +32,6 @@ _KINDS: dict[str, FileKind] = {
     ".feather": "arrow",
 }
 _STARTS_AS_JSON = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:')
-_COMPRESSED = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
-# A browser may unpack a download and keep its name, so a file's first bytes decide whether it is compressed.
-_CODECS = {
-    "gzip": rb"\x1f\x8b",
-    "zstd": rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18",  # the second is how parallel zstd starts
-    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
-    "xz": rb"\xfd7zXZ\x00",
-}
 # Read as text, these would teach a model their syntax and not their content.
 _REFUSED = {
     **dict.fromkeys((".zip", ".tar", ".tgz", ".tbz2", ".txz", ".7z"), "unpack it"),
@@ -46,12 +40,17 @@ _REFUSED = {
 }
 
 
+def content_suffix(name: str) -> str:
+    """Returns the suffix that says what a file holds, such as `.jsonl` for `Part.JSONL.gz`."""
+    path = PurePosixPath(name.lower())
+    return (path.with_suffix("") if path.suffix in compression.SUFFIXES else path).suffix
+
+
 def kind_of(path: File) -> FileKind:
-    name = PurePosixPath(path.name.lower())
-    suffix = (name.with_suffix("") if name.suffix in _COMPRESSED else name).suffix
+    suffix = content_suffix(path.name)
     if suffix in _REFUSED:
         raise InputError(f"{str(path)!r} is a {suffix} file, which is not read; {_REFUSED[suffix]}.")
-    return _KINDS.get(suffix, "text")
+    return RECORD_SUFFIXES.get(suffix, "text")
 
 
 @contextlib.contextmanager
@@ -59,7 +58,7 @@ def opened(path: File) -> Iterator[BinaryIO]:
     try:
         with path.open("rb") as file:
             yield file
-    except (OSError, pa.ArrowException) as error:
+    except (OSError, pa.ArrowException, *compression.DAMAGE) as error:
         if reason := getattr(error, "strerror", None):
             raise InputError(f"{str(path)!r} cannot be read: {reason}; give a readable file.") from None
         raise InputError(
@@ -69,7 +68,7 @@ def opened(path: File) -> Iterator[BinaryIO]:
 
 
 def read_records(path: File, file: BinaryIO, columns: Collection[str]) -> Iterator[Record]:
-    """Yields the file's records. From a table it reads only the named `columns`, where the table has them."""
+    """Yields the file's records. From a table it reads only the named `columns`, whatever their letter case."""
     kind, start = kind_of(path), file.read(64)
     file.seek(0)
     if start.startswith(b"version https://git-lfs"):
@@ -79,26 +78,13 @@ def read_records(path: File, file: BinaryIO, columns: Collection[str]) -> Iterat
     elif kind in ("parquet", "arrow"):
         yield from (parquet_records if kind == "parquet" else arrow_records)(file, str(path), columns)
     else:
-        codec = next((codec for codec, magic in _CODECS.items() if re.match(magic, start)), None)
-        blocks = _unpacked_blocks(file, codec, str(path))
+        blocks = text_blocks(compression.unpacked(file), str(path))
         if kind == "text":
             yield Place(), _plain(whole_text(blocks, str(path)), path)
         elif kind in ("csv", "tsv"):
             yield from csv_records(blocks, str(path), columns, usual_delimiter="," if kind == "csv" else "\t")
         else:
             yield from json_records(blocks, str(path), one_per_line=kind == "jsonl")
-
-
-def _unpacked_blocks(file: BinaryIO, codec: str | None, name: str) -> Iterator[str]:
-    if codec != "xz":
-        yield from text_blocks(pa.CompressedInputStream(_Unclosable(file), codec) if codec else file, name)
-        return
-    import lzma  # Arrow has no xz, and some builds of Python lack this module
-
-    try:
-        yield from text_blocks(cast(BinaryIO, lzma.open(file)), name)  # noqa: SIM115  (the caller closes the file)
-    except (lzma.LZMAError, EOFError) as error:
-        raise OSError(str(error)) from None
 
 
 def read_document(path: File) -> str:
@@ -113,15 +99,3 @@ def _plain(text: str, path: File) -> str:
     if _STARTS_AS_JSON.match(text) and (".txt" not in path.name.lower() or ".json" in path.name.lower()):
         raise InputError(f"{str(path)!r} looks like JSON; end its name in .jsonl, or in .txt if it is one text.")
     return text
-
-
-class _Unclosable:
-    """Keeps a file open, since Arrow closes the file under a stream when it releases the stream."""
-
-    closed = False
-
-    def __init__(self, file: BinaryIO) -> None:
-        self.read = file.read
-
-    def close(self) -> None:
-        pass

@@ -1,19 +1,13 @@
-"""Streams the rows of tables: Parquet, Arrow, CSV and TSV files.
-
-Each row becomes the record that JSON Lines would hold. A cell of a CSV or TSV file is a text, unless its column holds
-JSON lists.
-"""
+"""Streams the rows of Parquet and Arrow files. Each row becomes the record that JSON Lines would hold."""
 
 import io
 import itertools
 import json
-import re
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 import pyarrow as pa
-import pyarrow.csv
 import pyarrow.parquet as pq
 
 from jaxcp._errors import InputError
@@ -25,22 +19,11 @@ _LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, p
 
 Restorer = Callable[[Any], Any]
 
-_DELIMITERS = ",;\t|"
-# A file with one column is split at this character, since a spreadsheet leaves other locales' delimiters unquoted.
-_NO_DELIMITER = "\x1f"
-_QUOTED = r'"(?:[^"]++|"")*+"'
-# Excel reads a first line such as `sep=;` as the delimiter. Empty rows may come before the header.
-_START = re.compile(
-    rf'(?P<above>(?:"?sep=(?P<stated>[{_DELIMITERS}])"?\n)?(?:[{_DELIMITERS} ]*\n)*)(?P<header>(?:{_QUOTED}|.)*)'
-)
-_MESSAGES = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from|value)\1""")
-_IDS = re.compile(r"\s*\[\s*\d+(\s*,\s*\d+)++\s*\]\s*")
-_ALWAYS_TEXT = {"text", "instruction", "input", "output", "system"}
-
 
 def parquet_records(file: BinaryIO, name: str, columns: Collection[str]) -> Iterator[Record]:
     table = pq.ParquetFile(file, buffer_size=BLOCK, pre_buffer=False)
     present = present_columns(table.schema_arrow.names, name, columns)
+    _refuse_joined(file, name, _end_of_pages(table.metadata), b"PAR1")
     size = sum(table.metadata.row_group(group).total_byte_size for group in range(table.num_row_groups))
     rows = min(_MOST_ROWS, 1 + BLOCK * table.metadata.num_rows // (size + 1))
     return _batch_records(
@@ -55,7 +38,36 @@ def arrow_records(file: BinaryIO, name: str, columns: Collection[str]) -> Iterat
     reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
     batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
     present = present_columns(reader.schema.names, name, columns)
-    return _batch_records((batch.select(present) for batch in batches), reader.schema, present, name)
+    yield from _batch_records((batch.select(present) for batch in batches), reader.schema, present, name)
+    if present and is_stream and file.read(1):
+        raise _joined(name)
+    if present and not is_stream:
+        _refuse_joined(file, name, file.tell(), b"ARROW1")
+
+
+def _end_of_pages(metadata: pq.FileMetaData) -> int:
+    if not metadata.num_row_groups or not metadata.num_columns:
+        return 0
+    last = metadata.row_group(metadata.num_row_groups - 1).column(metadata.num_columns - 1)
+    return (last.dictionary_page_offset or last.data_page_offset) + last.total_compressed_size
+
+
+def _refuse_joined(file: BinaryIO, name: str, end_of_data: int, magic: bytes) -> None:
+    """Refuses Parquet or Feather files that `cat` has joined, of which Arrow may read the first and miss the rest.
+
+    Each file starts and ends with `magic`. The last footer accounts for one file's data, so the place where two files
+    meet is no further from the start than the number of bytes after `end_of_data`. In a sound file those are few.
+    """
+    seam = b"\0" + magic + magic  # the zero is the high byte of a footer's length
+    furthest = file.seek(0, io.SEEK_END) - end_of_data
+    for start in range(0, furthest, BLOCK):
+        file.seek(start)
+        if seam in file.read(min(BLOCK, furthest - start) + len(seam)):
+            raise _joined(name)
+
+
+def _joined(name: str) -> InputError:
+    return InputError(f"{name!r} is several files joined into one, which its format does not allow; give them apart.")
 
 
 def folded(column: str) -> str:
@@ -158,114 +170,3 @@ def _arrow_rows(batches: Iterable[pa.RecordBatch], restore: Restorer | None, nam
             ) from None
 
     return itertools.chain.from_iterable(map(rows_of, batches))
-
-
-def csv_records(blocks: Iterator[str], name: str, columns: Collection[str], usual_delimiter: str) -> Iterator[Record]:
-    """The first row names the columns. The first record also has the unread columns, so that messages can name them."""
-    rows = _csv_rows(blocks, name, usual_delimiter)
-    names = [cell.strip() for _, header in itertools.islice(rows, 1) for cell in header]
-    indices = {column: names.index(column) for column in present_columns(names, name, columns)}
-    prompt_index = next((index for column, index in indices.items() if folded(column) == "prompt"), None)
-    holds_lists: dict[str, bool] = {}
-    for number, (line, cells) in enumerate(rows, 1):
-        place = Place(line, number)
-        record: dict[str, Any] = dict.fromkeys(filter(None, names)) if number == 1 else {}
-        for column, index in indices.items():
-            if (cell := cells[index] or None) and column not in holds_lists:
-                prompt = "" if prompt_index is None else cells[prompt_index]
-                holds_lists[column] = _holds_lists(folded(column), cell, prompt)
-            record[column] = _list_in(cell, column, place, name) if cell and holds_lists[column] else cell
-        yield place, record
-
-
-def _holds_lists(column: str, first_cell: str, prompt: str) -> bool:
-    """Decides from a column's first cell whether the column holds JSON lists.
-
-    An answer's text may itself look like a list, so a completion is read as messages only if its prompt is.
-    """
-    if column in ("prompt", "completion"):
-        return bool(_MESSAGES.match(first_cell) and _MESSAGES.match(prompt))
-    return column not in _ALWAYS_TEXT and bool(_MESSAGES.match(first_cell) or _IDS.fullmatch(first_cell))
-
-
-def _list_in(cell: str, column: str, place: Place, name: str) -> list[Any]:
-    try:
-        value = json.loads(cell)
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, list):
-        raise InputError(
-            f"{place.within(name)}: {column}={reprlib.repr(cell)} must be a list in JSON, with double quotes; write "
-            "the column with json.dumps, or save the rows as JSON Lines."
-        )
-    return value
-
-
-def _csv_rows(blocks: Iterator[str], name: str, usual_delimiter: str) -> Iterator[tuple[int, tuple[str, ...]]]:
-    """Yields each row that is not empty, with the line on which it starts."""
-    first = next(blocks, "")
-    start = _START.match(first)
-    assert start
-    header = re.sub(_QUOTED, "", start["header"])
-    commonest = max(usual_delimiter + _DELIMITERS, key=header.count)
-    delimiter = start["stated"] or (commonest if commonest in header else _NO_DELIMITER)
-    rest = itertools.chain([first[start.end("above") :]], blocks)
-    for line, text in whole_rows(rest, 1 + start["above"].count("\n"), name, delimiter):
-        yield from _parse_csv(text, line, name, delimiter, header.count(delimiter) + 1)
-
-
-def whole_rows(blocks: Iterator[str], line: int, name: str, delimiter: str) -> Iterator[tuple[int, str]]:
-    """Cuts the text between rows, and checks its quotes, since Arrow lets a stray quote swallow the rows after it."""
-    between = re.escape(delimiter)
-    cell = rf'(?:{_QUOTED}|(?!")[^{between}\n]*+)'
-    rows = re.compile(rf"(?:{cell}(?:{between}{cell})*+\n)*+")
-    unfinished_row = re.compile(rf'(?:{cell}{between})*+(?:{cell}|"(?:[^"]++|"")*+)')
-    text, tried = "", 0
-    for block in itertools.chain(blocks, [None]):
-        text += "\n" if block is None else block
-        if block is not None and len(text) < min(2 * tried, MAX_CHARACTERS):  # keeps a long row's cost linear
-            continue
-        whole = rows.match(text)[0]  # type: ignore[index]
-        if whole:
-            yield line, whole
-        line, text = line + whole.count("\n"), text[len(whole) :]
-        if text and (block is None or not unfinished_row.fullmatch(text)):
-            raise InputError(
-                f"{Place(line).within(name)}: a cell starts with a quote, but does not end with one; put quotes round "
-                "the whole cell, and double those inside it."
-            )
-        if (tried := len(text)) > MAX_CHARACTERS:
-            raise InputError(
-                f"{Place(line).within(name)}: over {MAX_CHARACTERS:,} characters, the limit for a record; split it, or "
-                "close its quote."
-            )
-
-
-def _parse_csv(text: str, line: int, name: str, delimiter: str, width: int) -> Iterator[tuple[int, tuple[str, ...]]]:
-    # Arrow skips one byte-order mark. One is added here, so that Arrow never takes it from the first cell.
-    content, names = text.encode("utf-8-sig"), list(map(str, range(width)))
-    misfits: dict[int, Any] = {}
-
-    def set_aside(row: Any) -> str:
-        misfits[row.number] = row
-        return "skip"
-
-    table = pyarrow.csv.read_csv(
-        io.BytesIO(content),
-        pyarrow.csv.ReadOptions(use_threads=False, block_size=len(content) + 1, column_names=names),
-        pyarrow.csv.ParseOptions(
-            delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
-        ),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-    )
-    rows = zip(*table.to_pydict().values(), strict=True)
-    for number in range(1, len(table) + len(misfits) + 1):
-        if (misfit := misfits.get(number)) and misfit.text.strip(f"{delimiter} \t"):
-            raise InputError(
-                f"{Place(line).within(name)}: {misfit.actual_columns} cells, but the header has {width}; the first row "
-                f"must name every column, and a cell that holds {delimiter!r} or a line break needs quotes."
-            )
-        cells = () if misfit else next(rows)
-        if (joined := "".join(cells)) and not joined.isspace():
-            yield line, cells
-        line += 1 + joined.count("\n")

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import lzma
+import random
 
 import pyarrow as pa
 import pyarrow.feather
@@ -18,6 +19,7 @@ from jaxcp._text import text_blocks, whole_text
 from jaxcp.data import json_records as json_module
 from jaxcp.data import table_records
 from jaxcp.data.json_records import json_records
+from jaxcp.data.records import read_document
 from tests.data.helpers import as_lines, dataset, documents, texts, write_lines
 
 TEXTS = ["Ça va?\n日本語 😀\n", 'a "quote", \\ and\u2028a separator', "last"]
@@ -43,6 +45,10 @@ SAVED = {
     "no mark.jsonl": LINES.encode("utf-16-be"),
     "loose.jsonl": ("\n \n" + LINES.replace("\n", " \n\n").rstrip()).encode(),
     "joined.jsonl": b"".join(line.encode("utf-8-sig") + b"\n" for line in LINES.split("\n")),
+    "joined without line breaks.jsonl": b"".join(line.encode("utf-8-sig") for line in LINES.split("\n")),
+    "joined by copy.jsonl": LINES.replace("\n", "\r\n").encode() + b"\x1a",
+    "joined arrays.json": b"".join(json.dumps(part).encode("utf-8-sig") for part in ([], RECORDS[:2], RECORDS[2:])),
+    "an array and lines.json": (json.dumps(RECORDS[:1], indent=2) + as_lines(RECORDS[1:])).encode("utf-16"),
     "strings.jsonl": as_lines(TEXTS).encode(),
     "lines.json": LINES.encode(),
     "array.json": json.dumps(RECORDS).encode(),
@@ -79,6 +85,52 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, encodin
     assert texts([tmp_path / "my book [1].txt", tmp_path / "packed.txt.gz"]) == [TEXTS[0] * 3] * 2
 
 
+def test_joined_texts_lose_their_byte_order_marks(tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_bytes(b"".join(text.encode("utf-8-sig") for text in ("one\r\n", "", "two\ufeff.\n")))
+    for size in range(4, 12):
+        monkeypatch.setattr("jaxcp._text.BLOCK", size)
+        assert read_document(tmp_path / "a.txt") == "one\ntwo\ufeff.\n"
+
+
+CODECS = {"gz": gzip.compress, "zst": zstd, "bz2": bz2.compress, "xz": lzma.compress}
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_every_stream_of_a_compressed_file_is_read_or_the_file_is_refused(tmp_path, codec):
+    long = random.Random(0).randbytes(2**17).hex()  # it fills several blocks even when it is compressed
+    first, empty, second = (CODECS[codec](text.encode()) for text in (long, "", "second"))
+    path = tmp_path / f"a.txt.{codec}"
+    sound = [first + empty + second]
+    padded = [first + bytes(4) + second, first + second + bytes(4), first + bytes(2**18) + second + bytes(512)]
+    damaged = [first + b"plain", first + b"?" + second[1:], first + second[:1], first + second[:-5]]
+    for content in sound + (padded if codec != "zst" else []):
+        path.write_bytes(content)
+        assert read_document(path) == long + "second"
+    for content in damaged + (padded if codec == "zst" else []):  # zstd's own program refuses padding too
+        path.write_bytes(content)
+        with pytest.raises(InputError, match="is truncated, damaged"):
+            read_document(path)
+
+
+def write_stream(table, file):
+    with pa.ipc.new_stream(file, table.schema) as writer:
+        writer.write(table)
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("a.parquet", pyarrow.parquet.write_table),
+        ("a.feather", pyarrow.feather.write_feather),
+        ("a.arrow", write_stream),
+    ],
+)
+def test_joined_tables_are_refused_and_not_read_as_the_first_alone(tmp_path, name, write):
+    (tmp_path / name).write_bytes(table_as(write, [{"text": "one"}]) + table_as(write, [{"text": "two"}]))
+    with pytest.raises(InputError, match="is several files joined into one"):
+        dataset(tmp_path / name)
+
+
 VALUES = st.recursive(
     st.none() | st.booleans() | st.floats() | st.integers() | st.text(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
@@ -101,7 +153,8 @@ def test_what_datasets_saves(tmp_path):
     datasets.DatasetDict(train=rows, test=rows).save_to_disk(tmp_path / "set", num_shards={"train": 2, "test": 1})
     datasets.load_from_disk(tmp_path / "set/train").map(lambda row: {"text": "left in a cache file"})
     assert texts(tmp_path / "set/train") == TEXTS
-    assert texts(tmp_path / "set/t*/") == TEXTS * 2
+    assert texts(tmp_path / "set/t*/") == TEXTS
+    assert texts([tmp_path / "set/train", tmp_path / "set/test"]) == TEXTS * 2
     rows.to_json(tmp_path / "rows.json")
     rows.to_parquet(tmp_path / "rows.parquet")
     assert texts(tmp_path / "rows.*") == TEXTS * 2
@@ -176,14 +229,17 @@ BAD = [
     ("binary.txt", b"ELF\n\0\0", "binary.txt', line 2: a zero byte"),
     ("a.jsonl", GOOD + b'\n{"text": "open\n' + GOOD, "a.jsonl', line 3: Unterminated string starting at column 10"),
     ("a.jsonl", GOOD + b"{'text': 'Python'}", "line 2: Expecting property name enclosed in double quotes"),
-    ("a.jsonl", GOOD + GOOD[:-1] + GOOD, "line 2: Extra data at column 17"),
+    ("a.jsonl", GOOD + GOOD[:-1] + b", " + GOOD, "line 2: Extra data at column 17"),
+    ("a.jsonl", b"// notes\n" + GOOD, "line 1: a comment or a code fence"),
+    ("a.json", b"[\n" + GOOD + b",\n]", "line 4: a comma before a closing bracket"),
     ("a.jsonl", b'{"text": "a", "text": "b"}', "line 1: key 'text' is repeated"),
     ("a.jsonl", b'{"text":' + b"[" * 100_000, "line 1: nested too deeply"),
     ("a.json", b"[\n" + GOOD + b',\n{"text": oops}\n]', "a.json', line 4: Expecting value"),
     ("a.json", b'[{"text": "ab"}, {"text": 3}]', r"line 1 \(record 2\): text=3 must be a text"),
     ("a.json", b"[\n" + GOOD + GOOD + b"]", "line 3: expected ',' or ']', but found '{'"),
     ("a.json", b"[" + GOOD, "line 2: expected ',' or ']', but found the file's end"),
-    ("a.json", b"[" + GOOD + b"][" + GOOD + b"]", "line 2: expected the file's end"),
+    ("a.json", b"[" + GOOD + b"]]", "line 2: Expecting value"),
+    ("a.jsonl", b'["Hi", "Ho"]\n["Ha", "He"]', "line 1: a list that more JSON follows"),
     ("a.json", b'{"data": [{"text": "ab"}]}', "no column of input_ids, messages, .* but it has 'data'"),
     ("a.jsonl", b"[1, 2]\n[3, 4]", 'line 1: 1 is no record; write {"text"'),
     ("a.jsonl", GOOD + b'{"content": "ab"}', "line 2: no column of .* it has 'content'; set `column`"),

@@ -85,6 +85,16 @@ def test_folders_and_globs_mean_what_they_mean_on_a_disk(store, tmp_path):
             dataset(f"{store.url}/{entry}")
 
 
+def test_only_one_split_of_a_data_set_is_read(store):
+    splits = "train", "validation", "test"
+    store.write({f"data/{split}-00000-of-00001.parquet": table(pyarrow.parquet.write_table, split) for split in splits})
+    store.write({"README.md": b"a card", "dataset_infos.json": b"{}"})
+    for entry in (store.url, f"{store.url}/data/*.parquet"):
+        assert texts(entry) == ["train"]
+        held_out = list_files([entry], "data.held_out.files")
+        assert [path.name for path in held_out.paths] == ["validation-00000-of-00001.parquet"]
+
+
 def test_a_start_reads_nothing_until_a_file_changes(store, tmp_path):
     store.write({"a.txt": b"one", "b.txt": b"two"})
     assert texts(store.url) == ["one", "two"]

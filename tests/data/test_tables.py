@@ -3,7 +3,9 @@
 import csv
 import gzip
 import io
+import itertools
 import json
+import tracemalloc
 
 import pyarrow as pa
 import pyarrow.feather
@@ -13,9 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxcp._errors import InputError
-from jaxcp.data import table_records
+from jaxcp.data import csv_rows
+from jaxcp.data.csv_records import csv_records
 from jaxcp.data.records import opened, read_records
-from jaxcp.data.table_records import csv_records
 from jaxcp.hf.tokenizer import Bytes
 from tests.data.helpers import dataset, documents, texts, write_lines
 
@@ -53,6 +55,10 @@ SAVED = {
     "margins.csv": as_csv([[""] * 5, *(["", *row, "", ""] for row in ROWS), [""] * 5, [], [""] * 2]).encode(),
     "typed header.csv": as_csv([["id ", " text"], *ROWS[1:]]).encode(),
     "one column.csv": as_csv([row[1:] for row in ROWS]).encode(),
+    "title.csv": as_csv([["Ferry log; 2024", ""], ["", ""], *ROWS]).encode("utf-8-sig"),
+    "typed titles.csv": ('# 5" disks\n"Two\nlines"\n' + as_csv(delimiter=";")).encode(),
+    "title that names a column.csv": ("Text\n" + as_csv()).encode(),
+    "title over one column.csv": as_csv([["Ferry log"], *(row[1:] for row in ROWS)]).encode(),
     "packed.csv.gz": gzip.compress(as_csv().encode()),
 }
 
@@ -61,6 +67,46 @@ SAVED = {
 def test_cells_stay_text_however_a_spreadsheet_saved_them(tmp_path, name):
     (tmp_path / name).write_bytes(SAVED[name])
     assert texts(tmp_path / name) == TEXTS
+
+
+@pytest.mark.parametrize("name", [name for name in SAVED if name != "all quoted.csv"])  # it has no last line break
+def test_joined_files_give_the_records_of_both(tmp_path, name):
+    (tmp_path / name).write_bytes(SAVED[name] * 2)
+    assert [record["text"] for record in records_in(tmp_path / name, ["text"])] == TEXTS * 2
+
+
+PAIRS = [{"prompt": "Hi", "completion": "Ho, ho"}, {"prompt": "completion", "completion": "A noun"}]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'prompt,completion\nHi,"Ho, ho"\n\ufeff"Prompt"," COMPLETION",\ncompletion,A noun\n',
+        'Exported on,2024-01-02\nprompt,completion\nHi,"Ho, ho"\ncompletion,A noun\n',
+        "Questions, answers, and more\n\nprompt\tcompletion\nHi\tHo, ho\ncompletion\tA noun\n",
+        'prompt, completion\nHi, "Ho, ho"\ncompletion, A noun\n',
+    ],
+)
+def test_only_the_rows_of_data_are_records(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    assert records_in(tmp_path / "a.csv", ["prompt", "completion"]) == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("kind,text\ntext,one\n5,text\n", ["one", "text"]),
+        ("text\nText, and more\nplain\n", ["Text, and more", "plain"]),
+        ('id,text\n1,"Dear Bob\nThanks, Al"\n', ["Dear Bob\nThanks, Al"]),
+        ('id,text\n7,"Sales\n2020,5\n2021,6"\n', ["Sales\n2020,5\n2021,6"]),
+        ('id\ttext\n1\t"def f():\n\treturn 1"\n', ["def f():\n\treturn 1"]),
+        ('"id"\t"text"\n"1"\t"Hello\n2\tmiddle"\n', ["Hello\n2\tmiddle"]),
+        ('id\ttext\n1\tsay "hi\n2\tsize 5"\n', ['say "hi', 'size 5"']),
+    ],
+)
+def test_data_that_resembles_a_header_or_several_rows_is_kept(tmp_path, content, expected):
+    (tmp_path / "a.csv").write_text(content)
+    assert [record["text"] for record in records_in(tmp_path / "a.csv", ["text"])] == expected
 
 
 def test_a_single_column_keeps_the_commas_that_a_spreadsheet_leaves_unquoted(tmp_path):
@@ -76,12 +122,13 @@ def test_a_single_column_keeps_the_commas_that_a_spreadsheet_leaves_unquoted(tmp
 )
 def test_streamed_csv_is_what_pythons_reader_gives_and_on_the_same_lines(rows, delimiter, size):
     text = as_csv(rows, delimiter=delimiter, lineterminator="\n")
+    header = f'"x"{delimiter}"y"\n'  # its quotes show that those of the rows can be trusted
     reader, expected, line = csv.reader(io.StringIO(text), delimiter=delimiter), [], 2
     for x, y in reader:
         if (x + y).strip():
             expected.append((line, {"x": x or None, "y": y or None}))
         line = reader.line_num + 2
-    blocks = iter([f"x{delimiter}y\n", *(text[start : start + size] for start in range(0, len(text), size))])
+    blocks = iter([header, *(text[start : start + size] for start in range(0, len(text), size))])
     assert [(place.line, record) for place, record in csv_records(blocks, "f", "xy", ",")] == expected
 
 
@@ -127,7 +174,13 @@ def test_a_cell_may_hold_a_json_list(tmp_path, records, column):
         ('id\ttext\n1\t"Hello," she said\n', "line 2: a cell starts with a quote"),
         ('id\ttext\n1\t"open\n2\tlost\n3\t5" of rain\n', "line 2: a cell starts with a quote"),
         ("text,text\na,b\n", "repeats a name among its columns"),
-        ("My data,\nid,text\n1,ab\n", "no column of .* but it has 'My data'"),
+        ('id\ttext\n1\t"Hello\n2\tmiddle\n3\tsize 5"\n', "line 2: a quote opens a cell that runs to line 4"),
+        ('text\tby\n"Hello\tAl\n\nsize 5"\tBo\n', "line 2: a quote opens a cell that runs to line 4"),
+        ('id,text\n8,fine\n9,"Hello\n10,size 5"\n', "line 3: a quote opens a cell that runs to line 4"),
+        ("My data,\nid,body\n1,ab\n", "no column of .* but it has 'id', 'body'"),
+        ("word,kind\nsonnet,text\node,poem\n", "line 2 may be the header, but so may a row above it"),
+        ("id,text\n1,ab\ntext,id\ncd,2\n", "line 3: a second header, with other columns"),
+        ("Sheet 1,\ntext,id\nab,1\nSheet 2,\ntext,id\ncd,2\n", "line 5: a second header, with .* another title"),
         (as_csv([["prompt", "completion"], [[USER], [ANSWER]]]), "line 2: prompt=.* must be a list in JSON"),
         ('input_ids\n"[1, 2]"\n"[3, 4"\n', "line 3: input_ids='.3, 4' must be a list in JSON"),
     ],
@@ -138,15 +191,39 @@ def test_a_csv_file_that_cannot_be_used_is_named(tmp_path, content, message):
         dataset(tmp_path / "a.csv")
 
 
-def test_an_open_quote_does_not_fill_the_memory(monkeypatch):
+@pytest.mark.parametrize(
+    ("start", "block"), [('"', "a" * 100), ('"', 'a""b\n' * 20), ("", "a," * 50), ('"', 'a\n","' * 20)]
+)
+def test_a_row_past_the_limit_is_refused_before_its_end(monkeypatch, start, block):
     def blocks():
-        yield 'text\n"'
-        yield from ["a" * 100] * 12
+        yield "id,text\n1,fine\n2," + start
+        yield from [block] * 12
         raise AssertionError("it read on")
 
-    monkeypatch.setattr(table_records, "MAX_CHARACTERS", 1000)
-    with pytest.raises(InputError, match="line 2: over 1,000 characters"):
+    monkeypatch.setattr(csv_rows, "MAX_CHARACTERS", 1000)
+    with pytest.raises(InputError, match="line 3: over 1,000 characters"):
         list(csv_records(blocks(), "f", ["text"], ","))
+
+
+def test_the_limit_is_for_each_row_and_not_for_several(monkeypatch):
+    cells = ["line\n" * 190] * 5
+    text = as_csv([["text"], *([cell] for cell in cells)], lineterminator="\n")
+    monkeypatch.setattr(csv_rows, "MAX_CHARACTERS", 1000)
+    for size in (70, 300, 990):
+        blocks = (text[start : start + size] for start in range(0, len(text), size))
+        assert [record["text"] for _, record in csv_records(blocks, "f", ["text"], ",")] == cells
+
+
+def test_a_cell_past_the_limit_is_never_parsed(monkeypatch):
+    """The parser would take several times the text's memory, and most of the time."""
+    monkeypatch.setattr(csv_rows, "MAX_CHARACTERS", 2**22)
+    blocks = itertools.chain(['text\n"'], itertools.repeat('a""b\n' * 2**12))
+    tracemalloc.start()
+    with pytest.raises(InputError, match="line 2: over 4,194,304 characters"):
+        list(csv_records(blocks, "f", ["text"], ","))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * 2**22
 
 
 def tool(name, **properties):

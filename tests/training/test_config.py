@@ -95,6 +95,45 @@ def test_a_bad_file_is_named(tmp_path, text, message):
         load_config(str(tmp_path / "run.yaml"))
 
 
+def levels_of_aliases(template, count, copies):
+    """Returns the entries of a mapping in which each value repeats the one before it."""
+    values = [template.replace("ALIASES", ", ".join([f"*a{level}"] * copies)) for level in range(count)]
+    return ["a0: &a0 {x: y}", *(f"a{level}: &a{level} {value}" for level, value in enumerate(values, 1))]
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        (levels_of_aliases("[ALIASES]", 9, 10), "over 65,536 values"),
+        (levels_of_aliases("{<<: [ALIASES]}", 9, 10), "over 65,536 values"),
+        (levels_of_aliases("[ALIASES]", 2000, 1), "over 32 levels of nesting"),
+        (["a: &a " + "x" * 10_000, "b: [" + "*a, " * 500 + "]"], "over 4,194,304 characters"),
+        (["a: &a [*a]"], "an alias is inside the value that it stands for"),
+        (["a: &a {b: [{<<: *a}]}"], "an alias is inside the value that it stands for"),
+    ],
+    ids=["lists", "merges", "deep", "long", "itself", "merges itself"],
+)
+def test_aliases_that_expand_without_bound_are_refused_in_one_line(tmp_path, entries, message):
+    (path := tmp_path / "a.yaml").write_text("\n".join(entries))
+    override = "data.chat_template_kwargs={" + ", ".join(entries) + "}"
+    for read in (load_config, read_architecture, lambda _: load_config(SHIPPED, [override])):
+        with pytest.raises(InputError, match=rf"^.*, line \d+: {message}.*$"):
+            read(str(path))
+
+
+def test_aliases_and_merges_share_settings(tmp_path):
+    sources = "data:\n  sources:\n    - &web {files: &files [a, b], weight: 3}\n    - {<<: *web, weight: 1}\n"
+    (tmp_path / "run.yaml").write_text(f"{LEAST}{sources}  held_out: *files\n")
+    data = load_config(str(tmp_path / "run.yaml")).data
+    assert [(source.files, source.weight) for source in data.sources] == [(("a", "b"), 3), (("a", "b"), 1)]
+    assert data.held_out.files == ("a", "b")
+
+
+def test_a_message_lists_only_the_first_of_many_wrong_settings():
+    with pytest.raises(InputError, match=r"^(.*\n){20}80 more settings are wrong\.$"):
+        load_config(SHIPPED, ["data.files=[" + "[], " * 100 + "]"])
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
