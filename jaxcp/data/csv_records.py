@@ -13,7 +13,7 @@ from jaxcp.data.csv_rows import Rows
 from jaxcp.data.fields import Place, Record
 from jaxcp.data.table_records import folded, present_columns
 
-_LONGEST_NAME = 200  # a longer cell is not compared with the names of columns
+_LONGEST_NAME = 100  # a row of longer cells is no header
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from|value)\1""")
 _IDS = re.compile(r"\s*\[\s*\d+(\s*,\s*\d+)++\s*\]\s*")
 _ALWAYS_TEXT = {"text", "instruction", "input", "output", "system"}
@@ -71,10 +71,10 @@ def _data_rows(
 
 def _is_header(cells: list[str], names: list[str], read_names: set[str]) -> bool:
     """One cell may equal a column's name by chance, so a header has all of the names, or several that are read."""
-    short = {folded(cell) for cell in cells if len(cell) < _LONGEST_NAME}
-    if read_names.isdisjoint(short):
+    if len("".join(cells)) > _LONGEST_NAME * len(cells):
         return False
-    return len(read_names & short) > 1 or set(map(folded, filled(cells))) == set(filter(None, names))
+    found = read_names.intersection(map(str.casefold, map(str.strip, cells)))
+    return len(found) > 1 or (len(found) == 1 and set(map(folded, filled(cells))) == set(filter(None, names)))
 
 
 def _without_last_empty(cells: list[str]) -> list[str]:

@@ -10,7 +10,6 @@ from jaxcp._errors import InputError
 from jaxcp._text import MAX_CHARACTERS
 from jaxcp.data.fields import Place
 
-_LINE = re.compile(".*\n")
 _QUOTING = "put quotes round the whole cell, and double those inside it"
 
 
@@ -33,7 +32,7 @@ class Rows:
         self._lines_above = line - 1
         self._line = line  # where the row that is being read starts
         texts = self._within_limit(self._whole_lines(blocks))
-        self._reader = dialect.reader(itertools.chain.from_iterable(map(_LINE.findall, texts)), strict=True)
+        self._reader = dialect.reader(itertools.chain.from_iterable(map(_lines_of, texts)), strict=True)
 
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
         try:
@@ -65,17 +64,17 @@ class Rows:
             pending.append(rest)
 
     def _within_limit(self, texts: Iterator[str]) -> Iterator[str]:
-        """Holds back a quoted cell's text until its end is found, so that one over the limit is never parsed."""
+        """Holds back a row that spans texts until its end is found, so that one over the limit is never parsed."""
         held: list[str] = []
         row_size = 0  # the characters so far of a row that is inside quotes, or else 0
         for text in texts:
             held.append(text)
             if row_size:
-                closing = text.replace('""', "  ").find('"')
-                if row_size + (len(text) if closing < 0 else closing) > MAX_CHARACTERS:
+                inside = _length_inside_quotes(text, self._dialect.delimiter)
+                if row_size + inside > MAX_CHARACTERS:
                     raise self._too_long()
                 row_size += len(text)
-                if closing < 0:
+                if inside == len(text):
                     continue
             line_before = self._line
             yield from held
@@ -91,6 +90,21 @@ class Rows:
         return InputError(f"{Place(self._line).within(self._name)}: {problem}")
 
 
+def _lines_of(text: str) -> list[str]:
+    """`splitlines` would also split at form feeds and other separators, which a cell may hold."""
+    return [f"{line}\n" for line in text[:-1].split("\n")]
+
+
+def _length_inside_quotes(text: str, delimiter: str) -> int:
+    """For a text that starts inside a quoted cell, returns how much of it comes before the row's last closing quote."""
+    if '"' not in text.replace('""', ""):  # this is several times faster than the pattern
+        return len(text)
+    between_cells = rf'"[{delimiter}](?:(?! *")[^{delimiter}\n]*+[{delimiter}])*+"'
+    inside = re.match(rf'(?:[^"]++|""|{between_cells})*+', text)
+    assert inside
+    return inside.end()
+
+
 def _may_be_rows(cells: list[str], dialect: Dialect) -> bool:
     """Decides whether a row that spans lines may be several rows, of which one starts and one ends with a quote.
 
@@ -98,14 +112,14 @@ def _may_be_rows(cells: list[str], dialect: Dialect) -> bool:
     without any quoting, unless the tabs only indent. Commas are common in prose, so a column must also count the lines.
     """
     delimiter = dialect.delimiter
-    if dialect.trusts_quotes or len(cells) == 1 or any('"' in cell for cell in cells):
+    text = delimiter.join(cells)
+    if dialect.trusts_quotes or len(cells) == 1 or '"' in text:
         return False
-    lines = (line[0] for line in re.finditer(".+", delimiter.join(cells)))
     rows = []
-    for line in lines:
-        if line.count(delimiter) != len(cells) - 1:
-            return False
+    for line in filter(None, text.split("\n")):
         rows.append(line.split(delimiter))
+        if len(rows[-1]) != len(cells):
+            return False
     if len(rows) < 2:
         return False
     if delimiter == "\t":

@@ -9,12 +9,16 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from jaxcp._errors import InputError
-from jaxcp._text import MAX_CHARACTERS
+from jaxcp._text import BLOCK, MAX_CHARACTERS
 from jaxcp.data.fields import Place, Record
 
 _BLANK = " \t\n\ufeff"  # files joined with `cat` keep their byte-order marks
 _NOT_BLANK = re.compile(f"[^{_BLANK}]")
+_NOT_MARKS = bytes(byte for byte in range(256) if byte not in b'"[]{}')
+_DEPTH_CHANGES = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 _LONGEST_WORD = len("\\ud83d\\ude00")
 
 
@@ -131,11 +135,8 @@ class _Cursor:
                 value, end = _DECODER.raw_decode(self._text, self._at)
             except (ValueError, RecursionError) as error:
                 if isinstance(error, json.JSONDecodeError):
-                    if self._may_be_cut_short(error):
-                        if len(self._text) - self._at > MAX_CHARACTERS:
-                            raise _too_long(place, self.name) from None
-                        if self._read_more():
-                            continue
+                    if self._may_be_cut_short(error) and self._read_more_of_record(place):
+                        continue
                     place = place._replace(line=self.line + error.doc.count("\n", self._at, error.pos))
                 raise InputError(f"{place.within(self.name)}: {_cause(error)}; correct the JSON there.") from None
             self._move_to(end)
@@ -149,16 +150,48 @@ class _Cursor:
         self._at = at
 
     def _read_more(self) -> bool:
-        """Doubles the buffer, so that all attempts to parse a long record cost about twice its length in total."""
-        held = len(self._text) - self._at
-        more, size = [], 0
-        for block in self._blocks:
-            more.append(block)
-            if (size := size + len(block)) > min(held, MAX_CHARACTERS - held):
+        self._text = next(filter(None, self._blocks), "")
+        self._at = 0
+        return bool(self._text)
+
+    def _read_more_of_record(self, place: Place) -> bool:
+        """A long record is read to its end before it is parsed again, since its values take many times its memory."""
+        parts = [self._text[self._at :]]
+        size = len(parts[0])
+        brackets = _Brackets()
+        is_long = size > BLOCK and not brackets.close_in(parts[0])
+        for block in filter(None, self._blocks):
+            if size > MAX_CHARACTERS:
+                raise _too_long(place, self.name)
+            parts.append(block)
+            size += len(block)
+            if not is_long or brackets.close_in(block):
                 break
-        if size:
-            self._text, self._at = "".join([self._text[self._at :], *more]), 0
-        return size > 0
+        if len(parts) > 1:
+            self._text = "".join(parts)
+            self._at = 0
+        return len(parts) > 1
+
+
+class _Brackets:
+    """Follows the nesting of one JSON value through the blocks of its text, without parsing it."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._is_in_string = False
+        self._backslash = b""  # one that ended the last block, and escapes the next block's first character
+
+    def close_in(self, block: str) -> bool:
+        content = (self._backslash + block.encode()).replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._backslash = b"\\" if content.endswith(b"\\") else b""
+        marks = np.frombuffer(content.translate(None, _NOT_MARKS), np.uint8)
+        if not marks.size:
+            return False
+        is_in_string = np.logical_xor.accumulate(marks == ord('"')) ^ self._is_in_string
+        depths = self._depth + np.cumsum(_DEPTH_CHANGES[marks] * ~is_in_string)
+        self._depth = int(depths[-1])
+        self._is_in_string = bool(is_in_string[-1])
+        return bool((~is_in_string & (depths <= 0)).any())
 
 
 def _cause(error: Exception) -> str:

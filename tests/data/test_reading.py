@@ -3,9 +3,11 @@
 import bz2
 import gzip
 import io
+import itertools
 import json
 import lzma
 import random
+import tracemalloc
 
 import pyarrow as pa
 import pyarrow.feather
@@ -144,6 +146,37 @@ def test_streamed_json_is_what_a_whole_parse_gives(records, size, indent):
     for text, one_per_line in [(json.dumps(records, indent=indent), False), (as_lines(records), True)]:
         blocks = (text[start : start + size] for start in range(0, len(text), size))
         assert json.dumps([record for _, record in json_records(blocks, "f", one_per_line)]) == json.dumps(records)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7, 40])
+def test_long_records_are_read_one_at_a_time(monkeypatch, size):
+    """If a record's end were missed, the text of several would pass the limit."""
+    records = [{"text": f'[{{é\\"{end}', "ids": [[1, 2], {}]} for end in ("", "\\", '"', "]}", '\\\\"[')] * 3 + [
+        "[{" * 9
+    ]
+    text = json.dumps(records * 2, ensure_ascii=False)
+    monkeypatch.setattr(json_module, "BLOCK", 4)
+    monkeypatch.setattr(json_module, "MAX_CHARACTERS", 60)
+    blocks = (text[start : start + size] for start in range(0, len(text), size))
+    assert [record for _, record in json_records(blocks, "f", one_per_line=False)] == records * 2
+
+
+def test_a_json_record_past_the_limit_is_never_parsed(monkeypatch):
+    monkeypatch.setattr(json_module, "BLOCK", 2**12)
+    monkeypatch.setattr(json_module, "MAX_CHARACTERS", 2**22)
+    blocks = itertools.chain(['{"data": ['], itertools.repeat('{"text": "ab"}, ' * 2**10))
+    assert peak_of_refusal(json_records(blocks, "f", one_per_line=False)) < 2 * 2**22
+
+
+def peak_of_refusal(records):
+    """Returns the most bytes that were in use before a record was refused for its size."""
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match="the limit for a record"):
+            list(records)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def test_what_datasets_saves(tmp_path):

@@ -5,7 +5,6 @@ import gzip
 import io
 import itertools
 import json
-import tracemalloc
 
 import pyarrow as pa
 import pyarrow.feather
@@ -20,6 +19,7 @@ from jaxcp.data.csv_records import csv_records
 from jaxcp.data.records import opened, read_records
 from jaxcp.hf.tokenizer import Bytes
 from tests.data.helpers import dataset, documents, texts, write_lines
+from tests.data.test_reading import peak_of_refusal
 
 TEXTS = ["007", "1e3", "NULL", "2024-01-02", 'Ça va?\n\n"Oui", dit-il; 日本語\t😀', "  spaces  ", "[1, 2]", "=A1"]
 ROWS = [["id", "text"], *([str(index), text] for index, text in enumerate(TEXTS))]
@@ -214,16 +214,12 @@ def test_the_limit_is_for_each_row_and_not_for_several(monkeypatch):
         assert [record["text"] for _, record in csv_records(blocks, "f", ["text"], ",")] == cells
 
 
-def test_a_cell_past_the_limit_is_never_parsed(monkeypatch):
+@pytest.mark.parametrize("part", ['a""b\n', 'ab\n",cd,"'])
+def test_a_row_past_the_limit_is_never_parsed(monkeypatch, part):
     """The parser would take several times the text's memory, and most of the time."""
     monkeypatch.setattr(csv_rows, "MAX_CHARACTERS", 2**22)
-    blocks = itertools.chain(['text\n"'], itertools.repeat('a""b\n' * 2**12))
-    tracemalloc.start()
-    with pytest.raises(InputError, match="line 2: over 4,194,304 characters"):
-        list(csv_records(blocks, "f", ["text"], ","))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 2 * 2**22
+    blocks = itertools.chain(['text,id\n"'], itertools.repeat(part * 2**12))
+    assert peak_of_refusal(csv_records(blocks, "f", ["text"], ",")) < 2 * 2**22
 
 
 def tool(name, **properties):
