@@ -22,14 +22,15 @@ _ALWAYS_TEXT = {"text", "instruction", "input", "output", "system"}
 def csv_records(blocks: Iterator[str], name: str, columns: Collection[str], usual_delimiter: str) -> Iterator[Record]:
     """The first record also has the unread columns, as nulls, so that messages can name them."""
     first = next(blocks, "")
-    header = find_header(first, name, set(map(folded, columns)), usual_delimiter)
+    wanted = set(map(folded, columns))
+    header = find_header(first, name, wanted, usual_delimiter)
     text = itertools.chain([first[header.start :]], blocks)
     rows = iter(Rows(text, 1 + first.count("\n", 0, header.start), name, header.dialect))
     names = [cell.strip() for _, cells in itertools.islice(rows, 1) for cell in cells]
     indices = {column: names.index(column) for column in present_columns(names, name, columns)}
     prompt_index = next((index for column, index in indices.items() if folded(column) == "prompt"), None)
     holds_lists: dict[str, bool] = {}
-    for number, (line, cells) in enumerate(_data_rows(rows, header, names, list(indices.values()), name), 1):
+    for number, (line, cells) in enumerate(_data_rows(rows, header, names, wanted, name), 1):
         place = Place(line, number)
         record: dict[str, Any] = dict.fromkeys(filter(None, names)) if number == 1 else {}
         for column, index in indices.items():
@@ -41,18 +42,18 @@ def csv_records(blocks: Iterator[str], name: str, columns: Collection[str], usua
 
 
 def _data_rows(
-    rows: Iterator[tuple[int, list[str]]], header: Header, names: list[str], read: list[int], name: str
+    rows: Iterator[tuple[int, list[str]]], header: Header, names: list[str], wanted: set[str], name: str
 ) -> Iterator[tuple[int, list[str]]]:
     """Checks each row's width, and leaves out the header and titles where they come again, as in joined files."""
     folded_names = _without_last_empty(list(map(folded, names)))
-    read_names = {folded_names[index] for index in read}
+    read = [index for index, column in enumerate(folded_names) if column in wanted]
     may_have_titles = len(read) > 1 or bool(header.above)  # or else one filled cell makes an ordinary record
     previous = names
     for line, cells in rows:
         if header.above and filled(cells) in header.above:
             previous = names
             continue
-        if _is_header(cells, folded_names, read_names):
+        if _is_header(cells, folded_names, wanted):
             is_below_title = len(filled(previous)) == 1 < len(filled(names)) and any(previous[at] for at in read)
             if (may_have_titles and is_below_title) or _without_last_empty(list(map(folded, cells))) != folded_names:
                 raise InputError(
@@ -69,11 +70,11 @@ def _data_rows(
         yield line, cells
 
 
-def _is_header(cells: list[str], names: list[str], read_names: set[str]) -> bool:
-    """One cell may equal a column's name by chance, so a header has all of the names, or several that are read."""
+def _is_header(cells: list[str], names: list[str], wanted: set[str]) -> bool:
+    """One cell may equal a column's name by chance, so a header has all of the names, or several `wanted` ones."""
     if len("".join(cells)) > _LONGEST_NAME * len(cells):
         return False
-    found = read_names.intersection(map(str.casefold, map(str.strip, cells)))
+    found = wanted.intersection(map(str.casefold, map(str.strip, cells)))
     return len(found) > 1 or (len(found) == 1 and set(map(folded, filled(cells))) == set(filter(None, names)))
 
 

@@ -180,6 +180,7 @@ def test_a_cell_may_hold_a_json_list(tmp_path, records, column):
         ("My data,\nid,body\n1,ab\n", "no column of .* but it has 'id', 'body'"),
         ("word,kind\nsonnet,text\node,poem\n", "line 2 may be the header, but so may a row above it"),
         ("id,text\n1,ab\ntext,id\ncd,2\n", "line 3: a second header, with other columns"),
+        ("prompt,completion\nHi,Ho\nInstruction,Output\nHa,He\n", "line 3: a second header, with other columns"),
         ("Sheet 1,\ntext,id\nab,1\nSheet 2,\ntext,id\ncd,2\n", "line 5: a second header, with .* another title"),
         (as_csv([["prompt", "completion"], [[USER], [ANSWER]]]), "line 2: prompt=.* must be a list in JSON"),
         ('input_ids\n"[1, 2]"\n"[3, 4"\n', "line 3: input_ids='.3, 4' must be a list in JSON"),
