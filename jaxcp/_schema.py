@@ -114,12 +114,25 @@ def parse_yaml(text: str, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(filter(None, (error.context, error.problem)))
-        remedy = "put a value that starts with * in quotes" if "alias" in problem else "correct the YAML there"
-        if isinstance(error, _LimitError):
-            remedy = "use fewer aliases or values"
-        raise InputError(f"{origin}{line}: {problem}; {remedy}.") from None
+        raise InputError(f"{origin}{line}: {problem}; {_remedy(error, text)}.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{origin}: {str(error).splitlines()[0]}; correct the YAML.") from None
+    except (KeyError, AttributeError):  # PyYAML raises these for `!!bool x` and `!!timestamp x`
+        raise InputError(f"{origin}: a value does not fit the tag before it, such as !!bool; remove the tag.") from None
+
+
+def _remedy(error: yaml.MarkedYAMLError, text: str) -> str:
+    problem = f"{error.context} {error.problem}"
+    if isinstance(error, _LimitError):
+        return "use fewer aliases or values"
+    if "alias" in problem:
+        return "put a value that starts with * in quotes"
+    if repr("\t") in problem:
+        return "use spaces in place of tabs"
+    if (position := text.find(":\N{NO-BREAK SPACE}")) >= 0:  # text that is copied from a web page has these
+        line = 1 + text.count("\n", 0, position)
+        return f"replace the no-break space after the colon on line {line} with an ordinary one"
+    return "correct the YAML there"
 
 
 def read_mapping(path: Path) -> dict[str, Any]:

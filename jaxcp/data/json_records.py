@@ -200,7 +200,7 @@ def _cause(error: Exception) -> str:
     if not isinstance(error, json.JSONDecodeError):
         return str(error).partition(";")[0]
     if error.doc.startswith(("//", "/*", "#", "```"), error.pos):
-        return "a comment or a code fence, which JSON does not allow"
+        return "a comment or a code fence"
     if error.doc.startswith(("]", "}"), error.pos) and error.doc[: error.pos].rstrip().endswith(","):
         return "a comma before a closing bracket"
     return error.msg.removesuffix(" at")
