@@ -18,6 +18,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxcp._xla_flags import memory_fraction
 from jaxcp.data.batches import Rows
 from jaxcp.data.corpus import Corpus
 from jaxcp.hf import from_torch
@@ -140,7 +141,8 @@ def at_the_longest_row(*overrides: str) -> dict[str, Any]:
     The row holds 64 documents. That takes the memory of one long document, and a small part of its time.
     """
     config = load_config("configs/llama3_8b_lora_512k.yaml", ["model.source=models/llama3_8b.yaml", *overrides])
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+    if memory_fraction() is None:
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = "0.92"
     set_xlas_limit(config.train)
     architecture, mesh = source_of(config).architecture, make_mesh(config.parallel)
     device = mesh.devices.flat[0]

@@ -1,5 +1,6 @@
 # Trains all weights of Llama 3 8B on rows of 6M tokens, on one machine with 8 GPUs of 80 GB each. The model is gated.
-# The layers' inputs take 1.5 TiB of the host's memory, so it needs 1.7 TiB. Set XLA_PYTHON_CLIENT_MEM_FRACTION=0.92.
+# The layers' inputs take 1.5 TiB of the host's memory and a save 90 GiB more, so it needs 1.8 TiB.
+# Set XLA_CLIENT_MEM_FRACTION=0.92.
 output_dir: runs/llama3_8b_6m
 
 model:

@@ -1,5 +1,5 @@
 # Extends Qwen3-30B-A3B from 32K to 256K tokens, on one machine with 8 GPUs of 80 GB. Each GPU keeps 16 of a layer's 128
-# experts. It needs more memory than JAX takes by default, so set XLA_PYTHON_CLIENT_MEM_FRACTION=0.95.
+# experts. It needs more memory than JAX takes by default, so set XLA_CLIENT_MEM_FRACTION=0.95.
 output_dir: runs/qwen3_30b_a3b_256k
 
 model:

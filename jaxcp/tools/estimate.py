@@ -156,7 +156,10 @@ class Estimate:
         return Memory(state, max(temporary, in_update))
 
     def on_host(self, policy: MemoryPolicy) -> float:
-        return (self.saved(policy) if policy.remat in OFFLOADING else 0) + policy.offload_optimizer * self._moments
+        """Returns the bytes that a device offloads. If there are any, a save's copy of the state lies beside them."""
+        activations = self.saved(policy) if policy.remat in OFFLOADING else 0
+        offloaded = activations + policy.offload_optimizer * self._moments
+        return offloaded and offloaded + 4 * self._own_trained + self._moments
 
     def saved(self, policy: MemoryPolicy) -> float:
         """Returns the bytes that the forward pass keeps for the backward pass."""

@@ -5,7 +5,6 @@ With `--compile`, it confirms their memory by compiling the train step for cards
 
 import json
 import math
-import os
 import sys
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -20,6 +19,7 @@ from jax.sharding import AbstractMesh
 from jaxcp._arrays import divisors_of, power_of_two_from
 from jaxcp._errors import InputError
 from jaxcp._terminal import say, table
+from jaxcp._xla_flags import memory_fraction
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.context import Remat
 from jaxcp.models.decoder import Decoder
@@ -37,6 +37,7 @@ from jaxcp.train.layouts import sharded_model_of
 from jaxcp.train.step import Trainer
 
 MOST_DEVICES = 2**16
+_DEFAULT_FRACTION = 0.75  # of a card's memory
 _MLP_TILE = 4096
 _LONGEST_ROW = 2**30
 _WORTHWHILE = 0.97  # a policy with more ways to save memory must cut the time to this share
@@ -78,10 +79,7 @@ class Candidate(NamedTuple):
 
 def usable_gib(card: Hardware) -> float:
     """Returns the part of a card's memory that JAX takes."""
-    with suppress(KeyError, ValueError):
-        if 0 < (share := float(os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"])) <= 1:
-            return share * card.memory_gib
-    return 0.75 * card.memory_gib
+    return min(memory_fraction() or _DEFAULT_FRACTION, 1) * card.memory_gib
 
 
 def ranked(config: Config, model: Model, cluster: Cluster) -> list[Candidate]:

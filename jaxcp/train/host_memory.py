@@ -18,9 +18,10 @@ from jaxcp.parallel.sharding import PIPELINE, TENSOR
 from jaxcp.train.config import TrainConfig
 from jaxcp.train.step import Trainer
 
-USABLE_SHARE = 0.9  # of a machine's memory; the rest is for the system, the data and the checkpoints
+USABLE_SHARE = 0.9  # of a machine's memory; the rest is for the system and the data
 # XLA reads this when JAX first uses a GPU. It limits the host memory of each card, by default to 64 GiB.
 _LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
+_DEFAULT_LIMIT_GIB = 64
 
 
 def machine_memory() -> int:
@@ -28,10 +29,15 @@ def machine_memory() -> int:
 
 
 def set_xlas_limit(train: TrainConfig) -> None:
-    """Gives each card an equal share of the host. XLA rounds what it takes up to a power of two, or to its limit."""
-    cards = visible_gpus(os.environ) or len(list(Path("/dev").glob("nvidia[0-9]*")))
-    if cards and (train.remat in OFFLOADING or train.offload_optimizer):
-        os.environ.setdefault(_LIMIT, str(int(USABLE_SHARE * machine_memory() / cards / 2**30)))
+    """Gives each card an equal share of the host. XLA rounds what it takes up to a power of two, or to its limit.
+
+    A run that offloads nothing needs that memory only to save, and keeps XLA's default if that is higher.
+    """
+    if not (cards := visible_gpus(os.environ) or len(list(Path("/dev").glob("nvidia[0-9]*")))):
+        return
+    share = int(USABLE_SHARE * machine_memory() / cards / 2**30)
+    if train.remat in OFFLOADING or train.offload_optimizer or share > _DEFAULT_LIMIT_GIB:
+        os.environ.setdefault(_LIMIT, str(share))
 
 
 def kept_width(architecture: Architecture, remat: Remat) -> float:
@@ -49,13 +55,33 @@ def layers_kept(architecture: Architecture, mesh: Mesh | AbstractMesh, microbatc
     return ticks * len(architecture.trained_layers) / stages
 
 
+def _shard_bytes(x: jax.ShapeDtypeStruct) -> int:
+    return math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
+
+
+def _is_offloaded(x: jax.ShapeDtypeStruct) -> bool:
+    return x.sharding.memory_kind == "pinned_host"
+
+
 def _moments_on_host(trainer: Trainer) -> int:
-    state = [x for x in jax.tree.leaves(trainer.abstract_state) if x.sharding.memory_kind == "pinned_host"]
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in state)
+    return sum(_shard_bytes(x) for x in jax.tree.leaves(trainer.abstract_state) if _is_offloaded(x))
+
+
+def during_a_save(trainer: Trainer, devices: int = 1) -> int:
+    """Returns the most bytes that a save copies from that many devices into XLA's memory on the host.
+
+    Orbax takes one replica of each shard. Offloaded moments are copied in all their replicas.
+    """
+
+    def copied(x: jax.ShapeDtypeStruct) -> int:
+        shards = devices * _shard_bytes(x)
+        return shards if _is_offloaded(x) else min(shards, x.size * x.dtype.itemsize)
+
+    return sum(map(copied, jax.tree.leaves(trainer.abstract_state)))
 
 
 def on_host(trainer: Trainer, batch_size: int) -> float:
-    """Returns the bytes that one device keeps on its host."""
+    """Returns the bytes that one device keeps on its host during a step."""
     layout, remat, architecture = trainer.layout, trainer.sharded.remat, trainer.model.architecture
     moments = _moments_on_host(trainer)
     if remat not in OFFLOADING:
@@ -66,30 +92,34 @@ def on_host(trainer: Trainer, batch_size: int) -> float:
 
 
 def check_host_memory(trainer: Trainer, batch_size: int, machines: Sequence[str]) -> None:
-    """`machines` names the machine of each process."""
-    each, remat, length = on_host(trainer, batch_size), trainer.sharded.remat, trainer.layout.seq_len
+    """`machines` names the machine of each process. Steps go on during a save, so their needs add up."""
+    offloaded = on_host(trainer, batch_size)
+    remat = trainer.sharded.remat
     by_machine = Counter(machines[device.process_index] for device in trainer.layout.mesh.devices.flat)
     devices = by_machine[machines[jax.process_index()]]
-    if (needed := devices * each) > USABLE_SHARE * (present := machine_memory()):
+    needed = devices * offloaded + during_a_save(trainer, devices)
+    if offloaded and needed > USABLE_SHARE * (present := machine_memory()):
         causes = {
             f"train.remat={remat}": remat in OFFLOADING,
             "train.offload_optimizer=true": _moments_on_host(trainer),
         }
         remedies = {
             "set train.remat=offload_inputs": remat == "offload",
-            f"set train.remat=full, lower data.seq_len={length}": remat in OFFLOADING,
+            f"set train.remat=full, lower data.seq_len={trainer.layout.seq_len}": remat in OFFLOADING,
             "raise train.microbatches": remat in OFFLOADING and batch_size > 1,
             "set train.offload_optimizer=false": _moments_on_host(trainer),
         }
         raise InputError(
-            f"with {' and '.join(_that_apply(causes))}, the devices keep {needed / 2**30:,.1f} GiB on the host, which "
-            f"is more than {USABLE_SHARE:.0%} of this machine's {present / 2**30:,.1f} GiB; "
+            f"with {' and '.join(_that_apply(causes))}, the devices keep {needed / 2**30:,.1f} GiB on the host during "
+            f"a save, which is more than {USABLE_SHARE:.0%} of this machine's {present / 2**30:,.1f} GiB; "
             f"{', '.join(_that_apply(remedies))}, or use more machines. "
             f"`jaxcp plan --longest --host-memory {present // 2**30}` finds the longest row that fits."
         )
-    if (limit := os.environ.get(_LIMIT, "")).isdigit() and each > int(limit) * 2**30:
+    each = offloaded + during_a_save(trainer)
+    if offloaded and (limit := os.environ.get(_LIMIT, "")).isdigit() and each > int(limit) * 2**30:
         raise InputError(
-            f"{_LIMIT}={limit} is below the {each / 2**30:,.1f} GiB that each device offloads; set it higher."
+            f"{_LIMIT}={limit} is below the {each / 2**30:,.1f} GiB that each device keeps on the host during a save; "
+            "set it higher."
         )
 
 

@@ -4,17 +4,15 @@
 folder, restores or initialises the state, and starts the loop.
 """
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import jax
 from jax.sharding import Mesh
 
-from jaxcp._errors import InputError, Interrupted, RunError
-from jaxcp._files import Location, cache_home, check_bucket, location, read_json, whole_or_nothing, write_json
+from jaxcp._errors import Interrupted, RunError
+from jaxcp._files import Location, check_bucket, location, read_json, whole_or_nothing, write_json
 from jaxcp._xla_flags import asks_for_determinism
 from jaxcp.attn.kernels.contract import name_of
 from jaxcp.attn.kernels.tuning import agree
@@ -26,6 +24,7 @@ from jaxcp.parallel.mesh import describe, explaining_lack_of_memory, make_mesh
 from jaxcp.train import Callback, Result
 from jaxcp.train.base import base_metadata, read_base, save_base
 from jaxcp.train.checkpoint import Checkpoint, Saver, checkpoints_in, restore
+from jaxcp.train.compile_cache import use_compile_cache
 from jaxcp.train.config import Config, with_dtype, with_overrides, with_steps
 from jaxcp.train.folder import CHECKPOINTS, DIGESTS, MODEL, claim
 from jaxcp.train.host_memory import check_host_memory, set_xlas_limit
@@ -89,8 +88,8 @@ def _train(
         files = list_sources(config.data)
     mesh = mesh_with_one_tuning(config, hosts)
     config = with_one_dtype(config, mesh, hosts)
+    use_compile_cache(config.train.compile_cache, config.output_dir, hosts)
     with hosts.together(), signals.at_once():
-        _use_compile_cache(config.train.compile_cache, location(config.output_dir) if hosts.count > 1 else cache_home())
         source = source_of(config)
         sharded = sharded_model_of(config, source.architecture, mesh, hosts.machines, own)
         dataset = dataset_of(config, source, files, own)
@@ -151,27 +150,6 @@ def _with_epochs_as_steps(config: Config, dataset: Dataset, hosts: Hosts) -> Con
             f"note: by their weights, train.epochs={epochs:g} goes through the sources {', '.join(passes)} times."
         )
     return with_steps(config, sum(rows))
-
-
-def _use_compile_cache(choice: str | None, shared: Location) -> None:
-    """Turns on JAX's compile cache. Only process 0 writes it, so all processes must share its folder.
-
-    On a CPU it is off by default, because a cached program may hold instructions that another machine lacks.
-    """
-    if choice is None:
-        jax.config.update("jax_enable_compilation_cache", False)
-    elif choice != "auto":
-        folder = location(choice)
-        try:
-            if isinstance(folder, Path):
-                folder.mkdir(parents=True, exist_ok=True)
-            check_bucket(folder)
-        except OSError as error:
-            raise InputError(f"train.compile_cache={choice!r} cannot be made ({error.strerror}); change it.") from None
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-    elif jax.default_backend() != "cpu" and not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
-        with contextlib.suppress(InputError):
-            _use_compile_cache(str(shared / "compiled"), shared)
 
 
 def _describe(source: Source, trainer: Trainer, dataset: Dataset) -> list[str]:

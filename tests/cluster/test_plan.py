@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 from typer.testing import CliRunner
 
 from benchmarks.plan_memory import HELD_OUT, estimated_and_compiled
@@ -11,7 +12,7 @@ from benchmarks.usage import absent_mesh
 from jaxcp.cli import app
 from jaxcp.models.parsing import read_architecture
 from jaxcp.parallel.hardware import CARDS
-from jaxcp.tools.plan import trainer_for
+from jaxcp.tools.plan import trainer_for, usable_gib
 from jaxcp.train.config import load_config
 from jaxcp.train.step import compiler_options
 from tests.cases import cpu_mesh
@@ -58,11 +59,28 @@ def test_if_nothing_fits_it_says_which_row_would():
     assert codes == [0, 2]
 
 
+@pytest.mark.parametrize(
+    ("new", "old", "expected"),
+    [("", "", 0.75), ("0.9", "", 0.9), ("", "0.8", 0.8), ("0.9", "0.9", "are both set"), ("90%", "", "be a fraction")],
+)
+def test_jaxs_part_of_a_card_is_read_under_both_names(monkeypatch, new, old, expected):
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", new)
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", old)
+    if isinstance(expected, str):
+        with pytest.raises(ValueError, match=expected):
+            usable_gib(CARDS["h100"])
+        with pytest.raises(ValueError, match=r"specified together|could not convert"):
+            generate_pjrt_gpu_plugin_options()
+    else:
+        assert usable_gib(CARDS["h100"]) == 79 * expected
+        assert generate_pjrt_gpu_plugin_options().get("memory_fraction", 0.75) == expected
+
+
 def test_the_longest_row_depends_on_the_hosts_memory(monkeypatch):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.92")
     roomy, tight = (json.loads(plan(8, "--longest", "--json", "--host-memory", x).stdout) for x in ("2048", "1024"))
-    # The layers' inputs take 256 GiB for each million tokens, and may fill 90% of the host.
-    assert (roomy["longest_row"] >= 6 * 2**20, tight["longest_row"]) == (True, 3.5 * 2**20)
+    # The layers' inputs take 256 GiB for each million tokens and a save 90 GiB. They may fill 90% of the host.
+    assert (roomy["longest_row"] >= 6 * 2**20, tight["longest_row"]) == (True, 3.125 * 2**20)
     best = roomy["layouts"][0]
     train = load_config(LLAMA[0], best["overrides"]).train
     assert (train.remat, bool(train.head_tile and train.mlp_tile)) == ("offload_inputs", True)

@@ -111,11 +111,15 @@ def test_an_optimizer_with_nothing_to_offload_is_refused():
         make_trainer("train.offload_optimizer=true", "optimizer.name=sgd")
 
 
-def test_each_card_gets_an_equal_share_of_the_host(monkeypatch):
-    monkeypatch.setattr(host_memory, "machine_memory", lambda: 2048 * 2**30)
+@pytest.mark.parametrize(
+    ("remat", "gib", "limit"),
+    [("offload_inputs", 2048, "230"), ("offload", 256, "28"), ("layer", 2048, "230"), ("layer", 256, None)],
+)
+def test_each_card_gets_an_equal_share_of_the_host(monkeypatch, remat, gib, limit):
+    monkeypatch.setattr(host_memory, "machine_memory", lambda: gib * 2**30)
     monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"})
-    host_memory.set_xlas_limit(TrainConfig(steps=1, remat="offload_inputs"))
-    assert os.environ["XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"] == "230"
+    host_memory.set_xlas_limit(TrainConfig(steps=1, remat=remat))
+    assert os.environ.get("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB") == limit
 
 
 @pytest.mark.parametrize(("remat", "gib"), [("offload_inputs", 192), ("offload", 384), ("full", 0)])
@@ -124,12 +128,26 @@ def test_the_hosts_memory_is_counted_for_all_its_devices(monkeypatch, remat, gib
     trainer, _ = make_trainer(*sizes, f"train.remat={remat}", architecture=read_architecture("models/llama3_8b.yaml"))
     assert host_memory.on_host(trainer, 1) == gib * 2**30
 
-    monkeypatch.setattr(host_memory, "machine_memory", lambda: 9 * gib * 2**30)
-    host_memory.check_host_memory(trainer, 1, ["here"])
+    # A save copies the weights and two moments, in float32.
+    assert host_memory.during_a_save(trainer, 8) == pytest.approx(12 * 8_030_261_248)
+
+    def check(machine_gib):
+        monkeypatch.setattr(host_memory, "machine_memory", lambda: int(machine_gib * 2**30))
+        host_memory.check_host_memory(trainer, 1, ["here"])
+
+    check(gib / 192 * 1.8 * 1024)
     if gib:
-        monkeypatch.setenv("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "64")
-        with pytest.raises(InputError, match=f"LIMIT_GB=64 is below the {gib}.0 GiB that each device offloads"):
-            host_memory.check_host_memory(trainer, 1, ["here"])
+        with pytest.raises(InputError, match=f"keep {8 * gib + 89.7:,.1f} GiB on the host during a save"):
+            check(9 * gib)
+        monkeypatch.setenv("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(gib + 3))
+        with pytest.raises(InputError, match=f"LIMIT_GB={gib + 3} is below the {gib + 11.2} GiB that each device"):
+            check(4096)
+
+
+def test_a_save_takes_one_replica_of_the_weights_and_all_replicas_of_offloaded_moments():
+    trainer, _ = make_trainer("parallel={data: 4, context: 1}", "data.batch_size=4", "train.offload_optimizer=true")
+    weights = sum(4 * x.size for x in jax.tree.leaves(trainer.abstract_state.weights))
+    assert host_memory.during_a_save(trainer, 4) == pytest.approx((1 + 4 * 2) * weights, abs=16)
 
 
 def test_a_run_that_the_host_cannot_hold_is_refused_before_it_writes_anything(tmp_path, monkeypatch):
