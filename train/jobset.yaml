@@ -7,9 +7,12 @@ metadata:
   name: jaxcp
 spec:
   failurePolicy:
-    maxRestarts: 20    # a restart resumes from the newest checkpoint
+    maxRestarts: 20    # for crashes; a restart resumes from the newest checkpoint
     rules:
-      - action: FailJobSet
+      - action: FailJobSet    # bad input does not get better
+        onJobFailureReasons: [PodFailurePolicy]
+        onJobFailureMessagePatterns: ["exit code 2 matching"]
+      - action: RestartJobSetAndIgnoreMaxRestarts
         onJobFailureReasons: [PodFailurePolicy]
   replicatedJobs:
     - name: workers
@@ -21,8 +24,10 @@ spec:
           backoffLimit: 0
           podFailurePolicy:
             rules:
-              - action: FailJob    # bad input does not get better; every other code restarts the set
-                onExitCodes: {operator: In, values: [2]}
+              - action: FailJob    # a pod that was preempted, evicted or drained
+                onPodConditions: [{type: DisruptionTarget, status: "True"}]
+              - action: FailJob    # the other pods then exit with 75, and one of them may be the first to end
+                onExitCodes: {operator: In, values: [2, 75]}
           template:
             spec:
               restartPolicy: Never
@@ -44,6 +49,9 @@ spec:
                     limits: {nvidia.com/gpu: 8}
                   volumeMounts:
                     - {name: shared, mountPath: /shared}
+                    - {name: shm, mountPath: /dev/shm}
               volumes:
+                - name: shm    # NCCL needs more shared memory than a container's 64 MB
+                  emptyDir: {medium: Memory}
                 - name: shared
                   persistentVolumeClaim: {claimName: YOUR_CLAIM}

@@ -4,7 +4,9 @@ JAX's own detection is not used, because it may query a cloud's metadata service
 task that has a whole node.
 """
 
+import os
 import re
+import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -14,6 +16,8 @@ from jaxcp._errors import InputError
 from jaxcp._schema import Section
 
 Environment = Mapping[str, str]
+
+_CORES_PER_GPU = 4
 
 
 class DistributedConfig(Section):
@@ -106,6 +110,16 @@ def _kubernetes(env: Environment) -> Launch | None:
 
 def _port(job: str) -> int:
     return 61_000 + int(job) % 4093  # above the ports that Linux hands out by itself
+
+
+def warn_of_few_cores(gpus: int) -> None:
+    """XLA launches each card's kernels from a thread of its own, and NCCL and the data need more threads."""
+    if gpus and (cores := len(os.sched_getaffinity(0))) < min(_CORES_PER_GPU * gpus, os.cpu_count() or 0):
+        warnings.warn(
+            f"this process has {gpus} GPU(s) but is bound to {cores} of the machine's {os.cpu_count()} CPUs, which "
+            "will slow it down; pass `--bind-to none` to mpirun, or raise srun's --cpus-per-task.",
+            stacklevel=2,
+        )
 
 
 def visible_gpus(env: Environment) -> int | None:

@@ -13,7 +13,7 @@ from jaxcp._errors import UNREACHABLE, InputError, UnreachableError
 from jaxcp.attn.kernels.backend import Needs
 from jaxcp.attn.kernels.registry import usable_kernels
 from jaxcp.distributed.hosts import Hosts
-from jaxcp.distributed.launch import DistributedConfig, find_launch
+from jaxcp.distributed.launch import DistributedConfig, find_launch, warn_of_few_cores
 from jaxcp.parallel.config import ParallelConfig
 from jaxcp.parallel.mesh import make_mesh
 from tests.training.test_launch import MPI, TRAIN, slurm
@@ -102,16 +102,99 @@ def test_the_batch_script_outlives_the_save_and_knows_when_to_requeue(tmp_path, 
     assert (result.returncode, result.stdout) == (75, output)
 
 
+# It runs two tasks and returns the higher code, as srun's manual says. The site has KillOnBadExit=1.
+SRUN = """
+kills=1
+while [[ $1 == --* ]]; do [[ $1 == --kill-on-bad-exit=0 ]] && kills=0; shift; done
+SLURM_PROCID=0 "$@"; first=$?
+((first && kills)) && exit 137
+SLURM_PROCID=1 "$@"; second=$?
+exit $((first > second ? first : second))
+"""
+
+
+@pytest.mark.parametrize(
+    ("tasks", "array", "code", "output"),
+    [
+        (("exit 75", "kill -ABRT $$"), {}, 75, "requeue 7\n"),
+        (("exit 1", "exit 75"), {}, 75, "requeue 7\n"),
+        (("exit 75", "exit 75"), {"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "0"}, 75, "requeue 7_0\n"),
+        (("exit 1", "kill -ABRT $$"), {}, 134, ""),
+        (("exit 2", "exit 2"), {}, 2, ""),
+        (('echo "$2"', "exit 0"), {}, 0, "a: 'b c'\n"),
+    ],
+)
+def test_one_task_that_asks_for_a_restart_gets_it(tmp_path, tasks, array, code, output):
+    jaxcp = "ulimit -c 0; if ((SLURM_PROCID == 0)); then {}; else {}; fi".format(*tasks)
+    stand_ins = {"srun": SRUN, "jaxcp": jaxcp, "scontrol": 'echo "$@"'}
+    result = run_script(tmp_path, "slurm.sbatch", "a: 'b c'", env={"SLURM_JOB_ID": "7"} | array, **stand_ins)
+    assert (result.returncode, result.stdout) == (code, output)
+
+
+def test_a_signal_to_a_task_reaches_its_trainer_which_gets_time_to_save(tmp_path):
+    """Slurm signals only the process that it started, which is the task's shell."""
+    jaxcp = (
+        "trap 'sleep 0.1; echo saved; exit 75' TERM; sleep 0.2; kill -TERM $PPID; for _ in {1..300}; do sleep 0.1; done"
+    )
+    stand_ins = {"srun": SRUN, "jaxcp": jaxcp, "scontrol": 'echo "$@"'}
+    result = run_script(tmp_path, "slurm.sbatch", env={"SLURM_JOB_ID": "7"}, **stand_ins)
+    assert (result.returncode, result.stdout) == (75, "saved\nsaved\nrequeue 7\n")
+
+
+@pytest.mark.parametrize(("gpus", "cores", "warns"), [(8, 2, True), (1, 2, True), (8, 64, False), (0, 1, False)])
+def test_a_process_that_is_bound_to_too_few_cores_is_warned(monkeypatch, recwarn, gpus, cores, warns):
+    monkeypatch.setattr(os, "cpu_count", lambda: 128)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cores)), raising=False)
+    warn_of_few_cores(gpus)
+    assert any("--bind-to none" in str(each.message) for each in recwarn) == warns
+
+
 def test_the_batch_script_asks_for_all_memory_and_for_a_warning():
     options = re.findall(r"^#SBATCH (\S+)", (TRAIN / "slurm.sbatch").read_text().partition("\n\n")[0], re.MULTILINE)
     assert {"--mem=0", "--signal=TERM@600"} <= set(options)
 
 
-def test_the_manifest_retries_a_passing_fault_and_passes_the_tokens_if_there_are_any():
-    job = yaml.safe_load((TRAIN / "jobset.yaml").read_text())["spec"]["replicatedJobs"][0]["template"]["spec"]
-    ((final,), (container,)) = job["podFailurePolicy"]["rules"], job["template"]["spec"]["containers"]
-    assert final["onExitCodes"]["operator"] == "In"
-    assert UNREACHABLE not in final["onExitCodes"]["values"]
+JOBSET = yaml.safe_load((TRAIN / "jobset.yaml").read_text())["spec"]
+JOB = JOBSET["replicatedJobs"][0]["template"]["spec"]
+
+
+def failure_of_job(code, condition):
+    """Returns the reason and the message that Kubernetes' controller gives a job, one of whose pods has failed."""
+    for index, rule in enumerate(JOB["podFailurePolicy"]["rules"]):
+        assert rule["action"] == "FailJob"
+        matching = f"matching FailJob rule at index {index}"
+        if condition in [each["type"] for each in rule.get("onPodConditions", ())]:
+            return "PodFailurePolicy", f"Pod a/b has condition {condition} {matching}"
+        if (codes := rule.get("onExitCodes")) and (code in codes["values"]) == (codes["operator"] == "In"):
+            return "PodFailurePolicy", f"Container jaxcp for pod a/b failed with exit code {code} {matching}"
+    return "BackoffLimitExceeded", "Job has reached the specified backoff limit"
+
+
+@pytest.mark.parametrize(
+    ("code", "condition", "action"),
+    [
+        (2, None, "FailJobSet"),
+        (1, None, "RestartJobSet"),
+        (137, None, "RestartJobSet"),
+        (UNREACHABLE, None, "RestartJobSetAndIgnoreMaxRestarts"),
+        (137, "DisruptionTarget", "RestartJobSetAndIgnoreMaxRestarts"),
+    ],
+)
+def test_the_manifest_counts_only_crashes_and_gives_up_on_bad_input(code, condition, action):
+    reason, message = failure_of_job(code, condition)
+    actions = (
+        rule["action"]
+        for rule in JOBSET["failurePolicy"]["rules"]
+        if reason in rule["onJobFailureReasons"]
+        and any(re.search(pattern, message) for pattern in rule.get("onJobFailureMessagePatterns", [""]))
+    )
+    assert next(actions, "RestartJobSet") == action
+
+
+def test_the_manifest_gives_shared_memory_and_passes_the_tokens_if_there_are_any():
+    (container,) = JOB["template"]["spec"]["containers"]
+    (name,) = [mount["name"] for mount in container["volumeMounts"] if mount["mountPath"] == "/dev/shm"]
+    assert {"name": name, "emptyDir": {"medium": "Memory"}} in JOB["template"]["spec"]["volumes"]
     secrets = {each["name"]: each["valueFrom"]["secretKeyRef"] for each in container["env"] if "valueFrom" in each}
     assert {name: each["optional"] for name, each in secrets.items()} == {"HF_TOKEN": True, "WANDB_API_KEY": True}
 
