@@ -26,6 +26,7 @@ _CREDENTIALS = {
     "gs": "run `gcloud auth application-default login` or set GOOGLE_APPLICATION_CREDENTIALS",
     "s3": "run `aws configure` or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
 }
+_PASSING_OAUTH_ERRORS = r"server.error|internal.(error|failure)|unavailable|bad gateway"
 _PACKAGE = Path(__file__).parent
 # A wheel holds `configs/` and `models/` inside the package, and a checkout holds them beside it.
 _SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
@@ -115,8 +116,13 @@ def bucket_failure(error: BaseException, path: Location) -> InputError | Unreach
     s3_status = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
     status = str(getattr(error, "code", s3_status))
     reason = text[:200] or type(error).__name__
+    if outage := _outage_of_token_service(error):
+        return UnreachableError(
+            f"the service that issues tokens for {str(path)!r} is failing ({outage[:200]}); run again later."
+        )
     if (
         status in ("401", "403")
+        or kinds & {"RefreshError", "OAuthError"}
         or kinds & {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "NonRetryableError"}
         or re.match("Forbidden|PERMISSION_DENIED|UNAUTHENTICATED", text)
     ):
@@ -134,6 +140,21 @@ def bucket_failure(error: BaseException, path: Location) -> InputError | Unreach
     if status == "400" or "ParamValidationError" in kinds or re.match("Bad Request|Bucket is requester pays", text):
         return InputError(f"the bucket rejects {str(path)!r} ({reason}); check the URL.")
     return bucket_failure(error.__cause__, path) if error.__cause__ else None
+
+
+def _outage_of_token_service(error: BaseException) -> str | None:
+    """Describes a passing failure to renew Google's credentials. gcsfs reports any such failure as a 401."""
+    for each in filter(None, (error, error.__cause__)):
+        kind = type(each).__name__
+        text = " ".join(str(each).split())
+        cause: Any = each.__cause__
+        # google-auth gives its TransportError a second argument if a machine's metadata service has refused for good.
+        is_unanswered = type(cause).__name__ == "TransportError" and len(cause.args) == 1
+        if kind == "RefreshError" and (getattr(each, "retryable", False) or is_unanswered):
+            return text
+        if kind == "OAuthError" and re.search(_PASSING_OAUTH_ERRORS, text, re.IGNORECASE):
+            return text
+    return None
 
 
 def cache_home() -> Path:
