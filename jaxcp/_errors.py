@@ -2,7 +2,7 @@
 
 # Exit codes. 75 is the usual one for "try again later".
 FAILED, BAD_INPUT = 1, 2
-PREEMPTED = UNREACHABLE = 75
+PREEMPTED = STALLED = UNREACHABLE = 75
 
 
 class InputError(ValueError):

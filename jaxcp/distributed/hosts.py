@@ -81,6 +81,17 @@ class Hosts:
         one_each = NamedSharding(mesh, P(mesh.axis_names))
         return bool(_any(jax.make_array_from_callback((mesh.size,), one_each, lambda _: np.array([own], np.int32))))
 
+    def set_flag(self, name: str, is_set: bool) -> None:
+        """Sets or clears a flag of this process. Any thread may use the flags at any time, and they wait for no one."""
+        if self.count > 1 and is_set:
+            self._client.key_value_set(f"jaxcp/{name}/{self.index}", "set", allow_overwrite=True)
+        elif self.count > 1:
+            self._client.key_value_delete(f"jaxcp/{name}/{self.index}")
+
+    def all_have_flag(self, name: str) -> bool:
+        """Call it only while this process has the flag set."""
+        return self.count == 1 or len(self._client.key_value_dir_get(f"jaxcp/{name}/")) == self.count
+
     def say(self, text: str) -> None:
         if self.is_first:
             say(text)

@@ -8,7 +8,7 @@ import shutil
 import threading
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
+import tensorstore
 from orbax.checkpoint import v1 as orbax
 
 from jaxcp._arrays import to_host
@@ -24,6 +25,7 @@ from jaxcp._files import Location, bucket_failure, files_under, reaching
 from jaxcp.distributed.hosts import Hosts
 from jaxcp.models.decoder import Weights
 from jaxcp.train.config import CheckpointConfig
+from jaxcp.train.retention import UNSCORED, Standing, ranked, steps_to_keep
 from jaxcp.train.step import State
 from jaxcp.train.streaming import DiskArray, copy_chunks
 
@@ -145,8 +147,52 @@ def clear_leftovers(folder: Location) -> None:
         folder.fs.rm(str(path), recursive=True)
 
 
+def check_arrays_can_be_written(probe: Location) -> None:
+    """Overwrites an object in a bucket with TensorStore, as a save will. Call it once gcsfs has written that object.
+
+    TensorStore is a second client. It knows fewer kinds of credentials, and finds the CA certificates by itself.
+    """
+    from orbax.checkpoint._src.path.gcs_utils import get_kvstore_for_gcs  # it chooses the driver for the kind of bucket
+
+    spec = get_kvstore_for_gcs(str(probe.parent)) | {"context": {"gcs_request_retries": {"max_retries": 5}}}
+    try:
+        (tensorstore.KvStore.open(spec).result() / probe.name).write("", b"probe").result()
+    except ValueError as error:
+        if isinstance(failure := bucket_failure(error, probe), UnreachableError):
+            raise failure from error
+        remedy = (
+            "set TENSORSTORE_CA_BUNDLE to a file of CA certificates, such as the one that `python -m certifi` names"
+            if "CURL error" in str(error)
+            else "it reads no federated or impersonated credentials, so use the machine's service account, a service "
+            "account's key in GOOGLE_APPLICATION_CREDENTIALS, or a plain `gcloud auth application-default login`"
+        )
+        raise InputError(
+            f"TensorStore, which writes the checkpoints, cannot write in {probe.parent} ({_short_reason(error)}); "
+            f"{remedy}."
+        ) from error
+
+
+def standings_in(folder: Location) -> dict[int, Standing]:
+    """A checkpoint that is damaged, or that stores no standing, counts as one that was not scored."""
+    standings = {}
+    for checkpoint in checkpoints_in(folder):
+        standings[checkpoint.step] = UNSCORED
+        with contextlib.suppress(DamagedError):
+            standings[checkpoint.step] = Standing(**checkpoint.metadata().get("standing", {}))
+    return standings
+
+
+class _KeepAllBut:
+    """A preservation policy for Orbax."""
+
+    steps: Collection[int] = ()
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        return [checkpoint.step not in self.steps for checkpoint in checkpoints]
+
+
 class Saver:
-    """Writes one folder for each saved step. Once a new one is complete, Orbax deletes the oldest."""
+    """Writes one folder for each saved step. Once a new one is complete, Orbax deletes those that are not kept."""
 
     def __init__(
         self,
@@ -163,7 +209,7 @@ class Saver:
         self._folder, self._config, self._metadata, self._check_claim = folder, config, metadata, check_claim
         self._finishing: threading.Thread | None = None
         self._error: Exception | None = None
-        self._retention = orbax.training.preservation_policies.LatestN()
+        self._retention = _KeepAllBut()
         self._shared_context = orbax.Context()
         self._shared_context.asynchronous.timeout_secs = config.timeout_seconds
         self._shared_context.asynchronous.post_finalization_callback = lambda: before_commit()
@@ -177,8 +223,15 @@ class Saver:
                 lightweight_initialize=True,
             )
         self._newest = max((checkpoint.step for checkpoint in checkpoints_in(folder)), default=None)
+        # Only process 0 deletes checkpoints, so only it reads what they stand for.
+        self.standings = standings_in(folder) if jax.process_index() == 0 else {}
 
-    def save(self, step: int, state: Any, keep_all: bool = False) -> None:
+    def is_among_best(self, step: int, standing: Standing) -> bool:
+        """Whether a checkpoint of this step would be kept for its held-out loss. Only process 0 knows."""
+        steps = ranked(self.standings | {step: standing}, standing.held_out_set)
+        return jax.process_index() == 0 and step in steps[: self._config.keep_best]
+
+    def save(self, step: int, state: Any, standing: Standing = UNSCORED, keep_all: bool = False) -> None:
         """Returns once the state is copied off the devices. The writing goes on in the background.
 
         `state` is a named tuple of trees. With `keep_all`, this save deletes no older checkpoint. A step that is saved
@@ -187,8 +240,12 @@ class Saver:
         self.wait()
         if step == self._newest:
             return
-        self._retention.n = self._config.keep if jax.process_index() == 0 and not keep_all else None
-        metadata = {"format": FORMAT} | checksums(state._asdict()) | self._metadata
+        if jax.process_index() == 0:
+            self.standings[step] = standing
+            kept = set(self.standings) if keep_all else steps_to_keep(self.standings, self._config)
+            self._retention.steps = self.standings.keys() - kept
+            self.standings = {each: self.standings[each] for each in kept}
+        metadata = {"format": FORMAT, "standing": standing._asdict()} | checksums(state._asdict()) | self._metadata
         started = time.monotonic()
         try:
             self._check_claim()

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from jaxcp._errors import InputError
 from jaxcp._files import is_url, own_or_shipped
@@ -89,11 +89,17 @@ class OptimizerConfig(Section):
     beta1: float = Field(0.9, ge=0, lt=1)
     beta2: float = Field(0.95, ge=0, lt=1)
     epsilon: PositiveFloat = 1e-8
+    momentum: float = Field(0.95, ge=0, lt=1)
 
     @model_validator(mode="after")
     def _refuse_what_has_no_effect(self) -> Self:
-        idle = {"name=sgd": ["beta1", "beta2", "epsilon"], "decay=constant": ["final_ratio", "decay_ratio"]}
-        idle |= {"decay=cosine": ["decay_ratio"], "decay=linear": ["decay_ratio"]}
+        idle = {
+            "name=adamw": ["momentum"],
+            "name=sgd": ["beta1", "beta2", "epsilon", "momentum"],
+            "decay=constant": ["final_ratio", "decay_ratio"],
+            "decay=cosine": ["decay_ratio"],
+            "decay=linear": ["decay_ratio"],
+        }
         if self.warmup_steps and self.warmup_ratio is not None:
             raise ValueError("optimizer.warmup_steps and optimizer.warmup_ratio both give the warm-up; keep one.")
         for choice in (f"name={self.name}", f"decay={self.decay}"):
@@ -106,6 +112,7 @@ class OptimizerConfig(Section):
 class CheckpointConfig(Section):
     every: PositiveInt = 1000
     keep: PositiveInt = 2
+    keep_best: NonNegativeInt = 1
     allow_changes: bool = False
     timeout_seconds: int = Field(4 * 3600, ge=1, le=7 * 24 * 3600)
 
@@ -115,6 +122,7 @@ class WatchConfig(Section):
     wandb: str | None = Field(None, min_length=1)
     profile: tuple[PositiveInt, PositiveInt] | None = None
     peak_tflops: PositiveFloat | None = None
+    stall_seconds: PositiveFloat | None = 1800
 
 
 class Config(Section):
@@ -153,6 +161,11 @@ class Config(Section):
             )
         if self.train.offload_optimizer and self.optimizer.name == "sgd":
             raise ValueError("train.offload_optimizer=true has no effect, since sgd keeps no moments; remove it.")
+        if self.checkpoint.keep_best > 1 and self.data.held_out is None:
+            raise ValueError(
+                f"checkpoint.keep_best={self.checkpoint.keep_best} has no effect without data.held_out, whose loss "
+                "ranks the checkpoints; set that, or remove it."
+            )
         return self
 
     def flat(self) -> dict[str, Any]:

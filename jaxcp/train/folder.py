@@ -17,7 +17,7 @@ from jaxcp._terminal import say
 from jaxcp.distributed.hosts import Hosts
 from jaxcp.hf.repository import CHECKPOINTS, LOCK, is_description
 from jaxcp.train.bucket import Lease, Mirror
-from jaxcp.train.checkpoint import checkpoints_in, clear_leftovers
+from jaxcp.train.checkpoint import check_arrays_can_be_written, checkpoints_in, clear_leftovers
 
 if TYPE_CHECKING:
     from upath import UPath
@@ -129,7 +129,10 @@ def _in_bucket(folder: "UPath", output_dir: str, hosts: Hosts, interruptible: In
             with hosts.together(), reaching(folder):  # each machine has credentials of its own
                 probe = folder / f".probe-{hosts.index}"
                 probe.fs.pipe_file(probe.path, b"")
-                probe.fs.rm_file(probe.path)
+                try:
+                    check_arrays_can_be_written(probe)
+                finally:
+                    probe.fs.rm_file(probe.path)
             try:
                 yield RunFolder(folder, logs, check_claim, mirror.upload)
             except BaseException as error:

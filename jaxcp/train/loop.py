@@ -1,7 +1,7 @@
 """Runs steps until the run is finished or is asked to stop.
 
 Each turn of the loop runs the compiled step on a prefetched batch, scores the held-out data if that is due, records the
-metrics, calls the callbacks, and starts a checkpoint if one is due.
+metrics, calls the callbacks, and starts a checkpoint if one is due or the held-out loss is among the lowest so far.
 """
 
 import contextlib
@@ -32,9 +32,11 @@ from jaxcp.train.config import Config
 from jaxcp.train.folder import METRICS
 from jaxcp.train.metrics import Metrics, MetricsFile, mtp_and_moe_metrics, progress
 from jaxcp.train.optimizer import updates_made
+from jaxcp.train.retention import Standing
 from jaxcp.train.step import State, Trainer
 from jaxcp.train.stop import Signals
 from jaxcp.train.watch import Tracer, dashboards, peak_memory_bytes, peak_tflops
+from jaxcp.train.watchdog import Watchdog
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,13 @@ class Loop:
     saver: Saver
     signals: Signals
     callbacks: Sequence[Callback]
+    watchdog: Watchdog
+    held_out_set: str | None  # the digest under which the checkpoints' held-out losses compare
     base: Weights | None = None  # the frozen weights
 
     def run(self, state: State, done: int) -> Result:
-        config, mesh, held_out = self.config, self.trainer.layout.mesh, self.dataset.held_out_batches()
+        config = self.config
+        held_out = self.dataset.held_out_batches()
         steps = range(done + 1, (config.train.stop_after or config.train.last_step) + 1)
         batches, saved = self.dataset.batches(config.seed), done
         skipped = done - int(to_host(updates_made(state.optimizer)))
@@ -58,6 +63,7 @@ class Loop:
             self._recording(done, steps[-1]) as record,
             self._on_devices(batches, steps) as ready,
             self._finishing_saves(),
+            self.watchdog,
             Tracer(config.watch, self.folder) as tracer,
         ):
             with self.hosts.together():  # all wait for the compile, or the first collective could time out
@@ -77,7 +83,6 @@ class Loop:
                 metrics, initial = metrics | initial, {}
                 if held_out and (step % held_out.every == 0 or step == config.train.last_step):
                     metrics |= self._score(state, held_out, "held_out")
-                is_saved = step % config.checkpoint.every == 0 or step == steps[-1]
                 record(metrics)
                 if not math.isfinite(metrics.get("held_out_loss", 0)):
                     self._fail(state, step, saved, *_bad_score_message(metrics))
@@ -86,9 +91,11 @@ class Loop:
                     callback(event)
 
                 self.saver.wait(seconds=0)
-                stops = self.hosts.any(self.signals.came or event._stops, mesh)
-                if is_saved or stops:
-                    self.saver.save(step, state)
+                stops = self._in_any_process(self.signals.came or event._stops)
+                is_due = stops or step % config.checkpoint.every == 0 or step == steps[-1]
+                standing = Standing(self.held_out_set, metrics.get("held_out_loss"), is_extra=not is_due)
+                if is_due or self._is_among_best(step, standing):
+                    self.saver.save(step, state, standing)
                     saved = step
                 if stops:
                     break
@@ -97,10 +104,17 @@ class Loop:
         is_preempted = step < steps[-1] and any(self.hosts.exchange(self.signals.came))
         return Result("preempted" if is_preempted else "stopped", step)
 
+    def _in_any_process(self, is_true: bool) -> bool:
+        with self.watchdog.waiting():
+            return self.hosts.any(is_true, self.trainer.layout.mesh)
+
+    def _is_among_best(self, step: int, standing: Standing) -> bool:
+        return standing.held_out_loss is not None and self._in_any_process(self.saver.is_among_best(step, standing))
+
     def _fail(self, state: State, step: int, saved: int, fault: str, remedy: str) -> NoReturn:
         """Saves `state` as `step` and stops the run. It keeps older checkpoints, since this state may be diverging."""
         if step > saved:
-            self.saver.save(step, state, keep_all=True)
+            self.saver.save(step, state, Standing(self.held_out_set), keep_all=True)
         self.saver.wait()
         kept = f"Step {step} is saved." if step else "Nothing was trained."
         raise RunError(f"{fault}. {kept} {remedy}")
@@ -111,13 +125,15 @@ class Loop:
         started = time.perf_counter()
         batch, layout_metrics = ready.take()
         waited = time.perf_counter() - started
-        state, outcome = program(state, batch, self.base)
-        ready.top_up()
-        outcome = to_host(outcome)
+        with self.watchdog.waiting():
+            state, outcome = program(state, batch, self.base)
+            ready.top_up()
+            outcome = to_host(outcome)
         loss, tokens, grad_norm, rate, flops, is_finite, processed = (
             x.item() for x in (outcome.loss, outcome.tokens, *outcome[1:])
         )
         seconds, mesh = time.perf_counter() - started, self.trainer.layout.mesh
+        self.watchdog.patience.learn(seconds - waited, flops)
         tflops, peak = flops / seconds / 1e12, peak_tflops(self.config.watch, mesh)
         metrics = {
             "step": step,
@@ -145,10 +161,13 @@ class Loop:
     def _score(self, state: State, batches: HeldOutBatches, prefix: str) -> Metrics:
         scores = []
         with self._on_devices(batches, batches.steps) as ready:
+            program = self.trainer.score.lower(state.weights, ready.peek().batch, self.base).compile()
             for _ in batches.steps:
-                score = self.trainer.score(state.weights, ready.take().batch, self.base)
-                ready.top_up()
-                scores.append(jax.tree.map(lambda x: x.item(), to_host(score)))
+                batch = ready.take().batch
+                with self.watchdog.waiting():
+                    score = program(state.weights, batch, self.base)
+                    ready.top_up()
+                    scores.append(jax.tree.map(lambda x: x.item(), to_host(score)))
         sums, count, tokens = jax.tree.map(lambda *x: sum(x), *scores)
         return {f"{prefix}_{name}": total / count for name, total in sums.items()} | {f"{prefix}_tokens": tokens}
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxcp._errors import InputError
 from jaxcp.models.layers.basic import ParamSpec
 from jaxcp.train.config import OptimizerConfig
 
@@ -57,15 +58,27 @@ def _direction(config: OptimizerConfig, specs: Any) -> optax.GradientTransformat
         is_hidden = spec.is_matrix and (spec.axes[-1] != "embed" or spec.axes[-2] in ("features", "rank"))
         return optax.contrib.MuonDimensionNumbers(-2, -1) if is_hidden else None
 
+    if all(map(axes, jax.tree.leaves(specs))):
+        _refuse_adams_betas(config)
     # With a rate of -1 it returns the direction alone, and the chain then applies the decay and the rate.
     return optax.contrib.muon(
         -1.0,
+        beta=config.momentum,
         eps=config.epsilon,
         adam_b1=config.beta1,
         adam_b2=config.beta2,
         muon_weight_dimension_numbers=jax.tree.map(axes, specs),
         consistent_rms=_MUON_RMS,
     )
+
+
+def _refuse_adams_betas(config: OptimizerConfig) -> None:
+    for key in ("beta1", "beta2"):
+        if (value := getattr(config, key)) != OptimizerConfig.model_fields[key].default:
+            raise InputError(
+                f"optimizer.{key}={value} has no effect, since Muon takes all the weights that this run trains and "
+                "leaves none to Adam; remove it. Muon's own constant is optimizer.momentum."
+            )
 
 
 def updates_made(state: Any) -> jax.Array:

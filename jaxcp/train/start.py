@@ -4,20 +4,24 @@
 folder, restores or initialises the state, and starts the loop.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
 from jaxcp._errors import Interrupted, RunError
 from jaxcp._files import Location, check_bucket, location, read_json, whole_or_nothing, write_json
+from jaxcp._terminal import say
 from jaxcp._xla_flags import asks_for_determinism
 from jaxcp.attn.kernels.contract import name_of
 from jaxcp.attn.kernels.tuning import agree
 from jaxcp.data.dataset import Dataset, list_sources
 from jaxcp.distributed.hosts import Hosts, join
+from jaxcp.distributed.launch import warn_of_few_cores
 from jaxcp.hf.export import with_stops
 from jaxcp.objectives import Objective
 from jaxcp.parallel.mesh import describe, explaining_lack_of_memory, make_mesh
@@ -32,10 +36,12 @@ from jaxcp.train.inputs import accepted_changes, dataset_of, settings_of, source
 from jaxcp.train.kernel_check import checked_kernel
 from jaxcp.train.layouts import sharded_model_of
 from jaxcp.train.loop import Loop
+from jaxcp.train.retention import Standings, best_step, held_out_digest
 from jaxcp.train.source import Source
 from jaxcp.train.step import Trainer
 from jaxcp.train.stop import Signals
-from jaxcp.train.watch import check_installed
+from jaxcp.train.watch import check_installed, peak_tflops
+from jaxcp.train.watchdog import Patience, Watchdog, most_flops
 
 _OF_ONE_HOST = ("distributed.", "data.cache_dir", "train.compile_cache")
 _LESS_MEMORY = "raise train.microbatches, parallel.context or parallel.fsdp, set train.remat=full"
@@ -87,6 +93,7 @@ def _train(
         check_bucket(location(config.output_dir))
         files = list_sources(config.data)
     mesh = mesh_with_one_tuning(config, hosts)
+    warn_of_few_cores(sum(device.platform == "gpu" for device in mesh.local_devices))
     config = with_one_dtype(config, mesh, hosts)
     use_compile_cache(config.train.compile_cache, config.output_dir, hosts)
     with hosts.together(), signals.at_once():
@@ -134,10 +141,32 @@ def _train(
             saver = Saver(folder / CHECKPOINTS, config.checkpoint, metadata, claimed.check_claim, claimed.store_logs)
             if hosts.is_first:
                 _record_inputs(source, dataset, folder, is_new=not restored)
+            held_out_set = _held_out_set(dataset, settings, saver.standings) if hosts.is_first else None
 
-        result = Loop(config, trainer, dataset, hosts, claimed.logs, saver, signals, callbacks, base).run(state, done)
+        watchdog = Watchdog(_patience(config, trainer), hosts, saver.wait)
+        loop = Loop(
+            config, trainer, dataset, hosts, claimed.logs, saver, signals, callbacks, watchdog, held_out_set, base
+        )
+        result = loop.run(state, done)
+    if config.checkpoint.keep_best and (best := best_step(saver.standings)):
+        loss = saver.standings[best].held_out_loss
+        hosts.say(f"the best checkpoint is step {best}, with a held-out loss of {loss:.4f}")
     hosts.say(f"{result.outcome} at step {result.step}; saved in {folder}")
     return result
+
+
+def _held_out_set(dataset: Dataset, settings: dict[str, Any], standings: Standings) -> str | None:
+    """Returns the set's digest, and says so if the best checkpoint so far was scored on another set."""
+    batches = dataset.held_out_batches()
+    digest = held_out_digest(batches, settings) if batches else None
+    if digest and (best := best_step(standings)) and standings[best].held_out_set != digest:
+        say(f"note: the held-out rows or the objective changed, so later losses are not ranked against step {best}'s.")
+    return digest
+
+
+def _patience(config: Config, trainer: Trainer) -> Patience:
+    flops = most_flops(trainer.model, config.data.batch_size, config.data.seq_len)
+    return Patience(config.watch.stall_seconds or math.inf, flops, peak_tflops(config.watch, trainer.layout.mesh))
 
 
 def _with_epochs_as_steps(config: Config, dataset: Dataset, hosts: Hosts) -> Config:
