@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from jaxcp.data.batches import HeldOutBatches
 from jaxcp.train.config import CheckpointConfig
@@ -35,7 +34,7 @@ def held_out_digest(batches: HeldOutBatches, settings: dict[str, Any]) -> str:
         row = batches.row(step + 1, index).whole()
         # The samples' numbers follow the batch's size, and the further targets the model. Neither changes the loss.
         for array in jax.tree.leaves(row._replace(samples=None, ahead=())):
-            digest.update(np.ascontiguousarray(array))
+            digest.update(array.tobytes())
     return digest.hexdigest()[:16]
 
 

@@ -78,7 +78,11 @@ def test_the_manifest_gives_each_pod_its_place_and_a_valid_config():
 
 @pytest.mark.parametrize("code", [0, 1, 75])
 def test_the_batch_script_requeues_only_a_preempted_job(code):
-    stand_ins = f'srun() {{ echo "$@"; return {code}; }}; scontrol() {{ echo "$@"; }}; SLURM_JOB_ID=7; source "$@"'
+    stand_ins = (
+        f'jaxcp() {{ echo jaxcp "$@"; return {code}; }}; export -f jaxcp; '
+        'srun() { while [[ $1 == --* ]]; do shift; done; "$@"; }; '
+        'scontrol() { echo "$@"; }; SLURM_JOB_ID=7; source "$@"'
+    )
     command = ["bash", "-c", stand_ins, "bash", TRAIN / "slurm.sbatch", "--config", "a.yaml"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (code, "jaxcp train --config a.yaml\n" + "requeue 7\n" * (code == 75))
