@@ -168,6 +168,11 @@ class Architecture(Section):
         return None
 
     @property
+    def asks_for_router_loss(self) -> bool:
+        """Whether transformers adds a load-balancing loss when it trains this model."""
+        return False
+
+    @property
     def window_size(self) -> int | None:
         """How many tokens a query of a sliding or chunked layer sees at most, counting its own."""
         return None

@@ -47,6 +47,10 @@ def in_usual_spelling(values: dict[str, Any], family: type[Architecture], origin
     return values
 
 
+def is_file_of_sizes(source: str) -> bool:
+    return source.lower().endswith((".yaml", ".yml"))
+
+
 def read_architecture(source: str) -> Architecture:
     return parse_architecture(read_mapping(own_or_shipped(source, "models", "model.source")), source)
 

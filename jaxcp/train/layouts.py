@@ -33,6 +33,7 @@ from jaxcp.parallel.mesh import neighbours_along
 from jaxcp.parallel.sharded_model import LossWeights, ShardedModel
 from jaxcp.parallel.sharding import DATA, FSDP, PIPELINE, POOL, SEQUENCE, TENSOR
 from jaxcp.parallel.static import static_layout
+from jaxcp.train.balancing import balancing_of
 from jaxcp.train.config import Config, TrainConfig, with_dtype_for
 
 _MTP_WEIGHT = 0.1
@@ -125,16 +126,10 @@ def _dynamic_layout(config: Config, model: Decoder, mesh: Mesh, machines: Sequen
 
 
 def _loss_weights(config: Config, architecture: Architecture) -> LossWeights:
-    train, moe = config.train, architecture.moe if architecture.expert_layers else None
-    if train.expert_balancing is not None and config.lora:
-        raise InputError("train.expert_balancing has no effect under LoRA, which freezes the routers; remove it.")
-    if train.mtp_weight is not None and not architecture.mtp_depth:
-        raise InputError(f"train.mtp_weight={train.mtp_weight} has no effect without model.mtp_depth; set that too.")
-    if train.expert_balancing is not None and not moe:
-        raise InputError(f"train.expert_balancing={train.expert_balancing} has no effect without experts; remove it.")
-    given = {"mtp": train.mtp_weight, "balancing": train.expert_balancing}
-    usual = LossWeights(_MTP_WEIGHT, moe.balancing if moe and not config.lora else 0.0)
-    return usual._replace(**{name: value for name, value in given.items() if value is not None})
+    mtp_weight = config.train.mtp_weight
+    if mtp_weight is not None and not architecture.mtp_depth:
+        raise InputError(f"train.mtp_weight={mtp_weight} has no effect without model.mtp_depth; set that too.")
+    return LossWeights(_MTP_WEIGHT if mtp_weight is None else mtp_weight, balancing_of(config, architecture).strength)
 
 
 def _check_latent_ring(config: Config, architecture: Architecture) -> None:

@@ -21,7 +21,7 @@ from jaxcp.hf.weights import read_weights, stored_tensors
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder, Weights
 from jaxcp.models.lora import LoraConfig, like, merged, overlaid
-from jaxcp.models.parsing import read_architecture
+from jaxcp.models.parsing import is_file_of_sizes, read_architecture
 from jaxcp.parallel.sharding import placed
 from jaxcp.train.base import read_base
 from jaxcp.train.checkpoint import Checkpoint, checkpoints_in
@@ -63,10 +63,6 @@ class Source:
     def weights_by_way_of_the_host(self, shapes: Weights) -> Weights:
         """Unlike `weights`, it takes shapes with any sharding or none."""
         return jax.tree.map(_placed_like, self.weights(on_host(shapes)), shapes)
-
-
-def is_file_of_sizes(name: str) -> bool:
-    return name.lower().endswith((".yaml", ".yml"))
 
 
 def open_source(name: str, step: int | None = None, revision: str | None = None) -> Source:

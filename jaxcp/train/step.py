@@ -22,6 +22,7 @@ from jaxcp.models.decoder import Decoder, Weights
 from jaxcp.models.lora import ADAPTERS, like, overlaid, select
 from jaxcp.parallel.batch import Batch
 from jaxcp.parallel.sharded_model import ShardedModel, StepMetrics, count_real
+from jaxcp.train.balancing import balancing_of
 from jaxcp.train.config import Config
 from jaxcp.train.optimizer import learning_rate_schedule, make_optimizer, updates_made
 
@@ -84,6 +85,7 @@ class Trainer:
         specs = self.model.trained(self.model.param_specs())
         self._optimizer = make_optimizer(config.optimizer, config.train.last_step, specs)
         self._is_elementwise = config.optimizer.name != "muon"
+        self._pools_loads = balancing_of(config, self.model.architecture).is_pooled
         self._learning_rate = learning_rate_schedule(config.optimizer, config.train.last_step)
         mesh, everywhere = self.layout.mesh, NamedSharding(self.layout.mesh, P())
         by_path = flatten_dict(sharded.shapes)
@@ -140,7 +142,8 @@ class Trainer:
         return Score({"loss": losses.sum()}, targets, targets)
 
     def _step(self, state: State, batch: Batch, base: Weights | None = None) -> tuple[State, Outcome]:
-        metrics, gradients = self.sharded.metrics_and_gradients(state.weights, batch, base)
+        weights = self._with_pooled_loads(state.weights, batch, base) if self._pools_loads else state.weights
+        metrics, gradients = self.sharded.metrics_and_gradients(weights, batch, base)
         if self._for_update:  # the barrier keeps the moments on the host until the activations are gone
             optimizer, gradients = lax.optimization_barrier((state.optimizer, gradients))
             state = state._replace(optimizer=jax.device_put(optimizer, self._for_update))
@@ -158,6 +161,15 @@ class Trainer:
         processed_tokens = jnp.sum(batch.segment_ids.array >= 0)
         outcome = Outcome(metrics, grad_norm, learning_rate, self._model_flops(batch), is_finite, processed_tokens)
         return optax.tree.where(is_finite, updated, state), outcome
+
+    def _with_pooled_loads(self, weights: Weights, batch: Batch, base: Weights | None) -> Weights:
+        """Gives every router the loads of this batch over all layers, with which its loss is that of transformers.
+
+        Counting takes one more forward pass. Nothing reads its gradients, so they are not computed.
+        """
+        counts = self.sharded.metrics_and_gradients(weights, batch, base)[0].counts
+        pooled = jnp.vstack(counts).sum(axis=0, dtype=jnp.float32)
+        return self.model.rebalanced(weights, [jnp.broadcast_to(pooled, each.shape) for each in counts], rate=0.0)
 
     def _updated(self, state: State, gradients: Weights, metrics: StepMetrics) -> State:
         updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.weights)

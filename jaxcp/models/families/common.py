@@ -117,14 +117,24 @@ class TwoRopes(Alternating):
         return self
 
 
-class LocalExperts(Architecture):
+class RouterLoss(Architecture):
+    """transformers has a load-balancing loss for the family, which it applies only with `output_router_logits`."""
+
+    router_aux_loss_coef: NonNegativeFloat = 0.001
+    output_router_logits: bool | None = False
+
+    @property
+    def asks_for_router_loss(self) -> bool:
+        return bool(self.output_router_logits)
+
+
+class LocalExperts(RouterLoss):
     """MoE with Mixtral's keys. Each expert has the model's `intermediate_size`."""
 
     other_spellings: ClassVar = {"num_experts": "num_local_experts"}
 
     num_local_experts: PositiveInt = 8
     num_experts_per_tok: PositiveInt = 2
-    router_aux_loss_coef: NonNegativeFloat = 0.001
 
     def make_moe(self, init: Init) -> Moe:
         return Moe(init, self.hidden_size, SoftmaxRouter(init, self.hidden_size, self.moe), self.activation)

@@ -102,6 +102,11 @@ class Llama4(LlamaLike, LocalExperts, SomeWithoutRope):
     def moe(self) -> MoeConfig:
         return super().moe._replace(shared_intermediate_size=self.intermediate_size)
 
+    @property
+    def asks_for_router_loss(self) -> bool:
+        """The config has the keys of that loss, but transformers never applies it to Llama 4."""
+        return False
+
     def has_experts(self, depth: int) -> bool:
         return (
             (depth + 1) % self.interleave_moe_layer_step == 0 if self.moe_layers is None else depth in self.moe_layers

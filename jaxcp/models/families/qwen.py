@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from jaxcp.models.architecture import LayerSpec
 from jaxcp.models.context import AttentionKind, LayerKind
-from jaxcp.models.families.common import LlamaLike
+from jaxcp.models.families.common import LlamaLike, RouterLoss
 from jaxcp.models.layers.attention import Attention
 from jaxcp.models.layers.basic import Init
 from jaxcp.models.layers.moe import Moe, MoeConfig, SoftmaxRouter
@@ -55,7 +55,7 @@ class Qwen3(Qwen2):
         return Attention(init, self.attention_of(spec), qkv_bias=bias, out_bias=bias, qk_norm=self.make_norm)
 
 
-class QwenMoe(LlamaLike):
+class QwenMoe(LlamaLike, RouterLoss):
     """The base of Qwen's MoE families, which have experts in every `decoder_sparse_step`-th layer."""
 
     max_position_embeddings: PositiveInt = 32_768
@@ -66,7 +66,6 @@ class QwenMoe(LlamaLike):
     num_experts: NonNegativeInt
     num_experts_per_tok: PositiveInt
     norm_topk_prob: bool
-    router_aux_loss_coef: NonNegativeFloat = 0.001
 
     def make_moe(self, init: Init) -> Moe:
         router, has_shared = SoftmaxRouter(init, self.hidden_size, self.moe), self.moe.shared_intermediate_size > 0

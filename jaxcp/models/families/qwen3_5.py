@@ -2,9 +2,10 @@
 
 from typing import Any, ClassVar
 
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import PositiveInt
 
 from jaxcp.models.architecture import Fused
+from jaxcp.models.families.common import RouterLoss
 from jaxcp.models.families.qwen3_next import QwenHybrid
 from jaxcp.models.layers.basic import Init
 from jaxcp.models.layers.deltanet import UnfusedDeltaNet
@@ -34,7 +35,7 @@ class Qwen35(QwenHybrid):
         }
 
 
-class Qwen35Moe(Qwen35):
+class Qwen35Moe(Qwen35, RouterLoss):
     class_in_transformers: ClassVar = "Qwen3_5MoeForCausalLM"
     multimodal_type: ClassVar = "qwen3_5_moe"
     unused_keys: ClassVar = ("intermediate_size",)
@@ -46,7 +47,6 @@ class Qwen35Moe(Qwen35):
     shared_expert_intermediate_size: PositiveInt = 512
     num_experts: PositiveInt = 256
     num_experts_per_tok: PositiveInt = 8
-    router_aux_loss_coef: NonNegativeFloat = 0.001
 
     def make_moe(self, init: Init) -> Moe:
         router = SoftmaxRouter(init, self.hidden_size, self.moe)

@@ -30,7 +30,7 @@ class MoeConfig(NamedTuple):
     shared_intermediate_size: int  # of the expert that every token passes, or 0 if there is none
     normalises: bool  # whether a token's top-k weights are scaled to a sum of 1
     scale: float = 1  # multiplies the top-k weights after that
-    balancing: float = 0.001  # the weight of the load-balancing loss, or the step of the balancing bias
+    balancing: float = 0.001  # in pretraining, the weight of the load-balancing loss or the step of the balancing bias
 
 
 class RouterStats(NamedTuple):
@@ -102,7 +102,7 @@ class SoftmaxRouter(Router):
     def balancing_loss(self, scores: ByExpert) -> Float[Array, "batch seq"]:
         return self.config.num_experts * jnp.sum(scores * self.load.read(), axis=-1)
 
-    def rebalance(self, counts: Int[Array, "*layers experts"], rate: float) -> None:
+    def rebalance(self, counts: Array, rate: float) -> None:
         self.load.set_value(self.config.top_k * counts / jnp.maximum(counts.sum(-1, keepdims=True), 1))
 
 

@@ -1,0 +1,80 @@
+"""By default a pretrained MoE is trained as transformers trains it, and only fresh weights are balanced."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+from jaxcp.models.families import FAMILIES
+from jaxcp.models.parsing import read_architecture
+from jaxcp.train.balancing import Balancing, balancing_of
+from jaxcp.train.config import load_config
+from tests.grids import grid
+from tests.hf.helpers import VARIANTS, random_tokens
+from tests.post_training.helpers import assert_same_weights, saved_model, sgd, train, weights_of, write
+from tests.training.helpers import column
+
+WITH_A_LOSS = ["gpt_oss", "mixtral", "qwen3_moe", "qwen3_next", "qwen3_5_moe"]
+WITHOUT = ["llama4", "gemma4_moe", "deepseek_v3", "glm4_moe"]
+TOKENS = random_tokens(2, 24)
+
+
+def three_steps(folder, variant, *overrides, **keys):
+    """Trains in jaxcp and in transformers, compares all weights, and returns both lists of losses."""
+    model = saved_model(folder, variant, router_aux_loss_coef=0.9, **keys)
+    start = copy.deepcopy(model.state_dict())
+    write(folder / "data.jsonl", [{"input_ids": ids} for ids in TOKENS.tolist()])
+    metrics = train(folder, "data.seq_len=24", *overrides)
+    tokens = torch.tensor(TOKENS)
+    losses = sgd(model, lambda: model(tokens, labels=tokens, use_cache=False).loss)
+    found = weights_of(folder / "run")
+    assert found.keys() == start.keys()
+    assert_same_weights(found, model.state_dict(), start)
+    for name in found:
+        if name.endswith("e_score_correction_bias"):
+            assert torch.equal(found[name], start[name])
+        elif name.endswith((".gate.weight", ".router.weight", ".router.proj.weight")):
+            assert (found[name] - start[name]).abs().max() > 2e-4  # a router that stood still would fail
+    return column(metrics, "loss"), losses
+
+
+def test_every_family_with_experts_is_compared():
+    has_experts = {name for name, family in FAMILIES.items() if any("experts" in key for key in family.model_fields)}
+    assert {VARIANTS[variant][0] for variant in WITH_A_LOSS + WITHOUT} == has_experts
+
+
+@pytest.mark.parametrize("variant", grid(WITH_A_LOSS + WITHOUT, in_ci=["gpt_oss", "glm4_moe"]))
+def test_three_default_steps_are_those_of_transformers(tmp_path, variant):
+    np.testing.assert_allclose(*three_steps(tmp_path, variant), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("variant", "layout"),
+    grid(
+        [*WITH_A_LOSS, "llama4"],
+        ["train.microbatches=2", "parallel={context: 2, expert: 2, dynamic: true}"],
+        in_ci=[("mixtral", "train.microbatches=2")],
+    ),
+)
+def test_a_config_that_asks_for_the_router_loss_gets_that_of_transformers(tmp_path, variant, layout):
+    ours, theirs = three_steps(tmp_path, variant, layout, output_router_logits=True)
+    # The logged loss is that of the next token alone.
+    assert (theirs[0] - ours[0] > 0.9) == (variant in WITH_A_LOSS)
+
+
+@pytest.mark.parametrize(
+    ("model", "overrides", "expected"),
+    [
+        ("gpt_oss_20b", [], Balancing(0.9)),
+        ("deepseek_v3", [], Balancing(0.001)),
+        ("gpt_oss_20b", ["train.expert_balancing=0"], Balancing(0)),
+        ("gpt_oss_20b", ["lora={}"], Balancing(0)),
+        ("gpt_oss_20b", ["model.source=org/model"], Balancing(0)),
+        ("deepseek_v3", ["model.source=runs/first"], Balancing(0)),
+        ("deepseek_v3", ["model.source=org/model", "train.expert_balancing=0.01"], Balancing(0.01)),
+    ],
+)
+def test_only_fresh_weights_are_balanced_without_being_asked(model, overrides, expected):
+    config = load_config("configs/llama_cp4.yaml", overrides)
+    assert balancing_of(config, read_architecture(f"models/{model}.yaml")) == expected
