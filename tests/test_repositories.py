@@ -16,6 +16,7 @@ from huggingface_hub import constants
 
 import jaxcp
 from jaxcp._errors import InputError, UnreachableError
+from jaxcp.hf.export import Description
 from jaxcp.hf.repository import open_repository
 from jaxcp.hf.tokenizer import open_tokenizer, own_tokenizer
 from tests.stand_in_hub import DROP, SILENCE, go_offline
@@ -176,19 +177,36 @@ def test_offline_a_cache_without_the_optional_files_loads(cache_only):
     assert open_tokenizer(NAME).encode(["a"])[0].tolist() == [1]
 
 
-@pytest.mark.parametrize("absent", ["config.json", "model.safetensors", "tokenizer.json"])
+@pytest.mark.parametrize("absent", ESSENTIALS[:-1])
 def test_offline_a_file_that_is_needed_is_named(cache_only, absent):
     cache_only(*(name for name in ESSENTIALS if name != absent))
     with pytest.raises(InputError, match=f"lacks {absent} of 'org/tiny', which HF_HUB_OFFLINE keeps from being"):
         jaxcp.hf.load(NAME)
+        Description.read(open_repository(NAME))
         open_tokenizer(NAME)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("adapter_config.json", "{}", "holds an adapter beside its model"),
+        ("hf_quant_config.json", '{"quantization": {"quant_algo": "NVFP4"}}', "quant_algo='NVFP4'"),
+    ],
+)
+def test_a_file_that_changes_the_model_is_fetched_too(hub, gcs, name, content, message):
+    files = model_files(1) | {name: content}
+    hub.commit(NAME, files)
+    for each in files:
+        gcs.write(f"model/{each}", files[each])
+    for source in (NAME, gcs / "model"):
+        with pytest.raises(InputError, match=message):
+            jaxcp.hf.load(source)
 
 
 @pytest.mark.parametrize("cache_only", ["with the list of files"], indirect=True)
 def test_offline_no_setting_or_template_is_left_out_in_silence(cache_only):
     cache_only("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
-    with pytest.warns(UserWarning, match="is read without generation_config.json"):
-        repository = open_repository(NAME)
+    repository = open_repository(NAME)
     with pytest.raises(InputError, match=r"lacks additional_chat_templates/tool_use\.jinja"):
         own_tokenizer(repository)
     with pytest.raises(InputError, match=r"lacks the files of 'org/other', which HF_HUB_OFFLINE"):

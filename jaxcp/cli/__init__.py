@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from jaxcp._errors import PREEMPTED, InputError
+from jaxcp._errors import PREEMPTED, InputError, Interrupted, RunError
 from jaxcp._terminal import say
 from jaxcp.cli.errors import plain_errors
 
@@ -74,7 +74,7 @@ def export(
     step: Annotated[int | None, Option(min=1, metavar="N", help="By default the newest checkpoint.")] = None,
     dtype: Annotated[Literal["float32", "bfloat16", "float16"], Option(help="The type of the weights.")] = "float32",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier export.")] = False,
-    adapter: Annotated[bool, Option("--adapter", help="Write only LoRA's adapters, as a folder for PEFT.")] = False,
+    adapter: Annotated[bool, Option("--adapter", help="Write LoRA's adapters as a folder for PEFT.")] = False,
 ) -> None:
     """Write a run as a Hugging Face folder, on the CPU."""
     with plain_errors():
@@ -82,8 +82,14 @@ def export(
 
         jax.config.update("jax_platforms", "cpu")
         from jaxcp.train.export import export
+        from jaxcp.train.stop import Signals
 
-        say(f"exported {export(run_dir, out_dir, step, dtype, overwrite, adapter)} to {out_dir}, in {dtype}")
+        try:
+            with Signals().caught() as signals, signals.at_once():
+                exported = export(run_dir, out_dir, step, dtype, overwrite, adapter)
+        except Interrupted:
+            raise RunError(f"a signal stopped the export to {out_dir!r} before it was whole; run it again.") from None
+        say(f"exported {exported} to {out_dir}, in {dtype}")
 
 
 @app.command()

@@ -8,7 +8,7 @@ A model flows through the modules in this order:
 4. `weights` maps those named tensors to the model's weight tree, and back.
 5. `loading` builds the Flax module, and converts between it and a model of transformers in memory.
 6. `export` writes a trained model as a Hugging Face folder again, and `adapter` writes LoRA's weights for PEFT. Both
-   use `destination`, which guards the folder.
+   use `destination`, which guards the folder. `vllm` finds what vLLM would compute differently.
 """
 
 from jaxcp.hf.loading import from_torch, load, save, to_torch

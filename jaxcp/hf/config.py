@@ -6,8 +6,8 @@ from typing import Any
 
 from jaxcp._errors import InputError
 from jaxcp._files import read_json
-from jaxcp.hf.quantization import check_quantization
-from jaxcp.hf.repository import Repository
+from jaxcp.hf.quantization import check_quantization, modelopt_quantization
+from jaxcp.hf.repository import ADAPTER_CONFIG, Repository
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.families import TEXT_TOWERS
 from jaxcp.models.parsing import family_of, in_usual_spelling, parse_architecture
@@ -50,9 +50,16 @@ _OUTDATED_BY_EXPORT = (
 
 
 def read_config(repository: Repository) -> HfConfig:
-    if found := repository.fetch(["config.json"]):
-        return read_json(found[0])
-    if (repository.folder / "adapter_config.json").is_file():
+    found = repository.fetch(["config.json"])
+    has_adapter = bool(repository.fetch([ADAPTER_CONFIG]))
+    if found and has_adapter:
+        raise InputError(
+            f"{repository.name!r} holds an adapter beside its model, which transformers applies and jaxcp cannot; give "
+            f"the model that PEFT's merge_and_unload makes, or for the plain model a copy without {ADAPTER_CONFIG}."
+        )
+    if found:
+        return modelopt_quantization(repository) | read_json(found[0])
+    if has_adapter:
         raise InputError(f"{repository.name!r} holds only adapters; give their run, or a model with them merged in.")
     is_run = (repository.folder / "checkpoints").is_dir()
     remedy = "it is a run, so `jaxcp export` it first" if is_run else "give a folder that save_pretrained wrote"

@@ -13,7 +13,7 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from jaxcp._errors import InputError
 from jaxcp._files import Location, read_json, write_json
 from jaxcp.hf.config import HfConfig, architecture_of, config_of, read_config
-from jaxcp.hf.repository import Repository
+from jaxcp.hf.repository import GENERATION_CONFIG, Repository
 from jaxcp.hf.tensors import SAFETENSORS, Tensor
 from jaxcp.hf.tokenizer import Tokenizer
 from jaxcp.hf.weights import named_tensors, stored_type
@@ -23,6 +23,7 @@ from jaxcp.models.decoder import Weights
 SHARD_BYTES = 5 * 10**9
 _MARK = {"exported_by": "jaxcp"}
 _MAX_HEADER_BYTES = 10**8
+_TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
 _KINDS = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 
 
@@ -35,33 +36,34 @@ class Description(NamedTuple):
 
     @classmethod
     def read(cls, repository: Repository) -> "Description":
-        config, generation = read_config(repository), repository.folder / "generation_config.json"
-        return cls(
-            architecture_of(config, repository.name), config, read_json(generation) if generation.is_file() else {}
-        )
+        config = read_config(repository)
+        generation = repository.fetch([GENERATION_CONFIG])  # without it, an export would lose the model's stop tokens
+        return cls(architecture_of(config, repository.name), config, read_json(generation[0]) if generation else {})
 
     def as_exported(self) -> "Description":
         """Replaces `mtp_depth`, which only a run's config has, with the family's own key for its MTP modules."""
         config = {key: value for key, value in self.config.items() if key not in ("mtp_depth", "num_mtp_layers")}
         if count_key := self.architecture.tensor_names.mtp_count_key:
             config[count_key] = sum(bool(self.architecture.mtp_prefix(n)) for n in range(self.architecture.mtp_depth))
-        return self._replace(architecture=self.architecture.changed(mtp_depth=0), config=config)
+        return self._replace(architecture=self.architecture.as_exported(), config=config)
 
     def write(self, folder: Path, tokenizer: Tokenizer | None, dtype: str = "float32") -> None:
-        architecture, end_of_text = self.architecture, tokenizer.end_of_text if tokenizer else None
-        if architecture.eos_token_id is None:
-            architecture = architecture.model_copy(update={"eos_token_id": end_of_text})
-        config, length = config_of(architecture, self.config, dtype), architecture.max_position_embeddings
-        ids = {
-            key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if config.get(key) is not None
-        }
-        generation = with_stops(self.generation or ids, [end_of_text], config)
-        if "max_length" in generation and generation["max_length"] == self.config.get("max_position_embeddings"):
-            generation["max_length"] = length
-        write_json(folder / "config.json", config)
-        write_json(folder / "generation_config.json", generation)
+        architecture = self.architecture
+        if tokenizer and architecture.eos_token_id is None:
+            architecture = architecture.model_copy(update={"eos_token_id": tokenizer.end_of_text})
+        write_json(folder / "config.json", config_of(architecture, self.config, dtype))
+        write_json(folder / GENERATION_CONFIG, self._replace(architecture=architecture).generation_config(tokenizer))
         if tokenizer:
-            tokenizer.save(folder, length)
+            tokenizer.save(folder, architecture.max_position_embeddings)
+
+    def generation_config(self, tokenizer: Tokenizer | None) -> HfConfig:
+        """Returns the source's generation config, with the tokenizer's end token and the model's present length."""
+        config = config_of(self.architecture, self.config, "float32")
+        ids = {key: config[key] for key in _TOKEN_IDS if config.get(key) is not None}
+        generation = with_stops(self.generation or ids, [tokenizer.end_of_text] if tokenizer else [], config)
+        if "max_length" in generation and generation["max_length"] == self.config.get("max_position_embeddings"):
+            generation["max_length"] = self.architecture.max_position_embeddings
+        return generation
 
 
 def with_stops(generation: HfConfig, stops: Iterable[int | None], config: HfConfig) -> HfConfig:

@@ -18,7 +18,7 @@ from jaxcp._errors import InputError, UnreachableError
 from jaxcp._remote import RemoteFile, RemoteFolder
 
 # Where the cache has no list of a model's files, these are taken to exist unless it knows that they do not.
-_USUAL_FILES = ("config.json", "model.safetensors", "tokenizer.json")
+_USUAL_FILES = ("config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
 
 
 class _HubUnreachableError(UnreachableError, ValueError):

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import shutil
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -39,10 +38,12 @@ TOKENIZER_FILES = (
     "additional_chat_templates/*.jinja",
 )
 CHECKPOINTS, LOCK = "checkpoints", ".lock"  # a run's folder is recognised by these
-_SMALL_FILES = ("config.json", "generation_config.json", "*.index.json", *TOKENIZER_FILES)
+GENERATION_CONFIG = "generation_config.json"
+ADAPTER_CONFIG = "adapter_config.json"  # PEFT writes it
+MODELOPT_CONFIG = "hf_quant_config.json"  # NVIDIA's Model Optimizer describes its quantisation there
+_SMALL_FILES = ("config.json", GENERATION_CONFIG, ADAPTER_CONFIG, MODELOPT_CONFIG, "*.index.json", *TOKENIZER_FILES)
 # If the repository has one of these files, it must be fetched, or texts and conversations would get other tokens.
-TOKENIZER_ESSENTIALS = ("tokenizer.json", "tokenizer_config.json", "*.jinja")
-_MISSED_IF_ABSENT = ("generation_config.json", "special_tokens_map.json")
+TOKENIZER_ESSENTIALS = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "*.jinja")
 _WEIGHT_FILES = ("*.safetensors", "*.bin")
 
 
@@ -51,6 +52,7 @@ class Repository:
     name: str  # as the user gave it
     folder: Path  # a local folder that holds the small files, and the weights once they are fetched
     download: Callable[[Sequence[str]], None] | None = None  # brings the files that match into the folder
+    commit: str | None = None  # of a model on the hub
 
     def fetch(self, names: Sequence[str]) -> list[Path]:
         """Downloads the named files, and returns the paths of those that exist. A failed download raises an error."""
@@ -89,9 +91,7 @@ def open_repository(source: str | os.PathLike[str], revision: str | None = None)
     if revision is not None and not (isinstance(revision, str) and revision):
         raise InputError(f"revision={revision!r} must be the name of a branch, a tag or a commit; or leave it out.")
     snapshot = open_snapshot(name, revision, _SMALL_FILES)
-    if absent := snapshot.absent(_MISSED_IF_ABSENT):
-        warnings.warn(f"{name!r} is read without {' and '.join(absent)}, which the hub's cache lacks.", stacklevel=2)
-    return Repository(name, snapshot.folder, snapshot.fetch)
+    return Repository(name, snapshot.folder, snapshot.fetch, commit=snapshot.folder.name)
 
 
 def _in_bucket(url: str) -> Repository:

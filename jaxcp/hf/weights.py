@@ -12,7 +12,7 @@ that one table, in opposite directions.
 
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -200,19 +200,54 @@ def read_weights(architecture: Architecture, stored: dict[str, Tensor], shapes: 
 
     The host holds one tensor at a time. MTP modules that the files lack are left out of the result.
     """
+    matched = _matched(architecture, stored, shapes, origin)
+    if matched.skipped:
+        warnings.warn(f"{origin}: these tensors are skipped: {matched.skipped}.", stacklevel=2)
+    leaves, structure = jax.tree.flatten(matched.shapes)
+    arrays: dict[int, Array] = {}
+    for part, array in matched.parts:
+        arrays[part.leaf] = _filled(arrays.get(part.leaf), leaves[part.leaf], part.at, array)
+    return jax.tree.unflatten(structure, [arrays[n] if n in arrays else _zeros(x) for n, x in enumerate(leaves)])
+
+
+def holds_weights(
+    architecture: Architecture, stored: dict[str, Tensor], weights: Weights, origin: str, except_for: Container[Any]
+) -> bool:
+    """Returns whether the tensors equal `weights` once they are rounded to the weights' types.
+
+    The weights at the paths in `except_for` may differ. The host holds one tensor at a time.
+    """
+    matched = _matched(architecture, stored, weights, origin)
+    leaves = jax.tree.leaves_with_path(matched.shapes)
+    for part, array in matched.parts:
+        path, weight = leaves[part.leaf]
+        is_compared = tuple(step.key for step in path) not in except_for
+        if is_compared and not np.array_equal(array.astype(weight.dtype), weight[part.at]):
+            return False
+    return True
+
+
+class _Matched(NamedTuple):
+    shapes: Weights  # without the MTP modules that the files lack
+    parts: Iterator[tuple[TensorPart, np.ndarray]]  # it reads each part's array when it is reached
+    skipped: str  # lists the stored tensors that the model does not use
+
+
+def _matched(architecture: Architecture, stored: dict[str, Tensor], shapes: Weights, origin: str) -> _Matched:
+    """Finds the tensor of each weight, and refuses tensors that do not fit."""
     names = TensorMap(architecture, joins_experts=lambda experts: f"{experts}.down_proj" in tensors)
     tensors = _under_plain_names(stored, architecture, names.prefix, origin)
     tensors = _without_tied_head(tensors, architecture, names.embedding, origin)
-    shapes, tensors = _match_mtp_modules(shapes, tensors, names, origin)
+    shapes, tensors, skipped = _match_mtp_modules(shapes, tensors, names)
     wanted = names.tensors(shapes)
     _check(tensors, {name: _shape_of(parts) for name, parts in wanted.items()}, origin)
 
-    leaves, structure = jax.tree.flatten(shapes)
-    arrays: dict[int, Array] = {}
-    for name, parts in wanted.items():
-        for part, array in zip(parts, _split(tensors[name].read(), parts), strict=True):
-            arrays[part.leaf] = _filled(arrays.get(part.leaf), leaves[part.leaf], part.at, _transposed(array, part))
-    return jax.tree.unflatten(structure, [arrays[n] if n in arrays else _zeros(x) for n, x in enumerate(leaves)])
+    def read() -> Iterator[tuple[TensorPart, np.ndarray]]:
+        for name, parts in wanted.items():
+            for part, array in zip(parts, _split(tensors[name].read(), parts), strict=True):
+                yield part, _transposed(array, part)
+
+    return _Matched(shapes, read(), skipped)
 
 
 def _split(tensor: np.ndarray, parts: list[TensorPart]) -> list[np.ndarray]:
@@ -265,11 +300,11 @@ def _without_tied_head(
 
 
 def _match_mtp_modules(
-    shapes: Weights, tensors: dict[str, Tensor], names: TensorMap, origin: str
-) -> tuple[Weights, dict[str, Tensor]]:
+    shapes: Weights, tensors: dict[str, Tensor], names: TensorMap
+) -> tuple[Weights, dict[str, Tensor], str]:
     """Returns `shapes` and `tensors` with only the MTP modules that both have.
 
-    It also drops the tensors of towers for images and sound, and warns of all tensors that it drops.
+    It also drops the tensors of towers for images and sound, and returns a list of all that it drops.
     """
     starts = {number: start for number in range(MAX_MTP_DEPTH) if (start := names.mtp_prefix(number))}
     # A layer past the config's last counts as an MTP module only if it has such a module's input projection.
@@ -281,11 +316,10 @@ def _match_mtp_modules(
     counts = {start: sum(name.startswith(start) for name in tensors) for start in unwanted}
     copies = [name for name in names.copies(len(starts)) if name in tensors and not name.startswith(unwanted)]
     skipped = [f"{start}* ({count})" for start, count in counts.items() if count] + [f"{x} (a copy)" for x in copies]
-    if skipped:
-        remedy = "; model.mtp_depth trains the MTP modules" if len(stored) > len(kept) else ""
-        warnings.warn(f"{origin}: these tensors are skipped: {', '.join(skipped)}{remedy}.", stacklevel=2)
+    remedy = "; model.mtp_depth trains the MTP modules" if len(stored) > len(kept) else ""
     tensors = {name: x for name, x in tensors.items() if not name.startswith(unwanted) and name not in copies}
-    return {key: x for key, x in (shapes | {"mtp": kept}).items() if key != "mtp" or kept}, tensors
+    shapes = {key: x for key, x in (shapes | {"mtp": kept}).items() if key != "mtp" or kept}
+    return shapes, tensors, ", ".join(skipped) + remedy
 
 
 def _check(tensors: dict[str, Tensor], shapes: dict[str, tuple[int, ...]], origin: str) -> None:
@@ -301,10 +335,11 @@ def _check(tensors: dict[str, Tensor], shapes: dict[str, tuple[int, ...]], origi
         "not plain floats": [f"{name} is {x.kind}" for name, x in both.items() if not x.is_float],
     }
     if found := [f"\n  {problem}: {_first_few(names)}" for problem, names in problems.items() if names]:
-        raise InputError(
-            f"{origin}: some tensors do not fit the config; use the config and the weights of one model."
-            + "".join(found)
-        )
+        cause = "do not fit the config; use the config and the weights of one model"
+        if any(x.kind.startswith(("F8", "I8", "U8")) for x in both.values()):
+            cause = "are quantised in a way that the config does not name, or that is not implemented; use the "
+            cause += "model's unquantised weights"
+        raise InputError(f"{origin}: some tensors {cause}." + "".join(found))
 
 
 def _first_few(names: Sequence[str], count: int = 4) -> str:

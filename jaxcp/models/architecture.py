@@ -201,6 +201,10 @@ class Architecture(Section):
         """Undoes `from_hf_keys`."""
         return keys
 
+    def as_exported(self) -> Self:
+        """The same model as an export states it. A run's own config stays as it was, since a resume compares it."""
+        return self.changed(mtp_depth=0)
+
     @property
     def unused_tensors(self) -> tuple[str, ...]:
         """The starts of the names of tensors that the files may hold, and that transformers does not read either."""

@@ -43,7 +43,7 @@ def rescaled(architecture: Architecture, config: ModelConfig) -> Architecture:
         original = old.original_max_position_embeddings or round(length / (old.factor or 1))
     scaling = new.completed(original, length)
     changes: dict[str, Any] = {"rope_theta": new.rope_theta or architecture.rope_theta}
-    if old is None or old.as_json() != scaling.as_json():
+    if old is None or old.with_betas().as_json() != scaling.with_betas().as_json():
         if old and not config.replace_rope_scaling:
             raise InputError(
                 f"{config.source!r} is scaled already, with {old.as_json()}, and scalings do not stack. To replace it "

@@ -77,6 +77,11 @@ class RopeScaling(Section):
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_none=True)
 
+    def with_betas(self) -> "RopeScaling":
+        """Spells out the defaults of YaRN's two bounds."""
+        betas = {"beta_fast": self.beta_fast or 32.0, "beta_slow": self.beta_slow or 1.0}
+        return self.model_copy(update=betas) if self.rope_type == "yarn" else self
+
     def completed(self, original_length: int, length: int) -> "RopeScaling":
         """Fills in `factor` and the original length, so that the result no longer depends on the maximum length."""
         if self.rope_type not in ("llama3", "longrope", "yarn"):

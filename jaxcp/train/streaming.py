@@ -1,17 +1,19 @@
 """Reads a checkpoint's arrays into a temporary file, so that `export` can write a model larger than the host's memory.
 
 A checkpoint stores each array in chunks, one from each device, and a chunk holds a slice of every layer. An export
-needs whole tensors of one layer. So each chunk is copied once to its place in the file, and the tensors are read from
+needs whole tensors of one layer. So each chunk is copied once to the file, and the tensors are put together from
 there one at a time.
 """
 
 import contextlib
 import math
+import os
 import shutil
 import tempfile
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import product
 from pathlib import Path
 from typing import IO, Any
@@ -25,51 +27,83 @@ from jaxcp._errors import RunError
 from jaxcp.models.decoder import Weights
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DiskArray:
-    """An array in a file. Each access maps the file anew, so the pages of earlier ones are given back."""
+    """An array whose chunks lie in a file, in the order in which they were set.
+
+    They are appended with plain writes. Writing through a memory map would end the process with SIGBUS on a full disk.
+    """
 
     file: IO[bytes]
-    offset: int
     shape: tuple[int, ...]
     dtype: np.dtype
+    chunks: list[tuple[tuple[slice, ...], int]] = field(default_factory=list)  # each one's place, and its offset
 
-    def __getitem__(self, index: Any) -> np.ndarray:
-        return np.array(self._mapped()[index])
-
-    def __setitem__(self, index: Any, value: np.ndarray) -> None:
-        self._mapped()[index] = value
-
-    def ravel(self) -> "DiskArray":
-        return replace(self, shape=(math.prod(self.shape),))
-
-    def _mapped(self) -> np.ndarray:
+    def __setitem__(self, place: tuple[slice, ...], chunk: np.ndarray) -> None:
         try:
-            return np.memmap(self.file, self.dtype, "r+", self.offset, self.shape)
+            self.chunks.append((place, self.file.seek(0, os.SEEK_END)))
+            self.file.write(chunk.ravel().view(np.uint8).data)
+            self.file.flush()
+        except OSError as error:
+            raise RunError(
+                f"writing a temporary file beside the export failed ({error.strerror}), so nothing was exported. Make "
+                "room, and run again."
+            ) from error
+
+    def __getitem__(self, index: tuple[int, ...]) -> np.ndarray:
+        """Reads the part at this index along the first axes."""
+        part = np.empty(self.shape[len(index) :], self.dtype)
+        for place, offset in self.chunks:
+            within = tuple(at - axis.start for at, axis in zip(index, place, strict=False))
+            sizes = tuple(axis.stop - axis.start for axis in place)
+            if all(0 <= at < size for at, size in zip(within, sizes, strict=False)):
+                part[place[len(index) :]] = self._mapped(offset, sizes)[within]
+        return part
+
+    def ravel(self) -> "_Flat":
+        return _Flat(self)
+
+    def _mapped(self, offset: int, shape: tuple[int, ...]) -> np.ndarray:
+        """Each access maps the file anew, so the pages of earlier ones are given back."""
+        try:
+            return np.memmap(self.file, self.dtype, "r", offset, shape)
         except OSError as error:
             raise RunError(
                 f"a temporary file beside the export cannot be mapped ({error}); export to a local disk."
             ) from error
 
 
+class _Flat:
+    """Gives slices of a `DiskArray` in row-major order. It holds one of the array's matrices at a time."""
+
+    def __init__(self, array: DiskArray) -> None:
+        self.shape = (math.prod(array.shape),)
+        self._matrix_size = math.prod(array.shape[-2:])
+        self._matrix = lru_cache(1)(lambda number: array[np.unravel_index(number, array.shape[:-2])].ravel())
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        start, stop, _ = span.indices(self.shape[0])
+        size = self._matrix_size
+        firsts = range(start - start % size, stop, size)
+        return np.concatenate([self._matrix(first // size)[max(start - first, 0) : stop - first] for first in firsts])
+
+
 @contextlib.contextmanager
 def on_disk(shapes: Any, folder: Path, dtype: str) -> Iterator[Any]:
     """Yields an empty array for each shape. They are in memory if the disk has no room for them beside the export."""
-    leaves, structure = jax.tree.flatten(shapes)
-    offsets = np.cumsum([0, *(x.size * x.dtype.itemsize for x in leaves)]).tolist()
-    needed = offsets[-1] + jax.numpy.dtype(dtype).itemsize * sum(x.size for x in leaves)
+    leaves = jax.tree.leaves(shapes)
+    stored = sum(x.size * x.dtype.itemsize for x in leaves)
+    needed = stored + jax.numpy.dtype(dtype).itemsize * sum(x.size for x in leaves)
     if (free := shutil.disk_usage(folder).free) < needed:
         warnings.warn(
             f"the export and a temporary copy need {needed / 2**30:,.1f} GiB, but the disk has {free / 2**30:,.1f}. So "
-            f"the weights are held in {offsets[-1] / 2**30:,.1f} GiB of memory; make room if the machine has less.",
+            f"the weights are held in {stored / 2**30:,.1f} GiB of memory; make room if the machine has less.",
             stacklevel=2,
         )
         yield jax.tree.map(lambda x: np.empty(x.shape, x.dtype), shapes)
         return
     with tempfile.TemporaryFile(dir=folder) as file:
-        file.truncate(offsets[-1])
-        arrays = (DiskArray(file, at, x.shape, x.dtype) for at, x in zip(offsets, leaves, strict=False))
-        yield jax.tree.unflatten(structure, arrays)
+        yield jax.tree.map(lambda x: DiskArray(file, x.shape, x.dtype), shapes)
 
 
 def copy_chunks(weights: Weights, checkpoint: str) -> Weights:

@@ -110,8 +110,11 @@ def test_quantised_tensors_that_the_config_does_not_mention_are_named(tmp_path):
     tiny_model("deepseek_v3").save_pretrained(tmp_path)
     name = "model.layers.1.mlp.experts.7.up_proj.weight"
     edit_tensors(tmp_path, lambda x: x | {name: x[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.ones(1, 1)})
-    with pytest.raises(ValueError, match=f"architecture: {name}_scale_inv\n  not plain floats: {name} is F8_E4M3"):
+    with pytest.raises(
+        ValueError, match=f"architecture: {name}_scale_inv\n  not plain floats: {name} is F8_E4M3"
+    ) as caught:
         jaxcp.hf.load(tmp_path)
+    assert "quantised in a way that the config does not name" in str(caught.value)
 
 
 def test_the_first_gemmas_gelu_is_the_approximation():

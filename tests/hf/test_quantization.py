@@ -9,7 +9,7 @@ import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import jaxcp
-from tests.hf.helpers import edit_json, tiny_model
+from tests.hf.helpers import edit_json, tiny_config, tiny_model
 from tests.hf.test_load import edit_tensors
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [10, 12]}  # the blocks divide no matrix
@@ -56,6 +56,64 @@ def test_scales_that_do_not_fit_are_named(tmp_path, scales, message):
     in_fp8(tmp_path)
     edit_tensors(tmp_path, lambda x: {k: v for k, v in (x | {f"{UP}_scale_inv": scales}).items() if v is not None})
     with pytest.raises(ValueError, match=message):
+        jaxcp.hf.load(tmp_path)
+
+
+def compressed(**weights):
+    scheme = {"type": "float", "num_bits": 8} | weights
+    groups = {"group_0": {"targets": ["Linear"], "weights": scheme}}
+    return {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": groups}
+
+
+def describe(folder, settings):
+    """Settings with a `quantization` are those of Model Optimizer, which has a file of its own."""
+    if "quantization" in settings:
+        (folder / "hf_quant_config.json").write_text(json.dumps(settings))
+    else:
+        edit_json(folder / "config.json", quantization_config=settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "block"),
+    [
+        ({"quant_method": "fp8", "activation_scheme": "static"}, (99, 99)),
+        ({"quant_method": "fbgemm_fp8"}, (1, 99)),
+        (compressed(strategy="channel"), (1, 99)),
+        (compressed(strategy="block", block_structure=[10, 12]), (10, 12)),
+        ({"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}, (99, 99)),
+    ],
+)
+def test_fp8_is_read_with_a_weight_scale(tmp_path, settings, block):
+    tiny_model(num_hidden_layers=1).save_pretrained(tmp_path)
+    plain = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    stored = plain | {"model.layers.0.self_attn.k_scale": torch.ones(())}
+    for name in (name for name in plain if name.endswith("proj.weight")):
+        rows, columns = (torch.arange(size) // step for size, step in zip(plain[name].shape, block, strict=True))
+        scales = torch.rand(rows[-1] + 1, columns[-1] + 1)
+        stored[name] = (40 * plain[name]).to(torch.float8_e4m3fn)
+        stored[f"{name}_scale"] = scales.squeeze() if scales.numel() == 1 else scales
+        stored[name.replace(".weight", ".input_scale")] = torch.ones(())
+        plain[name] = stored[name].float() * scales[rows][:, columns]
+    safetensors.torch.save_file(stored, tmp_path / "model.safetensors")
+    describe(tmp_path, settings)
+    torch.testing.assert_close(stored_again(tmp_path), plain, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (compressed(type="int", num_bits=4), "compressed-tensors in 4-bit ints"),
+        (compressed(num_bits=4), "compressed-tensors in 4-bit floats"),
+        (compressed() | {"format": "mxfp8-quantized"}, "compressed-tensors in format='mxfp8-quantized'"),
+        (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
+        (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
+        ({"quantization": {"quant_algo": "NVFP4"}}, "Model Optimizer's quant_algo='NVFP4'"),
+    ],
+)
+def test_other_quantisations_are_refused_for_their_true_cause(tmp_path, settings, cause):
+    tiny_config("llama3").save_pretrained(tmp_path)
+    describe(tmp_path, settings)
+    with pytest.raises(ValueError, match=f"{cause}.*, which is not implemented; use the model's unquantised weights"):
         jaxcp.hf.load(tmp_path)
 
 

@@ -5,7 +5,10 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import tracemalloc
+from itertools import product
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,8 +20,10 @@ import transformers
 import jaxcp
 from jaxcp._errors import InputError, RunError
 from jaxcp.hf import export as writing
+from jaxcp.hf.destination import new_export
 from jaxcp.train.export import export
 from jaxcp.train.source import open_source
+from jaxcp.train.streaming import on_disk
 from tests.hf.helpers import (
     EXTEND_CONTEXT,
     LLAMA3,
@@ -174,6 +179,58 @@ def test_a_failed_export_leaves_what_was_there(extended, exported, tmp_path, mon
             export(str(extended[0] / "run"), str(tmp_path / name), overwrite=True)
     assert [path.name for path in tmp_path.iterdir()] == ["old"]
     assert contents(tmp_path / "old") == contents(exported)
+
+
+def test_a_disk_that_fills_under_the_temporary_file_gives_one_message(extended, tmp_path, monkeypatch):
+    """Every write to /dev/full fails as it does on a full disk."""
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda dir: Path("/dev/full").open("r+b"))  # noqa: SIM115
+    with pytest.raises(RunError, match=r"failed \(.*No space left on device\).* Make room"):
+        export(str(extended[0] / "run"), str(tmp_path / "out"))
+    assert not any(tmp_path.iterdir())
+
+
+STOPPED_MIDWAY = """
+import os, signal, sys
+from jaxcp.cli import app
+from jaxcp.hf import export
+number = getattr(signal, sys.argv.pop())
+export._converted = lambda *_: os.kill(os.getpid(), number)
+app()
+"""
+
+
+@pytest.mark.slow
+def test_a_signal_ends_an_export_with_one_line_and_nothing_left(extended, tmp_path):
+    result = run_python(STOPPED_MIDWAY, "export", extended[0] / "run", tmp_path / "out", "SIGTERM")
+    assert (result.returncode, "Traceback" in result.stderr) == (1, False)
+    assert result.stderr.splitlines()[-1].startswith("error: a signal stopped the export")
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.exhaustive
+def test_the_next_export_deletes_what_a_killed_one_left(extended, tmp_path):
+    run_python(STOPPED_MIDWAY, "export", extended[0] / "run", tmp_path / "out", "SIGKILL")
+    assert [path.name[:8] for path in tmp_path.iterdir()] == [".partial"]
+    export(str(extended[0] / "run"), str(tmp_path / "out"))
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_an_export_deletes_only_scratch_folders_that_no_export_is_using(tmp_path):
+    with new_export(str(tmp_path / "out"), overwrite=False) as first:
+        dead = shutil.copytree(first.parent, tmp_path / ".partial-out-dead")
+        with new_export(str(tmp_path / "out"), overwrite=False):
+            assert (first.exists(), dead.exists()) == (True, False)
+
+
+def test_an_array_on_disk_is_put_together_from_its_chunks(tmp_path):
+    array = np.arange(3 * 5 * 7, dtype=np.float32).reshape(3, 5, 7)
+    with on_disk(array, tmp_path, "float32") as stored:
+        for place in product([slice(2, 3), slice(0, 2)], [slice(0, 5)], [slice(0, 4), slice(4, 7)]):
+            stored[place] = array[place]
+        for index in ((), (1,), (2, 4)):
+            np.testing.assert_array_equal(stored[index], array[index])
+        for span in (slice(0, 35), slice(30, 80), slice(100, 200)):
+            np.testing.assert_array_equal(stored.ravel()[span], array.ravel()[span])
 
 
 @pytest.mark.parametrize(

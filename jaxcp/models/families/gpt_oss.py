@@ -1,7 +1,7 @@
 """gpt-oss (arXiv 2508.10925): attention with sinks, short windows in every second layer, and MoE with biases."""
 
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -86,6 +86,10 @@ class GptOss(LocalExperts, Alternating):
     def from_hf_keys(cls, keys: dict[str, Any]) -> dict[str, Any]:
         """Where a config names no scaling, transformers takes that of the releases."""
         return keys if keys.get("rope_parameters") or keys.get("rope_scaling") else keys | {"rope_scaling": _YARN}
+
+    def as_exported(self) -> Self:
+        """vLLM has no defaults for this family's `beta_fast` and `beta_slow`."""
+        return super().as_exported().changed(rope_scaling=self.scaling and self.scaling.with_betas().as_json())
 
     def to_hf_keys(self, keys: dict[str, Any]) -> dict[str, Any]:
         return keys | {"rope_scaling": keys["rope_scaling"] or {"rope_type": "default"}}

@@ -48,9 +48,11 @@ class Ministral3(Mistral):
         return keys
 
     def to_hf_keys(self, keys: dict[str, Any]) -> dict[str, Any]:
+        """vLLM reads the growth of the queries from `llama_4_scaling`, and not from RoPE's keys."""
         keys = dict(keys)
         rope = keys.pop("rope_scaling") | {key: keys.pop(key) for key in ("rope_theta", _BETA)}
-        return keys | {"rope_parameters": rope}
+        growth = {"beta": self.llama_4_scaling_beta, "original_max_position_embeddings": self._original_length}
+        return keys | {"rope_parameters": rope, "llama_4_scaling": growth}
 
     @model_validator(mode="after")
     def _check_scaling(self) -> Self:
