@@ -94,9 +94,9 @@ def dequantised(tensors: dict[str, Tensor], config: dict[str, Any], origin: str)
                     f"{origin}: {name} is {list(x.shape)} and its scales are {scales.kind}{list(scales.shape)}, but "
                     "MXFP4 has one byte of scale for each block of 16 bytes; fetch the model again."
                 )
-            experts, outputs, blocks = scales.shape
+            experts, outputs, count = scales.shape
             tensors[plain] = Tensor(
-                (experts, 32 * blocks, outputs), "BF16", partial(_from_mxfp4, tensors.pop(name), scales)
+                (experts, 32 * count, outputs), "BF16", partial(_from_mxfp4, tensors.pop(name), scales)
             )
     return tensors
 

@@ -79,7 +79,8 @@ class _Flat:
     def __init__(self, array: DiskArray) -> None:
         self.shape = (math.prod(array.shape),)
         self._matrix_size = math.prod(array.shape[-2:])
-        self._matrix = lru_cache(1)(lambda number: array[np.unravel_index(number, array.shape[:-2])].ravel())
+        indices = list(np.ndindex(array.shape[:-2]))
+        self._matrix = lru_cache(1)(lambda number: array[indices[number]].ravel())
 
     def __getitem__(self, span: slice) -> np.ndarray:
         start, stop, _ = span.indices(self.shape[0])
