@@ -295,8 +295,15 @@ def _safe_from_donation(array: Any) -> Any:
     """
     if not isinstance(array, jax.Array) or array.sharding.memory_kind != "pinned_host":
         return array
-    on_device = jax.device_put(array, array.sharding.with_memory_kind("device"), may_alias=False)
-    return jax.device_put(on_device, array.sharding, may_alias=False).block_until_ready()
+    return jax.device_put(_on_device(array), array.sharding, may_alias=False).block_until_ready()
+
+
+def _on_device(array: jax.Array) -> jax.Array:
+    """It uses `jit`, because on a CPU JAX 0.12 cannot otherwise move an array that a step has offloaded."""
+    return _moved(array, array.sharding.with_memory_kind("device"))
+
+
+_moved = jax.jit(jax.device_put, static_argnums=1)
 
 
 def _short_reason(error: Exception) -> str:
@@ -420,7 +427,7 @@ def _sums_of_shards(leaves: list[jax.Array]) -> list[Any]:
     """An offloaded optimizer's arrays visit their devices one at a time, since those may have no room for all."""
     if all(x.sharding.memory_kind != "pinned_host" for x in leaves):
         return to_host(_sums_on_devices(leaves))
-    return [to_host(_sums_on_devices([jax.device_put(x, x.sharding.with_memory_kind("device"))]))[0] for x in leaves]
+    return [to_host(_sums_on_devices([_on_device(x)]))[0] for x in leaves]
 
 
 @jax.jit
