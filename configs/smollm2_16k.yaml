@@ -6,7 +6,7 @@ model:
   rope_scaling: {rope_type: yarn, factor: 2}
 
 data:
-  # files: [books/*.txt]    # by default, the source of Python's standard library
+  files: python-stdlib    # the source of Python's standard library, to try it on; replace it, as with [books/*.txt]
   seq_len: 16384
   batch_size: 1
 

@@ -16,7 +16,7 @@ from jaxcp.attn.masks import PADDING
 from jaxcp.data.config import DataConfig, HeldOut
 from jaxcp.data.corpus import Corpus, ids_of
 from jaxcp.data.packing import Pieces, kept_lengths, pack
-from jaxcp.data.sharing import Groups, Sharing, pairs, tree_labels, trees
+from jaxcp.data.sharing import Groups, Sharing, tree_labels, trees, turns, whole_samples
 from jaxcp.objectives import Objective
 from jaxcp.parallel.batch import Batch, Row, sample_slots
 
@@ -57,15 +57,12 @@ class Rows:
         self.kept = kept_lengths(self.lengths, config.seq_len, config.long_documents, self.unsplittable)
         self._starts = corpus.documents["end"] - corpus.lengths
         self.shared = np.broadcast_to(0, len(self.lengths))  # how many first tokens a document takes from another
+        self.samples = corpus.sample_numbers
+        self.is_too_long = np.zeros(len(self.lengths), bool)  # marks the groups that an objective cannot get whole
 
-        if purpose.on_pairs:
-            groups = pairs(corpus, self.lengths, purpose.sharing)
-            fits = np.repeat(groups.lengths(self.lengths) <= config.seq_len, 2)
-            self.kept, self.shared = self.lengths * fits, groups.shared * fits
-            pieces = self._pack_groups(groups._replace(shared=self.shared), config)
-        elif purpose.sharing:
-            groups = trees(corpus, self.lengths, config.seq_len, purpose.sharing)
-            self.shared, pieces = groups.shared, self._pack_groups(groups, config)
+        if groups := self._groups():
+            self.shared = groups.shared
+            pieces = self._pack_groups(groups, config)
         else:
             pieces = pack(self.kept, config.seq_len, config.packing, self.unsplittable)
         targets = np.bincount(pieces.row, self._count_targets(pieces)).astype(np.int64)
@@ -73,6 +70,20 @@ class Rows:
         self._bounds = np.append(np.flatnonzero(np.diff(self.pieces.row, prepend=-1)), len(self.pieces.row))
         is_idle = (targets[pieces.row] == 0) & (pieces.offset + 1 < self.kept[pieces.document])
         self.idle_tokens = int(pieces.length[is_idle].sum())  # a lone last token was a target in the row before
+
+    def _groups(self) -> Groups | None:
+        """Returns the documents that stay together in a row, or None if each is packed by itself."""
+        purpose, sharing = self._purpose, self._purpose.sharing
+        groups = None
+        if purpose.on_pairs or (purpose.objective and self.corpus.has_turns):
+            groups = whole_samples(self.corpus, self.lengths, self.samples // (2 if purpose.on_pairs else 1), sharing)
+            is_too_long = (groups.lengths(self.lengths) > self.seq_len) & (groups.sizes > 1)
+            self.is_too_long = np.repeat(is_too_long, groups.sizes)
+            self.kept = self.kept * ~self.is_too_long
+            groups = groups._replace(shared=groups.shared * ~self.is_too_long)
+        if sharing and sharing.across_records and not purpose.on_pairs:
+            return trees(self.corpus, self.lengths, self.seq_len, sharing, groups)
+        return groups or (sharing and turns(self.corpus, self.lengths, self.seq_len, sharing))
 
     def _pack_groups(self, groups: Groups, config: DataConfig) -> Pieces:
         """Packs each group like one document, and then replaces it by its documents. Only a lone one may be split."""
@@ -124,7 +135,10 @@ class Rows:
                 name: np.where(batch.targets >= 0, self.corpus.columns[token + (batch.targets >= 0), number], 0)  # type: ignore[index]
                 for number, name in enumerate(objective.columns)
             }
-            return batch._replace(samples=(index * sample_slots(self.seq_len) + piece).astype(np.int32), columns=values)
+            samples = self.samples[pieces.document]
+            in_row = np.cumsum(np.diff(samples, prepend=samples[0]) != 0)
+            numbers = index * sample_slots(self.seq_len) + in_row[piece]
+            return batch._replace(samples=numbers.astype(np.int32), columns=values)
 
         return Row(self.seq_len, documents, at, pieces.length)
 
@@ -148,14 +162,37 @@ class Rows:
         return jax.tree.map(lambda x: x.astype(np.int32), batch), piece, index
 
 
+class Start(NamedTuple):
+    """Where a run took up its present data. A run that has never changed its data started at 0 and 0."""
+
+    step: int = 0  # the last step before that
+    row: int = 0  # how many rows of the data's order had been trained on by then
+
+    def position(self, step: int, batch_size: int) -> int:
+        """Returns the place in the data's order of a step's first row."""
+        return self.row + (step - 1 - self.step) * batch_size
+
+
+FROM_THE_BEGINNING = Start()
+
+
 class Batches:
     """An endless sequence of batches.
 
     Each source supplies its share of the rows, and is shuffled again in each of its epochs.
     """
 
-    def __init__(self, sources: Sequence[Rows], shares: Sequence[float], batch_size: int, seed: int) -> None:
-        self.size, self._sources = batch_size, sources
+    def __init__(
+        self,
+        sources: Sequence[Rows],
+        shares: Sequence[float],
+        batch_size: int,
+        seed: int,
+        start: Start = FROM_THE_BEGINNING,
+    ) -> None:
+        self.size = batch_size
+        self._sources = sources
+        self._start = start
         streams = [
             _shuffled(len(rows), seed, index).repeat().map(partial(lambda index, row: (index, row), index))
             for index, rows in enumerate(sources)
@@ -163,8 +200,12 @@ class Batches:
         self._order = grain.MapDataset.mix(streams, shares)
 
     def locate(self, step: int, index: int) -> tuple[int, int]:
-        """Returns the source of a batch's row, and the row's index in that source. Steps count from 1."""
-        return self._order[(step - 1) * self.size + index]
+        """Returns the source of a batch's row, and the row's index in that source. Steps count from 1.
+
+        A step before the start, which only an estimate asks for, gets the rows that it would have in a new run.
+        """
+        start = self._start if step > self._start.step else FROM_THE_BEGINNING
+        return self._order[start.position(step, self.size) + index]
 
     def row(self, step: int, index: int) -> Row:
         source, row = self.locate(step, index)

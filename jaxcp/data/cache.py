@@ -1,8 +1,8 @@
 """Keeps tokenised files on disk, so that they are tokenised only once.
 
-An entry is a folder with `tokens.bin` and `documents.bin`, which are the arrays of a `Corpus`, and `summary.json`. If
-an objective needs extra columns, they are in `columns.bin`. The folder's name is a hash of all that decides the tokens:
-the files' kinds and content, the settings for reading them, the tokenizer, the chat template, and `RULES`.
+An entry is a folder with a `.bin` file for each array of a `Corpus`, and `summary.json`. The folder's name is a hash of
+all that decides the tokens: the files' kinds and content, the settings for reading them, the tokenizer, the chat
+template, and `RULES`.
 
 Hashing the content would mean reading every file at every start. So the files' digests are remembered under their
 stamps, which change whenever a file is touched.
@@ -15,7 +15,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,17 +30,19 @@ from jaxcp._progress import byte_progress
 from jaxcp._remote import File, RemoteFile
 from jaxcp._terminal import say
 from jaxcp.data.config import DataConfig, Reading
-from jaxcp.data.corpus import DOCUMENT, TOKEN, VALUE, Corpus, Digest
-from jaxcp.data.encode import Encoder, Extras, Preparation
+from jaxcp.data.corpus import DOCUMENT, SAMPLE, TOKEN, VALUE, Corpus, Digest
 from jaxcp.data.listing import Listing
+from jaxcp.data.plain_entries import still_holds
+from jaxcp.data.preparation import Extras, Preparation
 from jaxcp.data.records import kind_of, opened
 from jaxcp.hf.tokenizer import Tokenizer
 
 FORMAT = 1
 # The version of the rules by which records become tokens. Every version but 1 is part of an entry's key.
-RULES = 2
-_COLUMNS = "columns.bin"
-_SUMMARY, _ARRAYS = "summary.json", {"tokens": TOKEN, "documents": DOCUMENT}
+RULES = 3
+_SUMMARY = "summary.json"
+_ARRAYS = {"tokens": TOKEN, "documents": DOCUMENT, "columns": VALUE, "samples": SAMPLE}
+_IN_EVERY_ENTRY = "tokens", "documents"
 
 # A stamp holds a file's name, its size, its remote version or local `mtime`, and its local `ctime`.
 Stamp = tuple[str, int, int | str, int]
@@ -57,39 +59,25 @@ class Cached(NamedTuple):
     @property
     def fingerprint(self) -> str:
         """Identifies the tokens. It stays the same if the files move, or are saved in another format."""
-        return _fingerprint(self.summary)
+        summary = self.summary
+        return f"{summary['documents']} documents, {summary['tokens']} tokens, digest {summary['digest'][:16]}"
 
 
-def _fingerprint(summary: dict[str, Any]) -> str:
-    return f"{summary['documents']} documents, {summary['tokens']} tokens, digest {summary['digest'][:16]}"
-
-
-def cached(
-    listing: Listing,
-    reading: Reading,
-    tokenizer: Tokenizer,
-    config: DataConfig,
-    run_fingerprints: Collection[str],
-    extras: Extras,
-) -> Cached:
-    """Returns the tokens of the files, and tokenises them first if the cache lacks them.
-
-    When a run that began under version 1 of the rules is resumed, `run_fingerprints` holds the fingerprints of its
-    data. That run gets its old tokens for as long as the cache has them.
-    """
+def cached(listing: Listing, reading: Reading, tokenizer: Tokenizer, config: DataConfig, extras: Extras) -> Cached:
+    """Returns the tokens of the files, and tokenises them first if the cache lacks them."""
     root = user_path(config.cache_dir) if config.cache_dir else cache_home()
     kinds, stamps = list(map(kind_of, listing.paths)), stamps_of(listing.paths)
     digests = file_digests(listing.paths, stamps, root / "digests")
-    parts = kinds, digests, reading.column, reading.parse_special_tokens, tokenizer.behaviour
-    entry = _Entry(root / key_of(*parts, config.chat_template_kwargs, RULES, *(extras if any(extras) else ())))
+    choices = reading.model_dump(include=Reading.model_fields.keys() - {"files"})
+    variables = config.chat_template_kwargs
+    entry = _Entry(root / key_of(kinds, digests, choices, tokenizer.behaviour, variables, RULES, extras))
 
-    earlier = _Entry(root / key_of(*parts))
-    if (summary := earlier.summary()) and not config.chat_template_kwargs and not any(extras):
-        is_wanted = _fingerprint(summary) in run_fingerprints or earlier.holds_only_texts(
-            summary, len(tokenizer.opening)
-        )
-        if is_wanted and earlier.is_intact():
-            return earlier.open(digests)
+    # Entries of earlier rules have no keys for a held-out set.
+    if not (entry.folder.exists() or any(extras) or config.held_out or reading.parse_special_tokens is True):
+        parts = kinds, digests, reading.column, False, tokenizer.behaviour
+        for earlier in (_Entry(root / key_of(*parts, variables, 2)), _Entry(root / key_of(*parts))):
+            if earlier.holds_under_present_rules(listing, tokenizer):
+                return earlier.open(digests)
 
     if not entry.is_intact():
         with _locked(entry.folder):
@@ -97,8 +85,7 @@ def cached(
                 if entry.folder.exists():
                     say(f"note: {entry.folder} is damaged, so it is made again.")
                 with _written_atomically(entry.folder) as partial:
-                    encoder = Encoder(tokenizer, reading.parse_special_tokens, config.chat_template_kwargs)
-                    _fill(partial, listing, reading, extras, encoder)
+                    _fill(partial, listing, tokenizer, reading, variables, extras)
                     pairs = zip(stamps, stamps_of(listing.paths), strict=True)
                     if changed := [old[0] for old, new in pairs if old != new]:
                         raise InputError(f"{changed[0]!r} changed while it was read; run again once it is complete.")
@@ -111,7 +98,8 @@ class _Entry:
 
     @property
     def files(self) -> list[Path]:
-        return [*(self.folder / f"{name}.bin" for name in _ARRAYS), *self.folder.glob(_COLUMNS)]
+        paths = (self.folder / f"{name}.bin" for name in _ARRAYS)
+        return [path for path in paths if path.stem in _IN_EVERY_ENTRY or path.exists()]
 
     def summary(self) -> dict[str, Any] | None:
         """Returns None if the entry is missing, or if its arrays have the wrong sizes."""
@@ -125,18 +113,22 @@ class _Entry:
                 "or set data.cache_dir to another folder."
             )
         with contextlib.suppress(OSError, KeyError):
-            sizes = [summary[name] * dtype.itemsize for name, dtype in _ARRAYS.items()]
+            sizes = [summary[name] * _ARRAYS[name].itemsize for name in _IN_EVERY_ENTRY]
             if [path.stat().st_size for path in self.files[: len(sizes)]] == sizes:
                 return summary
         return None
 
     def corpus(self) -> Corpus:
-        tokens, documents, *columns = (
+        arrays = {
             # A file of no bytes cannot be mapped.
-            np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.zeros(0, dtype)
-            for path, dtype in zip(self.files, (*_ARRAYS.values(), VALUE), strict=False)
-        )
-        return Corpus(tokens, documents, columns[0].reshape(len(tokens), -1) if columns and len(tokens) else None)
+            path.stem: np.asarray(np.memmap(path, _ARRAYS[path.stem], "r"))
+            for path in self.files
+            if path.stat().st_size
+        }
+        corpus = Corpus(**{name: np.zeros(0, _ARRAYS[name]) for name in _IN_EVERY_ENTRY} | arrays)
+        if corpus.columns is None:
+            return corpus
+        return corpus._replace(columns=corpus.columns.reshape(len(corpus.tokens), -1))
 
     def open(self, file_digests: list[str]) -> Cached:
         return Cached(self.folder, self.corpus(), read_json(self.folder / _SUMMARY), file_digests)
@@ -153,13 +145,24 @@ class _Entry:
         # An entry of version 1 has only a digest. Checksums are added to it, so that it is read in full only once.
         if Digest().update(self.corpus()).hex() != summary.get("digest"):
             return False
-        with contextlib.suppress(OSError), whole_or_nothing(self.folder / _SUMMARY) as new:  # it may be read-only
-            write_json(new, summary | {"checksums": self.checksums()})
+        self._add_to_summary(checksums=self.checksums())
         return True
 
-    def holds_only_texts(self, summary: dict[str, Any], opening: int) -> bool:
-        """Returns whether all documents are plain texts, whose tokens are the same under every version of the rules."""
-        return summary["forms"].keys() <= {"text", "text files"} and not self.corpus().has_prompt(opening).any()
+    def holds_under_present_rules(self, listing: Listing, tokenizer: Tokenizer) -> bool:
+        """Checks an entry of earlier rules. The result is stored in it, since the check visits every document."""
+        if not self.is_intact():
+            return False
+        summary = read_json(self.folder / _SUMMARY)
+        if summary.get("holds_under") != RULES:
+            if not still_holds(self.corpus(), summary, listing, tokenizer):
+                return False
+            self._add_to_summary(holds_under=RULES)
+        return True
+
+    def _add_to_summary(self, **fields: Any) -> None:
+        summary = read_json(self.folder / _SUMMARY)
+        with contextlib.suppress(OSError), whole_or_nothing(self.folder / _SUMMARY) as new:  # it may be read-only
+            write_json(new, summary | fields)
 
 
 @contextlib.contextmanager
@@ -194,13 +197,15 @@ def _written_atomically(folder: Path) -> Iterator[Path]:
         raise RunError(f"writing {folder} failed ({error.strerror}); make room, or set data.cache_dir.") from None
 
 
-def _fill(folder: Path, listing: Listing, reading: Reading, extras: Extras, encoder: Encoder) -> None:
-    files = _Entry(folder).files + ([folder / _COLUMNS] if extras.columns else [])
+def _fill(
+    folder: Path, listing: Listing, tokenizer: Tokenizer, reading: Reading, variables: dict[str, Any], extras: Extras
+) -> None:
+    names = [name for name in _ARRAYS if name != "columns" or extras.columns]
     size = sum(path.stat().st_size for path in listing.paths)
     with contextlib.ExitStack() as stack, byte_progress(f"tokenising {listing.key}", size) as show:
-        outputs = [stack.enter_context(path.open("wb")) for path in files]
-        summary = Preparation(reading.column, extras, encoder, outputs).run(listing.paths, show)
-    checksums = list(map(file_digest, files))
+        outputs = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in names}
+        summary = Preparation(tokenizer, reading, variables, extras, outputs).run(listing.paths, show)
+    checksums = list(map(file_digest, _Entry(folder).files))
     write_json(folder / _SUMMARY, {"format": FORMAT, "checksums": checksums} | summary)
 
 

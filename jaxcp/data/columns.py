@@ -1,43 +1,142 @@
-"""Reads the extra columns that an objective asks for, as one float32 for each token of a document."""
+"""Finds a record's columns however they are spelled, and refuses to pass over one that could change what is trained."""
 
-import reprlib
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
-import numpy as np
+from jaxcp.data.documents import Completion, Content, Conversation, Document, TokenIds
+from jaxcp.data.fields import Fields, RecordError, decoded, is_blank
 
-from jaxcp.data.fields import RecordError, decoded
-from jaxcp.data.forms import Document, TokenIds
+PROMPTS = ("prompt", "instruction", "question", "query", "problem")
+CONTEXTS = ("input", "context")  # these follow a prompt, or are the prompt if there is no other
+ANSWERS = ("completion", "output", "response", "answer", "solution")
+MEDIA = frozenset(
+    f"{kind}{suffix}"
+    for kind in ("image", "img", "video", "audio")
+    for suffix in ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files")
+) | {"pixel_values"}
+# Any of these may hold what an answer responds to. Only some forms of record read them.
+PROMPT_LIKE = frozenset(
+    (
+        *(f"{name}{suffix}" for name in (*PROMPTS, *CONTEXTS) for suffix in ("", "s", "_text", "_ids")),
+        *("system", "system_prompt", "system_message", "user_prompt", "history", "passage", "documents"),
+    )
+) - {"input_ids"}
+_WEIGHTS = ("labels", "weights", "loss_weights", "token_weights")  # masks, if they hold a list
+GUARDED = frozenset((*MEDIA, *PROMPT_LIKE, *_WEIGHTS, "mask"))
+
+_WORD_BREAK = re.compile(r"[\s-]+|(?<=[a-z])(?=[A-Z])")
 
 
-def values_in(record: Any, names: Sequence[str], documents: Sequence[Document]) -> np.ndarray:
-    """Returns `[tokens, columns]`, or `[1, columns]` if every column holds one number for the whole record."""
-    if missing := [name for name in names if not isinstance(record, dict) or record.get(name) is None]:
-        raise RecordError(f"no column {missing[0]!r}, which the objective needs; add it to every record.")
-    return np.stack(np.broadcast_arrays(*(_column(record[name], name, documents) for name in names)), axis=1)
+@lru_cache(maxsize=4096)
+def snake_case(name: str) -> str:
+    """Returns the one spelling of `Input IDs`, `inputIds` and `input_ids`."""
+    return _WORD_BREAK.sub("_", name.strip()).casefold()
 
 
-def _column(value: Any, name: str, documents: Sequence[Document]) -> np.ndarray:
-    given = decoded(value.lower() if isinstance(value, str) else value)  # a CSV holds numbers and booleans as text
-    items = given if isinstance(given, list) else [given]
-    is_float32 = (isinstance(item, int | float) and abs(item) <= np.finfo(np.float32).max.item() for item in items)
-    if not all(is_float32):
-        raise RecordError(f"{name}={reprlib.repr(value)} must be a finite number, or a list of those; correct it.")
-    numbers = np.array(items, np.float32)
-    if not isinstance(given, list):
-        return numbers
-    if len(documents) > 1 or not isinstance(document := documents[0], TokenIds):
-        raise RecordError(
-            f"{name} has a number for each token, which needs a record of one document's input_ids; save it so, or "
-            "give one number for the whole record."
-        )
-    if len(numbers) == len(document.ids):
-        return numbers
-    if len(numbers) != (targets := document.is_target[1:].sum()):
-        raise RecordError(
-            f"{name} has {len(numbers)} numbers, but must have one for each of the {len(document.ids)} tokens without "
-            f"padding, or for each of the {targets} targets; correct it."
-        )
-    by_token = np.zeros(len(document.ids), np.float32)  # the first token is never a target
-    by_token[1:][document.is_target[1:]] = numbers
-    return by_token
+def is_mask(name: str) -> bool:
+    """An attention mask only marks padding, which a text does not have."""
+    return bool({"mask", "masks"}.intersection(name.split("_"))) and name != "attention_mask"
+
+
+class Columns:
+    """Renames the columns of records to the spellings that the readers look for."""
+
+    def __init__(self, known: Collection[str], asked_for: Iterable[str], ignored: Iterable[str]) -> None:
+        """`asked_for` has the names that the user gave. Of several spellings in a record, they choose their own."""
+        self._asked_for = {snake_case(name): name for name in asked_for}
+        self._ignored = set(map(snake_case, ignored))
+        self._known = {*known, *self._asked_for}
+        self._renamings = lru_cache(self._renaming)
+
+    @property
+    def wanted(self) -> frozenset[str]:
+        """The columns whose cells a table's reader must supply."""
+        return frozenset(self._known - self._ignored)
+
+    def renamed(self, record: Fields) -> Fields:
+        renaming = self._renamings(tuple(record))
+        if renaming is None:
+            return record
+        fields: Fields = {}
+        for old, new in renaming.items():
+            if is_blank(fields.get(new)):
+                fields[new] = record[old]
+            elif not is_blank(record[old]):
+                raise RecordError(f"two columns are named {new!r}, apart from their letter case; rename one.")
+        return fields
+
+    def _renaming(self, names: tuple[str, ...]) -> dict[str, str] | None:
+        """Maps each column that is not ignored to its new name. It returns None if nothing changes."""
+        renaming = {}
+        for name in names:
+            usual = snake_case(name)
+            asked_for = self._asked_for.get(usual, usual)
+            if usual in self._asked_for and asked_for != name and asked_for in names:
+                renaming[name] = name
+            elif usual not in self._ignored:
+                renaming[name] = asked_for if usual in self._known else name
+        return None if tuple(renaming.values()) == names else renaming
+
+
+@lru_cache
+def may_matter(name: str) -> bool:
+    usual = snake_case(name)
+    return usual in GUARDED or is_mask(usual)
+
+
+def refuse_passing_over(record: Fields, unread: Iterable[str], content: Content) -> None:
+    """Refuses an unread column that may be a prompt, a mask or an image, unless it adds nothing to the content."""
+    for name in filter(may_matter, sorted(unread)):
+        usual = snake_case(name)
+        value = decoded(record[name]) if usual not in PROMPT_LIKE else record[name]
+        remedy = f"If it does not matter, set data.ignore_columns=[{name}]."
+        if usual in GUARDED and (is_blank(value) or value == "[]"):
+            continue
+        if usual in MEDIA:
+            raise RecordError(f"the answer may depend on the column {name!r}, but only text is trained. {remedy}")
+        if usual in PROMPT_LIKE:
+            if not _is_held_by(value, content.documents):
+                raise RecordError(
+                    f"the column {name!r} may be a prompt or a part of one, but a record of {content.form} would be "
+                    f"trained without it. Save it in the columns `prompt` and `completion`, or in `messages`. {remedy}"
+                )
+        elif _may_mask(usual, value):
+            raise RecordError(
+                f"the column {name!r} may say what is trained, but a record of {content.form} has no such column. Mark "
+                f"the targets with a `loss_mask` of 0 and 1, beside input_ids or messages. {remedy}"
+            )
+
+
+def _may_mask(name: str, value: Any) -> bool:
+    if not isinstance(value, list):
+        return name not in _WEIGHTS
+    return -100 in value if name == "labels" else any(each != 1 for each in value)
+
+
+def _is_held_by(prompt: Any, documents: Iterable[Document]) -> bool:
+    """Returns whether the documents contain the prompt already, as in data sets that repeat it in a column."""
+    held = ""
+    for document in documents:
+        if isinstance(document, TokenIds):
+            return not document.is_target[1:].all()  # the ids mark a prompt of their own
+        texts = document if isinstance(document, Completion) else [document]
+        held += "".join(_texts_in(document.messages if isinstance(document, Conversation) else list(texts)))
+    parts = list(_texts_in(decoded(prompt) if isinstance(prompt, str) and prompt.startswith("[") else prompt))
+    missing = [part for part in parts if part not in held]
+    return bool(parts) and all(_letters(part) in _letters(held) for part in missing)
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from _texts_in(value.get("content", value.get("value", value.get("text"))))
+    elif isinstance(value, list):
+        for each in value:
+            yield from _texts_in(each)
+    elif isinstance(value, str):
+        yield value
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"\W", "", text).casefold()

@@ -14,6 +14,10 @@ def _as_list(value: Any) -> Any:
 Paths = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 PackingMethod = Literal["best_fit", "concatenate"]
 LongDocuments = Literal["auto", "split", "truncate", "drop"]
+Choice = bool | Literal["auto"]
+
+STANDARD_LIBRARY = "python-stdlib"  # as the only entry of `files`, it stands for the source of Python's library
+_INHERITED = "ignore_columns", "parse_special_tokens", "apply_chat_template"
 
 
 class Reading(Section):
@@ -21,7 +25,14 @@ class Reading(Section):
 
     files: Annotated[tuple[str, ...] | None, BeforeValidator(_as_list)] = None  # None is Python's standard library
     column: str | None = Field(None, min_length=1)
-    parse_special_tokens: bool = False
+    ignore_columns: Annotated[tuple[str, ...], BeforeValidator(lambda value: _as_list(value or ()))] = ()
+    parse_special_tokens: Choice = "auto"
+    apply_chat_template: Choice = "auto"
+
+    def under(self, data: "Reading") -> Self:
+        """Returns this reading, with the choices of the `data` section where it makes none of its own."""
+        unset = [key for key in _INHERITED if getattr(self, key) == Reading.model_fields[key].default]
+        return self.model_copy(update={key: getattr(data, key) for key in unset})
 
 
 class Weighted(Reading):
@@ -38,7 +49,7 @@ class HeldOut(Reading):
     def _check_source(self) -> Self:
         if (self.files is None) == (self.share is None):
             raise ValueError("data.held_out needs either files of its own, or a share of the training files; set one.")
-        if self.share and (self.column is not None or self.parse_special_tokens):
+        if self.share and any(getattr(self, key) != field.default for key, field in Reading.model_fields.items()):
             raise ValueError("data.held_out.share is read as the training files are; remove its other ways of reading.")
         return self
 
@@ -55,7 +66,7 @@ class DataConfig(Reading):
     packing: PackingMethod = "best_fit"
     long_documents: LongDocuments = "auto"
     document_mask: bool = True
-    share_prefixes: bool = False
+    share_prefixes: Choice = "auto"
 
     @field_validator("held_out", mode="before")
     @classmethod
@@ -64,19 +75,20 @@ class DataConfig(Reading):
 
     @model_validator(mode="after")
     def _refuse_two_spellings(self) -> Self:
-        for key, field in Reading.model_fields.items():
-            if self.sources and getattr(self, key) != field.default:
+        for key in ("files", "column"):
+            if self.sources and getattr(self, key) is not None:
                 raise ValueError(f"data.{key} has no effect beside data.sources; move it into one of those.")
         if self.files is None and self.column is not None:
             raise ValueError(f"data.column={self.column!r} has no effect without data.files; set them, or remove it.")
-        if self.share_prefixes and not self.document_mask:
+        if self.share_prefixes is True and not self.document_mask:
             raise ValueError("data.share_prefixes=true needs separate documents; set data.document_mask=true.")
         return self
 
     @property
     def training(self) -> dict[str, Reading]:
         """The sources that are trained on, each under the config key that names its files."""
-        return {f"data.sources.{index}.files": each for index, each in enumerate(self.sources)} or {"data.files": self}
+        sources = {f"data.sources.{index}.files": each.under(self) for index, each in enumerate(self.sources)}
+        return {**sources} or {"data.files": self}
 
     @property
     def shares(self) -> list[float]:

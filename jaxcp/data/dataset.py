@@ -1,19 +1,19 @@
 """Takes a config's data from files to batches, and reports everything that was left out on the way."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
 from jaxcp._errors import InputError
-from jaxcp.data.batches import PLAIN, Batches, HeldOutBatches, Purpose, Rows
-from jaxcp.data.cache import RULES, Cached, cached
+from jaxcp.data.batches import FROM_THE_BEGINNING, PLAIN, Batches, HeldOutBatches, Purpose, Rows
+from jaxcp.data.cache import Cached, cached
 from jaxcp.data.chat import ChatTemplate
-from jaxcp.data.config import DataConfig, Reading
-from jaxcp.data.corpus import Corpus
-from jaxcp.data.encode import Extras
+from jaxcp.data.config import STANDARD_LIBRARY, DataConfig, Reading
+from jaxcp.data.drafts import IN_TEMPLATE, JOINED, RENDERED
 from jaxcp.data.fields import Place
+from jaxcp.data.held_out import Split, split_by_files, split_by_share
 from jaxcp.data.listing import Listing, list_files
+from jaxcp.data.preparation import Extras
 from jaxcp.hf.tokenizer import Tokenizer
 
 Sources = dict[str, tuple[Listing, Reading]]  # each source is under the config key that names its files
@@ -25,17 +25,17 @@ _NOTES = {
     "lacks_an_answer": "left out for lacking a chosen or a rejected answer that can be trained",
     "equal_answers": "left out for having two equal answers",
     "split_into_turns": "trained turn by turn, since the chat template rewrites an answer once another turn follows",
+    "reasoning_off": "trained without reasoning, which the generation prompt rules out; see data.chat_template_kwargs",
     "marked_record": "marked as bad, and left out",
     "marked_answer": "with an answer that is marked as not to be trained",
     "marked_prompt": "that ask to train a turn which is not the assistant's; only `assistant` is trained",
     "blank_answer": "with a blank answer, which is not trained",
     "lost_answer": "with an answer that is not trained, since the chat template leaves out its text or its tool call",
     "broken_arguments": "with a tool call that is not trained, since its arguments are no JSON object",
-    "no_stop": "with an answer after which the chat template prints no stop token, so none is trained there",
+    "no_stop": "with an answer that ends in no stop token, since neither the chat template nor the tokenizer has one",
     "unusual_role": "with a role that is not a usual one; only `assistant` is trained",
     "cut_by_template": "of which the chat template leaves out some text, reasoning or tool call",
     "tools_not_shown": "with tools, which the chat template leaves out",
-    "unchecked": "trained by the template's generation tags, with no check for dropped text or a stop token",
     "mended": "with half of a surrogate pair, which became U+FFFD",
 }
 
@@ -72,14 +72,12 @@ def tokenised(
     tokenizer: Tokenizer,
     vocab_size: int,
     config: DataConfig | None,
-    run_fingerprints: Collection[str] = (),
     purpose: Purpose = PLAIN,
 ) -> Tokenised:
     config, columns = config or DataConfig(), tuple(purpose.objective.columns) if purpose.objective else ()
     if purpose.on_pairs and reading.column:
         raise InputError(f"{listing.key}: column={reading.column!r} has no effect on preference data; remove it.")
-    extras = Extras(purpose.on_pairs, columns, splits_turns=config.share_prefixes and not purpose.on_pairs)
-    data = Tokenised(listing, cached(listing, reading, tokenizer, config, run_fingerprints, extras))
+    data = Tokenised(listing, cached(listing, reading, tokenizer, config, Extras(purpose.on_pairs, columns)))
     summary = data.cache.summary
     documents_in = np.diff(np.searchsorted(data.cache.corpus.documents["file"], range(len(listing.paths) + 1)))
     for entry, files in listing.entries.items():
@@ -124,16 +122,15 @@ class Part(Tokenised):
         rows, notes = self.rows, []
         if saved := rows.shared.sum():
             notes.append(f"tokens: {saved:,} saved by sharing prefixes, which is {saved / rows.kept.sum():.1%}")
-        elif self.purpose.sharing:
+        elif self.purpose.sharing and self.purpose.sharing.across_records:
             notes.append("tokens: none saved by sharing prefixes, since no documents have a long common prefix")
-        if self.purpose.on_pairs:
-            if (too_long := np.flatnonzero(rows.kept < rows.lengths)).size:
-                first = self.origin(too_long[0])
-                notes.append(
-                    f"pairs: {too_long.size // 2:,} left out for being longer than a row; the first is {first}"
-                )
-            return notes
-        is_long = rows.lengths > rows.seq_len
+        if (too_long := np.flatnonzero(rows.is_too_long)).size:
+            kind, size = ("pairs", 2) if self.purpose.on_pairs else ("conversations", 1)
+            count = len(np.unique(rows.samples[too_long])) // size
+            notes.append(
+                f"{kind}: {count:,} left out for being longer than a row; the first is {self.origin(too_long[0])}"
+            )
+        is_long = (rows.lengths > rows.seq_len) & ~rows.is_too_long
         fates = {"truncate": "truncated", "drop": "dropped"}
         fate = fates.get(self.long_documents, "split")
         groups = [(is_long, fate)]
@@ -153,25 +150,23 @@ class Part(Tokenised):
 
 def list_sources(config: DataConfig) -> Sources:
     """Lists the files without tokenising them. Call it first, to report a wrong path before a model is fetched."""
-    readings = config.training | ({HELD_OUT: config.held_out} if config.held_out and not config.held_out.share else {})
-    return {key: (list_files(reading.files, key), reading) for key, reading in readings.items()}
+    readings = config.training
+    if config.held_out and not config.held_out.share:
+        readings[HELD_OUT] = config.held_out.under(config)
+    return {
+        key: (list_files(None if reading.files == (STANDARD_LIBRARY,) else reading.files, key), reading)
+        for key, reading in readings.items()
+    }
 
 
 class Dataset:
     """All sources of a config, tokenised and packed.
 
-    When a run that began under version 1 of `cache.RULES` is resumed, `run_fingerprints` holds the fingerprints of its
-    data. That run keeps the batches that it had.
+    Under `data.share_prefixes=auto`, `purpose.sharing` applies only if some conversation is split into turns.
     """
 
     def __init__(
-        self,
-        config: DataConfig,
-        sources: Sources,
-        tokenizer: Tokenizer,
-        vocab_size: int,
-        run_fingerprints: Collection[str] = (),
-        purpose: Purpose = PLAIN,
+        self, config: DataConfig, sources: Sources, tokenizer: Tokenizer, vocab_size: int, purpose: Purpose = PLAIN
     ) -> None:
         _check_templates(config, tokenizer)
         if purpose.on_pairs and config.long_documents in ("split", "truncate"):
@@ -179,32 +174,46 @@ class Dataset:
                 f"data.long_documents={config.long_documents} would compare answers that were cut; preference data "
                 "leaves out a pair that is too long, so remove the setting."
             )
-        data = {
-            key: tokenised(*source, tokenizer, vocab_size, config, run_fingerprints, purpose)
-            for key, source in sources.items()
-        }
-        self.rules = 1 if all(data[key].cache.fingerprint in run_fingerprints for key in config.training) else RULES
-        if self.rules == 1 and config.long_documents == "auto":
-            config = config.model_copy(update={"long_documents": "split"})
+        data = {key: tokenised(*source, tokenizer, vocab_size, config, purpose) for key, source in sources.items()}
+        _check_choices(config, sources, data)
+        self.has_turns = any(each.cache.corpus.has_turns for each in data.values())
+        if config.share_prefixes == "auto" and purpose.sharing:
+            sharing = purpose.sharing._replace(across_records=False) if self.has_turns else None
+            purpose = purpose._replace(sharing=sharing)
         if purpose.objective and config.long_documents == "auto":  # it would see a part as if it were the whole
             config = config.model_copy(update={"long_documents": "drop"})
         self.config, self.tokenizer, self.purpose = config, tokenizer, purpose
+        self.start = FROM_THE_BEGINNING  # a resumed run replaces it
+
+        corpora = {key: data[key].cache.corpus for key in config.training}
+        self.split: Split | None = None
+        if config.held_out and config.held_out.share:
+            self.split = split_by_share(corpora, config.held_out.share)
+        elif config.held_out:
+            self.split = split_by_files(corpora, data[HELD_OUT].cache.corpus)
         self.parts: dict[str, Part] = {}
         for key, each in data.items():
-            if share := config.held_out and config.held_out.share:
-                is_held_out = _held_out_records(each.cache.corpus, share, key)
-                held_out = f"the held-out share of {key}"
-                self.parts[key] = self._packed(each, f"{key} without its held-out share", ~is_held_out)
-                self.parts[held_out] = self._packed(each, held_out, is_held_out)
-            else:
-                self.parts[key] = self._packed(each, key)
+            self._add_parts(key, each)
         self.training = [self.parts[key] for key in config.training]
         self.held_out = [part for key, part in self.parts.items() if key not in config.training]
 
+    def _add_parts(self, key: str, data: Tokenised) -> None:
+        if self.split is None or key == HELD_OUT:
+            self.parts[key] = self._packed(data, key)
+            return
+        is_held_out = self.split.is_held_out[key]
+        self.parts[key] = self._packed(data, f"{key} without its held-out records", ~is_held_out)
+        if self.config.held_out and self.config.held_out.share and is_held_out.any():
+            name = f"the held-out share of {key}"
+            self.parts[name] = self._packed(data, name, is_held_out)
+
     def _packed(self, data: Tokenised, name: str, is_used: np.ndarray | bool = True) -> Part:
-        config, has_prompt = self.config, data.cache.corpus.has_prompt(len(self.tokenizer.opening))
-        may_split_prompts = config.long_documents == "split" or self.rules == 1
-        rows = Rows(data.cache.corpus, config, None if may_split_prompts else has_prompt, self.purpose, is_used)
+        config, corpus = self.config, data.cache.corpus
+        has_prompt = corpus.has_prompt(len(self.tokenizer.opening))
+        unsplittable = None if config.long_documents == "split" else has_prompt
+        if self.purpose.objective:  # it would take each part for a sample
+            unsplittable = (corpus.lengths <= config.seq_len) | (config.long_documents == "truncate")
+        rows = Rows(corpus, config, unsplittable, self.purpose, is_used)
         if not len(rows) and self.purpose.on_pairs:
             raise InputError(f"{name}: no pair fits a row of data.seq_len={config.seq_len}; raise that.")
         if not len(rows):
@@ -221,7 +230,8 @@ class Dataset:
         return [index for index, token in self.tokenizer.added_tokens.items() if token in stops]
 
     def batches(self, seed: int) -> Batches:
-        return Batches([part.rows for part in self.training], self.config.shares, self.config.batch_size, seed)
+        rows = [part.rows for part in self.training]
+        return Batches(rows, self.config.shares, self.config.batch_size, seed, self.start)
 
     def held_out_batches(self) -> HeldOutBatches | None:
         if self.config.held_out is None:
@@ -244,29 +254,40 @@ class Dataset:
             tokens, rows = part.rows.lengths.sum(), f"{len(part.rows):,} x {part.rows.seq_len:,}"
             lines.append(f"held out: {tokens:,} tokens of {part.listing.key}, packed as {rows}")
             lines += (" " * 10 + note for note in part.packing_notes())
-        if self.config.share_prefixes and (obstacle := self.purpose.obstacle_to_sharing):
+        asks_to_share = self.has_turns if self.config.share_prefixes == "auto" else self.config.share_prefixes
+        if asks_to_share and (obstacle := self.purpose.obstacle_to_sharing):
             lines.append(f"note: this model's {obstacle} cannot share a prefix, so each sample is stored whole.")
         if held_out := self.parts.get(HELD_OUT):
             lines += _lines("held out: ", held_out)
-            if shared := set(held_out.cache.file_digests) & set(self.file_digests().values()):
-                lines.append(f"          files: {len(shared):,} are trained on too, so their loss will flatter")
-        if self.rules != RULES and any(part.has_prompt.any() for part in self.training):
-            lines.append("note: this run began with an earlier jaxcp and keeps its batches; a new run's may differ.")
+            for part in self.training:
+                lines += (" " * 10 + note for note in self._overlap(part))
         return lines
 
+    def _overlap(self, part: Part) -> list[str]:
+        left_out = np.flatnonzero(part.rows.lengths == 0)
+        if not left_out.size:
+            return []
+        count = len(np.unique(part.cache.corpus.documents[["file", "line", "number"]][left_out]))
+        return [
+            f"records: {count:,} of {part.listing.key} left out of training, for having the prompt or the content of "
+            f"a held-out one; the first is {part.origin(left_out[0])}"
+        ]
 
-def _held_out_records(corpus: Corpus, share: float, key: str) -> np.ndarray:
-    """Marks the documents of a share of the records. The choice depends only on their number, and not on the seed."""
-    origins = corpus.documents[["file", "line", "number"]]
-    record = np.cumsum(np.append(False, origins[1:] != origins[:-1]))
-    if (count := int(record[-1]) + 1) < 2:
+
+def _check_choices(config: DataConfig, sources: Sources, data: dict[str, Tokenised]) -> None:
+    """Refuses the settings that the records turn out not to fit."""
+    chosen = [key for key, (_, reading) in sources.items() if reading.apply_chat_template != "auto"]
+    forms = [form for key in chosen for form in data[key].cache.summary["forms"]]
+    if chosen and not any(form.endswith((IN_TEMPLATE, JOINED, RENDERED)) for form in forms):
         raise InputError(
-            f"data.held_out.share={share} holds out whole records, but {key} has only one, as a text file is; add "
-            "more, or set data.held_out.files instead."
+            f"apply_chat_template has no effect on {chosen[0]}, in which no prompt and answer are two texts; remove it."
         )
-    # NumPy promises that this older generator never changes its numbers.
-    ranks = np.random.RandomState(0).permutation(count)
-    return ranks[record] < min(max(round(share * count), 1), count - 1)
+    for key, each in data.items():
+        if each.cache.corpus.has_turns and not config.document_mask:
+            raise InputError(
+                f"{key} has conversations that are trained turn by turn, and with data.document_mask=false one turn "
+                "could read its answer from another; set that to true."
+            )
 
 
 def _lines(label: str, part: Part) -> list[str]:

@@ -1,6 +1,8 @@
 """Says where a record is in its file, and reads its fields as the expected types, however the file spelled them."""
 
+import ast
 import json
+import re
 import reprlib
 from typing import Any, NamedTuple
 
@@ -9,6 +11,7 @@ from jaxcp._remote import File
 Fields = dict[str, Any]
 
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
+_MOST_LITERALS = 10**6  # Python's parser takes about 1 KB for each
 
 
 class Place(NamedTuple):
@@ -54,9 +57,32 @@ def decoded(value: Any) -> Any:
 
 
 def list_in(fields: Fields, name: str) -> list[Any]:
-    if not isinstance(value := decoded(fields.get(name) or []), list):
-        raise RecordError(f"{name}={reprlib.repr(value)} must be a list; correct it.")
+    """Reads a list, which a table may hold as JSON or as Python's `repr` of it."""
+    value = fields.get(name) or []
+    if isinstance(value, bytes):
+        value = text_in(fields, name)
+    value = decoded(value)
+    if isinstance(value, str):
+        value = _python_literal(value)
+    if not isinstance(value, list):
+        raise RecordError(f"{name}={reprlib.repr(value)} must be a list; correct it, or save it as JSON.")
     return value
+
+
+def _python_literal(text: str) -> Any:
+    """Returns the text as it is, unless it spells a value that JSON could hold too."""
+    if text.count(",") > _MOST_LITERALS:
+        return text
+    # NumPy prints a line break in place of the comma between two dicts. A string's own line breaks are escaped.
+    with_commas = re.sub(r"\}\n *\{", "}, {", text.strip())
+    try:
+        return json.loads(json.dumps(ast.literal_eval(with_commas)))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return text
+
+
+def is_blank(value: Any) -> bool:
+    return not value or value.isspace() if isinstance(value, (str, bytes)) else value is None or value == []
 
 
 def as_flag(value: Any) -> bool | None:

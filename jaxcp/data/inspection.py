@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jaxcp._errors import InputError
 from jaxcp.data.batches import Rows
 from jaxcp.data.dataset import Dataset, Part
 from jaxcp.hf.tokenizer import Tokenizer
@@ -18,6 +19,11 @@ def show(dataset: Dataset, seed: int, step: int) -> Iterator[str]:
 
     A document that shares a prefix is indented under the text that it branches from.
     """
+    if step <= dataset.start.step:
+        raise InputError(
+            f"the run took up this data after step {dataset.start.step}, so --step={step} had another batch; choose a "
+            "later step, or set output_dir to a new folder."
+        )
     batches = dataset.batches(seed)
     yield f"step {step}; targets are in ⟦ ⟧"
     for index in range(batches.size):
@@ -29,10 +35,11 @@ def show(dataset: Dataset, seed: int, step: int) -> Iterator[str]:
 def _row(part: Part, row: int, tokenizer: Tokenizer) -> Iterator[str]:
     (tokens, targets, *_), start = part.rows[row], 0
     pieces, forks = part.rows.pieces_of(row), list[int]()
-    for number, (_, document, offset, length) in enumerate(zip(*pieces, strict=True)):
+    for _, document, offset, length in zip(*pieces, strict=True):
         shared = part.rows.shared[document]
         forks = [fork for fork in forks if fork < shared] + ([shared] if shared else [])
-        indent, role = "    " * len(forks), (", chosen", ", rejected")[number % 2] if part.purpose.on_pairs else ""
+        indent = "    " * len(forks)
+        role = (", chosen", ", rejected")[part.rows.samples[document] % 2] if part.purpose.on_pairs else ""
         own = slice(start, start := start + length)
         ids, is_target = tokens[own], np.append(False, targets[own] >= 0)
         note = ", and the next as a target" if is_target[-1] else ""
@@ -53,12 +60,26 @@ def _marked(ids: np.ndarray, is_target: np.ndarray, tokenizer: Tokenizer) -> str
     parts, before = [], 0
     for start, end in itertools.pairwise(sorted({0, *changes, len(ids)})):
         if can_decode:
-            # The previous span is decoded too, since a decoder drops the space at the start of a text.
-            text = tokenizer.decode(ids[before:end])[len(tokenizer.decode(ids[before:start])) :].translate(_ESCAPES)
+            text = _decoded(ids[before:end], start - before, tokenizer)
         else:  # the records held the ids of another tokenizer
             text = "".join(f"<{token}>" for token in ids[start:end])
         parts.append(f"⟦{text}⟧" if is_target[start] else text)
         before = start
+    return "".join(parts)
+
+
+def _decoded(ids: np.ndarray, start: int, tokenizer: Tokenizer) -> str:
+    """Decodes `ids[start:]`. Where ordinary tokens spell a special one, its first character is shown as an escape."""
+    specials = (start + np.flatnonzero(np.isin(ids[start:], list(tokenizer.spelled_out)))).tolist()
+    parts, before = [], 0
+    for first, last in itertools.pairwise(sorted({start, len(ids), *specials, *(index + 1 for index in specials)})):
+        # The previous tokens are decoded too, since a decoder drops the space at the start of a text.
+        text = tokenizer.decode(ids[before:last])[len(tokenizer.decode(ids[before:first])) :].translate(_ESCAPES)
+        if int(ids[first]) not in tokenizer.spelled_out:
+            for spelling in filter(text.__contains__, tokenizer.spelled_out.values()):
+                text = text.replace(spelling, f"\\u{ord(spelling[0]):04x}{spelling[1:]}")
+        parts.append(text)
+        before = first
     return "".join(parts)
 
 

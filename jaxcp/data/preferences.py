@@ -1,85 +1,131 @@
 """Reads a preference record as two documents: the prompt with the chosen answer, and with the rejected one.
 
-It takes the forms of TRL. The three parts are texts, or lists of messages, or token ids. If there is no `prompt`, each
-answer starts with it, and it is their common beginning.
+The three parts are texts, or lists of messages, or token ids. If there is no prompt, each answer starts with it, and it
+is their common beginning.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxcp.data.fields import Fields, RecordError, text_in
-from jaxcp.data.forms import Content, Continuation, Document, TokenIds, holds_turns, integers_in, is_blank, token_ids
-from jaxcp.data.messages import conversation_of, messages_in
+from jaxcp.data.columns import snake_case
+from jaxcp.data.documents import Content, Continuation, TokenIds
+from jaxcp.data.fields import Fields, RecordError, is_blank, text_in
+from jaxcp.data.messages import BESIDE_MESSAGES, conversation_of, holds_turns, messages_in
+from jaxcp.data.prompts import Prompt, answered, prompt_in
+from jaxcp.data.token_records import integers_in, token_ids
 
 ANSWERS = "chosen", "rejected"
+CONVERSATIONS = "messages", "conversations"
 _AS_IDS = "chosen_ids", "rejected_ids"
-COLUMNS = frozenset(("prompt", *ANSWERS, "prompt_ids", *_AS_IDS, "system", "tools"))
+COLUMNS = frozenset((*ANSWERS, "prompt_ids", *_AS_IDS))
+
+_FORM = " and ".join(ANSWERS)
+_DESCRIBES_THE_PAIR = re.compile(r"(^|_)(id|idx|index|source|split|subset|model|score|rating|margin|chosen|rejected)")
 
 
-def pair_in(record: Any) -> Content | None:
+def pair_in(record: Fields) -> Content | None:
     """Returns None for an empty record."""
-    if record == {} or is_blank(record):
+    if not record:
         return None
-    if not isinstance(record, dict) or not record.keys() & {*ANSWERS, *_AS_IDS}:
-        found = f"it has {', '.join(repr(name[:40]) for name in list(record)[:20])}" if isinstance(record, dict) else ""
+    if not record.keys() & {*ANSWERS, *_AS_IDS}:
+        found = ", ".join(repr(name[:40]) for name in list(record)[:20])
         raise RecordError(
-            f"no chosen and rejected answer, which the objective needs; {found or 'it is a plain text'}. To train on "
-            "this record's next tokens, set objective.name=next_token."
+            f"no chosen and rejected answer, which the objective needs; it has {found}. To train on this record's next "
+            "tokens, set objective.name=next_token."
         )
-    are_ids = not all(is_blank(record.get(name)) for name in _AS_IDS)
-    answers, prompt = (_AS_IDS, "prompt_ids") if are_ids else (ANSWERS, "prompt")
-    form, unread = " and ".join(answers), record.keys() - {prompt, *answers}
+    answers = ANSWERS if all(is_blank(record.get(name)) for name in _AS_IDS) else _AS_IDS
     if any(is_blank(record.get(name)) for name in answers):
-        return Content(form, [], unread, {"lacks_an_answer"})
-    if are_ids:
-        return Content(form, _of_ids(record), unread)
-    if not any(holds_turns(record[name], name) for name in ("prompt", *ANSWERS) if record.get(name)):
-        return Content(form, _of_texts(record), unread)
-    conversations = [conversation_of(record, *each) for each in _of_messages(record)]
-    remarks = set().union(*(remarks for _, remarks in conversations))
-    return Content(form, [each for each, _ in conversations], unread - {"system", "tools"}, remarks)
+        return Content(" and ".join(answers), [], record.keys(), {"lacks_an_answer"})
+    if answers == _AS_IDS:
+        return _of_ids(record)
+
+    if all(holds_turns(record[name]) for name in ANSWERS):
+        chosen, rejected = (messages_in(record, name) for name in ANSWERS)
+        if is_whole(chosen) and is_whole(rejected):
+            return _of_whole_conversations(record, chosen, rejected)
+    prompt = _prompt_of(record)
+    if prompt is None:
+        return _of_whole_texts(record)
+    record = _without_repeated_prompt(record, prompt)
+    first, second = (answered(record, prompt, name, may_hold_turns=True) for name in ANSWERS)
+    documents = [*first.documents, *second.documents]
+    return Content(_FORM, documents, {*first.read, *second.read}, {*first.remarks, *second.remarks})
 
 
-def _of_ids(record: Fields) -> list[Document]:
-    prompt, *answers = (token_ids(integers_in(record, name), name) for name in ("prompt_ids", *_AS_IDS))
-    length = len(prompt) or _prompt_length(record, *(each.tolist() for each in answers))
-    return [TokenIds(ids, np.arange(len(ids)) >= length) for ids in (np.append(prompt, each) for each in answers)]
+def is_whole(messages: Sequence[Fields]) -> bool:
+    """Returns whether the messages of an answer start with its prompt, as they do in some data sets."""
+    return any(message["role"] in ("system", "user") for message in messages[:1])
 
 
-def _of_texts(record: Fields) -> list[Document]:
-    prompt, answers = text_in(record, "prompt"), [text_in(record, name) for name in ANSWERS]
-    if not prompt:
-        prompt = answers[0][: _prompt_length(record, *(each.rstrip() for each in answers))]
-        prompt = prompt.removesuffix(" ")  # a tokenizer joins a space to the next word
-        answers = [answer[len(prompt) :] for answer in answers]
-    return [Continuation(prompt, answer) for answer in answers]
-
-
-def _prompt_length(record: Fields, chosen: Sequence[Any], rejected: Sequence[Any]) -> int:
-    """Returns the length of the two answers' common beginning. It leaves each of them something of its own."""
-    most = min(len(chosen), len(rejected)) - 1
-    length = next((index for index in range(most) if chosen[index] != rejected[index]), most)
-    if not length and chosen[0] != rejected[0] and not record.keys() & {"prompt", "prompt_ids"}:
+def _prompt_of(record: Fields) -> Prompt | None:
+    prompt = prompt_in(record)
+    if prompt and not is_blank(prompt.content):
+        return prompt
+    for name in CONVERSATIONS:
+        if not is_blank(record.get(name)):
+            return Prompt(messages_in(record, name), (name,))
+    if prompt:
         raise RecordError(
-            "no prompt, and the two answers have no common beginning that could be one; rename the prompt's column to "
-            "`prompt`, or start both answers with it."
+            f"{prompt.columns[0]} is empty, so the answers would be compared with no question; fill it. If the answers "
+            f"start with their prompt, set data.ignore_columns=[{prompt.columns[0]}]."
         )
-    return length
+    return None
 
 
-def _of_messages(record: Fields) -> list[tuple[list[Fields], int]]:
-    """Returns the messages of each conversation, and how many of them are the prompt."""
+def _without_repeated_prompt(record: Fields, prompt: Prompt) -> Fields:
+    """Some data sets have the prompt in its own column, and at the start of both answers too."""
+    text = prompt.content
+    if isinstance(text, str) and all(
+        isinstance(record[name], str) and record[name].startswith(text) for name in ANSWERS
+    ):
+        return record | {name: record[name].removeprefix(text) for name in ANSWERS}
+    return record
 
-    def read(name: str, speaker: str) -> list[Fields]:
-        return messages_in(record, name, None if holds_turns(record[name], name) else speaker)
 
-    chosen, rejected = (read(name, "assistant") for name in ANSWERS)
-    # Some data sets have whole conversations as their answers, and repeat the question in `prompt`.
-    are_whole = chosen[0] == rejected[0] and chosen[0]["role"] in ("system", "user")
-    if not (are_whole or is_blank(record.get("prompt"))):
-        prompt = read("prompt", "user")
-        return [(prompt + answer, len(prompt)) for answer in (chosen, rejected)]
-    common = _prompt_length(record, chosen, rejected)
-    return [(chosen, common), (rejected, common)]
+def _of_ids(record: Fields) -> Content:
+    prompt, chosen, rejected = (token_ids(integers_in(record, name), name) for name in ("prompt_ids", *_AS_IDS))
+    length = len(prompt) or _prompt_length(chosen.tolist(), rejected.tolist())
+    both = np.append(prompt, chosen), np.append(prompt, rejected)
+    return Content(" and ".join(_AS_IDS), [TokenIds(ids, np.arange(len(ids)) >= length) for ids in both], COLUMNS)
+
+
+def _of_whole_conversations(record: Fields, chosen: list[Fields], rejected: list[Fields]) -> Content:
+    common = _prompt_length(chosen, rejected)
+    first, first_remarks = conversation_of(record, chosen, common)
+    second, second_remarks = conversation_of(record, rejected, common)
+    read = {*ANSWERS, *BESIDE_MESSAGES} - {"history"}
+    return Content(_FORM, [first, second], read, first_remarks | second_remarks)
+
+
+def _of_whole_texts(record: Fields) -> Content:
+    if any(holds_turns(record[name]) for name in ANSWERS):
+        raise RecordError(_NO_PROMPT)
+    chosen, rejected = (text_in(record, name) for name in ANSWERS)
+    prompt = chosen[: _prompt_length(chosen.rstrip(), rejected.rstrip())]
+    prompt = prompt.removesuffix(" ")  # a tokenizer joins a space to the next word
+    # Two answers may begin alike by chance, so that does not prove that they hold their prompt.
+    for name, value in record.items():
+        may_be_prose = value is None or (isinstance(value, str) and " " in value.strip() and value not in chosen)
+        if may_be_prose and not _DESCRIBES_THE_PAIR.search(snake_case(name)):
+            raise RecordError(
+                f"no prompt, but a column {name!r} that may be one. Rename it to `prompt`, or if both answers start "
+                f"with their prompt, set data.ignore_columns=[{name}]."
+            )
+    return Content(_FORM, [Continuation(prompt, answer[len(prompt) :]) for answer in (chosen, rejected)], ANSWERS)
+
+
+_NO_PROMPT = (
+    "no prompt, and the two answers have no common beginning that could be one; rename the prompt's column to "
+    "`prompt`, or start both answers with it."
+)
+
+
+def _prompt_length(chosen: Sequence[Any], rejected: Sequence[Any]) -> int:
+    """Returns the length of the two answers' common beginning. It leaves each of them something of its own."""
+    if chosen[0] != rejected[0]:
+        raise RecordError(_NO_PROMPT)
+    most = min(len(chosen), len(rejected)) - 1
+    return next((index for index in range(most) if chosen[index] != rejected[index]), most)

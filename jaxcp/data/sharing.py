@@ -15,6 +15,7 @@ needs one more token repeated.
 Two tokens are equal only if both are targets or neither is. So a shared target counts once for each of its documents.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +35,7 @@ class Sharing(NamedTuple):
     mtp_depth: int = 0
     only_prompts: bool = False  # whether every target must belong to one document alone
     has_chunks: bool = False  # whether the window starts again at each multiple of its size, and does not slide
+    across_records: bool = True  # whether different records may share a prefix, or only the documents of one
 
 
 class Groups(NamedTuple):
@@ -51,35 +53,66 @@ class Groups(NamedTuple):
         return np.diff(self.starts, append=len(self.order))
 
 
-def pairs(corpus: Corpus, lengths: np.ndarray, sharing: Sharing | None) -> Groups:
-    """Groups each chosen answer with the rejected one that follows it. A document of length 0 is not in use."""
-    shared, ends = np.zeros_like(lengths), corpus.documents["end"]
-    for second in 1 + 2 * np.flatnonzero(lengths[1::2]) if sharing else ():
-        both = (corpus.tokens[ends[index] - lengths[index] : ends[index]] for index in (second - 1, second))
-        shared[second] = max(_common_length(*map(_prompt, both)) - 1, 0)
-    return Groups(np.arange(len(lengths)), np.arange(0, len(lengths), 2), shared)
+def whole_samples(corpus: Corpus, lengths: np.ndarray, units: np.ndarray, sharing: Sharing | None) -> Groups:
+    """Groups the documents that an objective must see in one step. `units` numbers each one's sample or pair.
+
+    A document of length 0 is not in use.
+    """
+    follows = np.append(False, units[1:] == units[:-1])
+    shared = _shared_with_previous(corpus, lengths, follows, sharing) if sharing else np.zeros_like(lengths)
+    return Groups(np.arange(len(lengths)), np.flatnonzero(~follows), shared)
 
 
-def trees(corpus: Corpus, lengths: np.ndarray, seq_len: int, sharing: Sharing) -> Groups:
-    """Groups the documents that have a long common prefix, as many at a time as fit a row."""
-    firsts = corpus.documents["end"] - lengths
-    candidates = _with_a_common_start(corpus, firsts, np.flatnonzero((lengths > _LEAST_TOKENS) & (lengths <= seq_len)))
+def turns(corpus: Corpus, lengths: np.ndarray, seq_len: int, sharing: Sharing) -> Groups:
+    """Groups the turns of each conversation that is split, as many at a time as fit a row."""
+    samples = corpus.sample_numbers
+    shared = _shared_with_previous(corpus, lengths, np.append(False, samples[1:] == samples[:-1]), sharing)
+    used = 0
+    for index in np.flatnonzero(shared):
+        used = (used if shared[index - 1] else lengths[index - 1]) + lengths[index] - shared[index]
+        if used > seq_len:
+            shared[index] = 0
+    return Groups(np.arange(len(lengths)), np.flatnonzero(shared == 0), shared)
 
-    def key(index: int) -> np.ndarray:
-        tokens = corpus.tokens[firsts[index] : firsts[index] + lengths[index]]
-        return _prompt(tokens) if sharing.only_prompts else tokens
 
+def _shared_with_previous(corpus: Corpus, lengths: np.ndarray, follows: np.ndarray, sharing: Sharing) -> np.ndarray:
+    shared = np.zeros_like(lengths)
+    for second in np.flatnonzero(follows & (lengths > 0)):
+        both = (_shareable(corpus, lengths, index, sharing) for index in (second - 1, second))
+        shared[second] = max(_common_length(*both) - 1 - sharing.mtp_depth, 0)
+    return shared
+
+
+def _shareable(corpus: Corpus, lengths: np.ndarray, document: int, sharing: Sharing) -> np.ndarray:
+    end = corpus.documents["end"][document]
+    tokens = corpus.tokens[end - lengths[document] : end]
+    return _prompt(tokens) if sharing.only_prompts else tokens
+
+
+def trees(corpus: Corpus, lengths: np.ndarray, seq_len: int, sharing: Sharing, fixed: Groups | None = None) -> Groups:
+    """Groups the documents that have a long common prefix, as many at a time as fit a row.
+
+    The `fixed` groups, which must be in the corpus's order, stay as they are if they have several documents.
+    """
+    everything = np.arange(len(lengths))
+    fixed = fixed or Groups(everything, everything, np.zeros_like(lengths))
+    is_free = np.repeat(fixed.sizes == 1, fixed.sizes) & (lengths > _LEAST_TOKENS) & (lengths <= seq_len)
+    candidates = _with_a_common_start(corpus, corpus.documents["end"] - lengths, np.flatnonzero(is_free))
+
+    key = partial(_shareable, corpus, lengths, sharing=sharing)
     in_order = sorted(candidates.tolist(), key=lambda index: key(index).tobytes())
-    shared, used, previous = np.zeros_like(lengths), 0, corpus.tokens[:0]
+    shared, is_first = fixed.shared.copy(), np.isin(everything, fixed.starts)
+    used, previous = 0, corpus.tokens[:0]
     for index in in_order:
         common, previous = _common_length(previous, key(index)), key(index)
         count = common - 1 - sharing.mtp_depth
         if common >= max(_LEAST_TOKENS, _LEAST_FRACTION * lengths[index]) and used + lengths[index] - count <= seq_len:
-            shared[index], used = count, used + lengths[index] - count
+            shared[index], is_first[index] = count, False
+            used += lengths[index] - count
         else:
             used = lengths[index]
-    order = np.concatenate([np.array(in_order, int), np.setdiff1d(np.arange(len(lengths)), candidates)])
-    return Groups(order, np.flatnonzero(shared[order] == 0), shared)
+    order = np.concatenate([np.array(in_order, int), np.setdiff1d(everything, candidates)])
+    return Groups(order, np.flatnonzero(is_first[order]), shared)
 
 
 def _with_a_common_start(corpus: Corpus, firsts: np.ndarray, documents: np.ndarray) -> np.ndarray:

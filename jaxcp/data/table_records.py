@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from jaxcp._errors import InputError
 from jaxcp._text import BLOCK, MAX_CHARACTERS
+from jaxcp.data.columns import snake_case
 from jaxcp.data.fields import Place, Record
 
 _MOST_ROWS = 256
@@ -72,7 +73,7 @@ def _joined(name: str) -> InputError:
 
 def folded(column: str) -> str:
     """Returns the spelling under which the names of columns are compared."""
-    return column.strip().casefold()
+    return snake_case(column)
 
 
 def present_columns(names: Sequence[str], name: str, columns: Collection[str]) -> list[str]:

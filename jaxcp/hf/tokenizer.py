@@ -31,6 +31,8 @@ Encode = Callable[[list[str]], list[list[int]]]
 SLICE_CHARACTERS = 2**17
 _OVERLAP = 256
 _TRIES = 8
+_NEAR_A_BOUNDARY = 64  # characters; a special token's spelling fits
+_LEADS = "\n", "0", "a"
 _WORD_END = re.compile(r"(?<=\w)\W")
 
 _CLASS_IN_BOTH_VERSIONS = "PreTrainedTokenizerFast"
@@ -47,6 +49,7 @@ class Tokenizer(ABC):
     chat_templates: dict[str, str]  # by name
     special_tokens: dict[str, str]  # by role, such as `bos_token`
     added_tokens: Mapping[int, str] = MappingProxyType({})  # by id
+    spelled_out: Mapping[int, str] = MappingProxyType({})  # the added tokens that a text gets only under `parse`
     opening: Sequence[int] = ()  # the ids that the tokenizer puts before a text, such as BOS
     closing: Sequence[int] = ()
     end_of_text: int | None = None
@@ -61,6 +64,20 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode_with_offsets(self, texts: Sequence[str], parse: bool) -> list[tuple[np.ndarray, np.ndarray]]:
         """Returns each text's ids, with no tokens added, and each token's range of characters as `[tokens, 2]`."""
+
+    def keeps_boundary(self, before: str, after: str) -> bool:
+        """Returns whether the text `before` keeps the tokens that it has by itself when `after` follows it."""
+        return True
+
+    def encode_continuation(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """Encodes a text that a model writes after a prompt, in the form of `encode_with_offsets`.
+
+        Some tokenizers put a space at the start of a text. So it is encoded after a character that it does not merge
+        with, whose tokens are then removed.
+        """
+        lead = next((lead for lead in _LEADS if self.keeps_boundary(lead, text)), "")
+        (lead_ids, _), (ids, offsets) = self.encode_with_offsets([lead, lead + text], parse=True)
+        return ids[len(lead_ids) :], offsets[len(lead_ids) :] - len(lead)
 
     @abstractmethod
     def decode(self, ids: np.ndarray) -> str: ...
@@ -128,6 +145,7 @@ class Pretrained(Tokenizer):
         self.size = self._literal.get_vocab_size()
         added = self._literal.get_added_tokens_decoder().items()
         self.added_tokens = {index: token.content for index, token in added if token.content.strip()}
+        self.spelled_out = {index: token.content for index, token in added if token.special and token.content.strip()}
 
         self.chat_templates = _chat_templates(self._folder, settings)
         self.special_tokens = _special_tokens(self._settings("special_tokens_map.json")) | _special_tokens(settings)
@@ -198,6 +216,11 @@ class Pretrained(Tokenizer):
             return np.concatenate(ids), np.concatenate(offsets)
 
         return list(map(joined, slices))
+
+    def keeps_boundary(self, before: str, after: str) -> bool:
+        before = before[-_NEAR_A_BOUNDARY:]
+        alone, joined = _encode_in_turn(self._parsing, [_valid(before), _valid(before + after[:_NEAR_A_BOUNDARY])])
+        return joined[: len(alone)] == alone
 
     def decode(self, ids: np.ndarray) -> str:
         return self._literal.decode(ids.tolist(), skip_special_tokens=False)

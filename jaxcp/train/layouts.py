@@ -84,7 +84,7 @@ def purpose_of(config: Config, architecture: Architecture, own: Objective | None
 
 
 def has_trees(config: Config, architecture: Architecture) -> bool:
-    return config.data.share_prefixes and not obstacle_to_sharing(architecture, config.data.seq_len)
+    return config.data.share_prefixes is True and not obstacle_to_sharing(architecture, config.data.seq_len)
 
 
 def obstacle_to_sharing(architecture: Architecture, seq_len: int) -> str | None:

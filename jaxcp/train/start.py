@@ -29,10 +29,10 @@ from jaxcp.train import Callback, Result
 from jaxcp.train.base import base_metadata, read_base, save_base
 from jaxcp.train.checkpoint import Checkpoint, Saver, checkpoints_in, restore
 from jaxcp.train.compile_cache import use_compile_cache
-from jaxcp.train.config import Config, with_dtype, with_overrides, with_steps
+from jaxcp.train.config import Config, with_dtype, with_overrides
 from jaxcp.train.folder import CHECKPOINTS, DIGESTS, MODEL, claim
 from jaxcp.train.host_memory import check_host_memory, set_xlas_limit
-from jaxcp.train.inputs import accepted_changes, dataset_of, settings_of, source_of, with_dtype_of_run
+from jaxcp.train.inputs import accepted_changes, dataset_of, settings_of, source_of, with_dtype_of_run, with_sharing_of
 from jaxcp.train.kernel_check import checked_kernel
 from jaxcp.train.layouts import sharded_model_of
 from jaxcp.train.loop import Loop
@@ -101,12 +101,15 @@ def _train(
         sharded = sharded_model_of(config, source.architecture, mesh, hosts.machines, own)
         dataset = dataset_of(config, source, files, own)
         config = _with_epochs_as_steps(config, dataset, hosts)
+        for_layout = with_sharing_of(config, dataset)
+        if for_layout is not config:
+            sharded = sharded_model_of(for_layout, source.architecture, mesh, hosts.machines, own)
     implementation = checked_kernel(
         config.train, source.architecture, jax.local_devices()[0], hosts, sharded.layout.has_trees
     )
     with hosts.together(), signals.at_once():
         if implementation != config.train.implementation:
-            fallback = with_overrides(config, [f"train.implementation={implementation}"])
+            fallback = with_overrides(for_layout, [f"train.implementation={implementation}"])
             sharded = sharded_model_of(fallback, source.architecture, mesh, hosts.machines, own)
         layout = sharded.layout.fitted(dataset.batches(config.seed).documents)
         trainer = Trainer(config, replace(sharded, layout=layout))
@@ -120,6 +123,10 @@ def _train(
         accept = partial(accepted_changes, config=config, present=settings, dataset=dataset)
         if restored := restore(folder / CHECKPOINTS, trainer.abstract_state, accept, hosts):
             done, state, changes = restored
+            if done < dataset.start.step:
+                raise RunError(
+                    f"the data was arranged to follow step {dataset.start.step}, which is damaged; run again."
+                )
             if done >= (config.train.stop_after or config.train.last_step):
                 hosts.say(f"{folder} is at step {done} already; raise train.steps, or set output_dir to a new folder.")
                 return Result("finished" if done >= config.train.last_step else "stopped", done)
@@ -178,7 +185,11 @@ def _with_epochs_as_steps(config: Config, dataset: Dataset, hosts: Hosts) -> Con
         hosts.say(
             f"note: by their weights, train.epochs={epochs:g} goes through the sources {', '.join(passes)} times."
         )
-    return with_steps(config, sum(rows))
+    if not epochs:
+        return config
+    start = dataset.start
+    steps = math.ceil(round((epochs * sum(rows) - start.row) / config.data.batch_size, 6))
+    return with_overrides(config, [f"train.steps={max(start.step + max(steps, 0), 1)}"])
 
 
 def _describe(source: Source, trainer: Trainer, dataset: Dataset) -> list[str]:

@@ -86,6 +86,22 @@ STYLES = {
 }
 
 
+def user(text="Hello?"):
+    return {"role": "user", "content": text}
+
+
+def bot(text="Yes.", **more):
+    return {"role": "assistant", "content": text} | more
+
+
+def calling(arguments, name="search", content=None):
+    return bot(content, tool_calls=[{"type": "function", "function": {"name": name, "arguments": arguments}}])
+
+
+def result(text="42"):
+    return {"role": "tool", "content": text}
+
+
 def tagged(template):
     return template.replace("«", "{% generation %}").replace("»", "{% endgeneration %}{{ '' }}")
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jaxcp._errors import InputError
-from jaxcp.data import cache, encode
+from jaxcp.data import cache, preparation
 from jaxcp.hf.tokenizer import Bytes
 from tests.data.helpers import dataset, documents, texts, write_lines
 
@@ -58,7 +58,7 @@ def test_an_edit_is_noticed_though_it_keeps_the_size_and_the_date(tmp_path, monk
 def test_the_result_does_not_depend_on_the_number_of_cores(tmp_path, monkeypatch):
     path = write_lines(tmp_path / "ids.jsonl", *({"input_ids": [n % 7, n % 50, 1]} for n in range(100)))
     whole = dataset(path).training[0]
-    monkeypatch.setattr(encode, "_CHARACTERS_PER_BATCH", 700)
+    monkeypatch.setattr(preparation, "_CHARACTERS_PER_BATCH", 700)
     in_parts = dataset(path, cache_dir="other").training[0]
     assert in_parts.cache.summary == whole.cache.summary
     assert all(map(np.array_equal, in_parts.cache.corpus, whole.cache.corpus))

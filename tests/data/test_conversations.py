@@ -11,25 +11,21 @@ from hypothesis import strategies as st
 from jaxcp._errors import InputError
 from jaxcp.hf.tokenizer import open_tokenizer
 from tests.data.helpers import dataset, documents, write_lines
-from tests.data.templates import SPECIAL, STYLES, answers_in_transformers, chat_tokenizer, one_line, tagged, untagged
+from tests.data.templates import (
+    SPECIAL,
+    STYLES,
+    answers_in_transformers,
+    bot,
+    calling,
+    chat_tokenizer,
+    one_line,
+    result,
+    tagged,
+    untagged,
+    user,
+)
 
 TOOLS = [{"type": "function", "function": {"name": "search", "parameters": {"type": "object"}}}]
-
-
-def user(text="Hello?"):
-    return {"role": "user", "content": text}
-
-
-def bot(text="Yes.", **more):
-    return {"role": "assistant", "content": text} | more
-
-
-def calling(arguments, name="search", content=None):
-    return bot(content, tool_calls=[{"type": "function", "function": {"name": name, "arguments": arguments}}])
-
-
-def result(text="42"):
-    return {"role": "tool", "content": text}
 
 
 @pytest.fixture(scope="module")

@@ -17,9 +17,12 @@ earlier turn differently once another follows it. So the answers are found in th
 
 If the template has `{% generation %}` blocks, they decide the spans instead. The same steps then add any stop token
 that a block leaves out, and detect answers that the template dropped.
+
+`turns` then makes sure that each answer follows the text that generation would show it.
 """
 
 import bisect
+import contextlib
 import itertools
 import json
 from collections.abc import Sequence
@@ -28,18 +31,28 @@ from typing import Any, NamedTuple
 from jaxcp.data.chat.filler import Filled
 from jaxcp.data.chat.markers import UNCLEAR, Markers
 from jaxcp.data.chat.template import Span, Template, tagged_spans
+from jaxcp.data.documents import Conversation
 from jaxcp.data.fields import Fields, RecordError, decoded
-from jaxcp.data.messages import KNOWN_KEYS, REASONING, Conversation, function_of, spellings
+from jaxcp.data.messages import KNOWN_KEYS, REASONING, function_of, spellings
 from jaxcp.hf.tokenizer import Tokenizer
 
 _USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "function", "ipython"}
 
 
+class Answer(NamedTuple):
+    """Where a trained answer is in the rendered text."""
+
+    start: int
+    end: int  # just after its stop token, if it has one
+    stop: str | None
+    spans: list[Span]  # the ranges of characters to train on, in order
+
+
 class Rendered(NamedTuple):
     text: str
-    spans: list[Span]  # the ranges of characters to train on, in order
+    answers: dict[int, Answer]  # by the index of the message
     remarks: set[str]  # notes for the user on how the conversation became this text
-    stops: set[str]  # the tokens that end the trained answers
+    conversation: Conversation  # in the spelling that the template wants
 
 
 class _Turn(NamedTuple):
@@ -54,7 +67,7 @@ class _Turn(NamedTuple):
 class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer, variables: dict[str, Any]) -> None:
         self._template = Template(source, tokenizer.special_tokens | variables)
-        self._markers = Markers(self._template, tokenizer)
+        self.markers = Markers(self._template, tokenizer)
         self.inputs = self._template.inputs
 
     def unread_keys(self, conversation: Conversation) -> set[str]:
@@ -62,38 +75,59 @@ class ChatTemplate:
         return set().union(*conversation.messages) - KNOWN_KEYS - self._template.words
 
     def render(self, conversation: Conversation) -> Rendered:
-        messages = list(map(self._with_wanted_arguments, conversation.messages))
-        pieces, filled = self._render_twice(messages, conversation.tools)
+        converted = list(map(self._with_wanted_arguments, conversation.messages))
+        messages, pieces, filled = self._render_twice(converted, conversation.tools)
         untagged = self._template.untagged(pieces)
+        text = "".join(untagged)
         turns = self._turns(filled, untagged, messages) if filled else None
 
         answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         shown = {turn.message for turn in turns} - filled.broken_calls if filled and turns is not None else set(answers)
         flaws = {index: self._flaw(messages[index], index in shown) for index in answers}
-        remarks = set(filter(None, flaws.values()))
         trained = {index for index in answers if not flaws[index] and index not in conversation.untrained}
-        own = [turn for turn in turns or () if turn.message in trained]
+        trained_turns = [turn for turn in turns or () if turn.message in trained]
+        is_located = turns is not None and all(turn.start is not None for turn in trained_turns)
 
-        if self._template.has_tags:
-            spans = _with_stops(_trained_blocks(tagged_spans(pieces), answers, trained, own), own)
-        else:
-            self._markers.check()
-            if turns is None or any(turn.start is None for turn in own):
+        blocks = tagged_spans(pieces) if self._template.has_tags else None
+        if blocks is None:
+            self.markers.check()
+            if not is_located:
                 raise RecordError(UNCLEAR)
-            spans = [(turn.start or 0, turn.end) for turn in own]
+        elif not is_located:
+            trained_turns = self._turns_of_blocks(text, blocks, answers, trained)
 
-        # Some templates join answers that follow one another, and end only the last.
-        ends = {turn.message: turn.stop for turn in own if turn.message + 1 not in flaws}
         facts = {
-            "unchecked": turns is None,
-            "no_stop": None in ends.values(),
             "cut_by_template": filled and filled.is_cut,
-            "tools_not_shown": conversation.tools and not self._markers.shows_tools,
+            "tools_not_shown": conversation.tools and not self.markers.shows_tools,
             "unusual_role": any(message["role"] not in _USUAL_ROLES for message in messages),
         }
-        remarks.update(remark for remark, holds in facts.items() if holds)
-        stops = {turn.stop for turn in own if turn.stop and self._markers.ends_generation(turn.stop)}
-        return Rendered("".join(untagged), spans, remarks, stops)
+        remarks = {*filter(None, flaws.values()), *(remark for remark, holds in facts.items() if holds)}
+        located = _answers(trained_turns, blocks, answers)
+        return Rendered(text, located, remarks, conversation._replace(messages=list(messages)))
+
+    def text_of(self, conversation: Conversation, length: int, opens_answer: bool = False) -> str | None:
+        """Renders the first `length` messages of a `Rendered.conversation`. It returns None if the template refuses."""
+        if length:
+            with contextlib.suppress(RecordError):
+                pieces = self._template.render(conversation.messages[:length], conversation.tools, opens_answer)
+                return "".join(self._template.untagged(pieces))
+        return None
+
+    def sought_in(self, message: Fields) -> frozenset[str]:
+        """Returns the strings in a message's text that the template searches for, such as `</think>`."""
+        return frozenset(text for text in self._template.sought if text in str(message.get("content")))
+
+    def _turns_of_blocks(self, text: str, blocks: list[Span], answers: list[int], trained: set[int]) -> list[_Turn]:
+        """Locates the answers by the generation blocks alone, for a template that the fillers cannot follow."""
+        if len(blocks) != len(answers):
+            raise RecordError(
+                "the answers cannot be located, so each needs one {% generation %} block in the template."
+            )
+        turns = []
+        for index, (start, end) in zip(answers, blocks, strict=True):
+            if index in trained:
+                turns.append(_Turn(index, start, *self.markers.stop_around(text, start, end)))
+        return turns
 
     def _with_wanted_arguments(self, message: Fields) -> Fields:
         """Converts the arguments of a message's tool calls to the type that the template expects.
@@ -102,7 +136,7 @@ class ChatTemplate:
         """
 
         def converted(call: Fields) -> Fields:
-            function, wanted = function_of(call), self._markers.wanted_arguments
+            function, wanted = function_of(call), self.markers.wanted_arguments
             arguments = function.get("arguments")
             if wanted is str and isinstance(arguments, dict):
                 function = function | {"arguments": json.dumps(arguments, ensure_ascii=False)}
@@ -114,10 +148,10 @@ class ChatTemplate:
         calls = message.get("tool_calls")
         return message | {"tool_calls": list(map(converted, calls))} if calls else message
 
-    def _render_twice(self, messages: list[Fields], tools: Any) -> tuple[list[str], Filled | None]:
+    def _render_twice(self, messages: list[Fields], tools: Any) -> tuple[Sequence[Fields], list[str], Filled | None]:
         """Renders the conversation as it is, and with fillers.
 
-        It uses the first of the `spellings` under which the template prints all tool calls.
+        It uses the first of the `spellings` under which the template prints all tool calls, and returns that too.
         """
         results, refusals = [], []
         for spelled in spellings(messages):
@@ -129,10 +163,10 @@ class ChatTemplate:
             try:
                 filled = Filled(self._template, spelled, tools)
             except RecordError:
-                return pieces, None
+                return spelled, pieces, None
             if not filled.broken_calls:
-                return pieces, filled
-            results.append((pieces, filled))
+                return spelled, pieces, filled
+            results.append((spelled, pieces, filled))
         if not results:
             raise refusals[:2][-1]  # prefers the second refusal, since the first may only say that content is missing
         return results[0]
@@ -150,10 +184,10 @@ class ChatTemplate:
                 after = groups[index + 1][0].start if index + 1 < len(groups) else len(text)
                 role = messages[field.message - 1]["role"] if field.message else None
                 is_resumed = bool(turns) and turns[-1].message == field.message
-                start = self._markers.start(text[before : runs[0].start], "tool" if is_resumed else role)
+                start = self.markers.start(text[before : runs[0].start], "tool" if is_resumed else role)
                 if start is None and index and groups[index - 1][0].field:  # this answer continues the previous one
                     start = 0
-                end, stop = self._markers.end(text[runs[-1].end : after], field)
+                end, stop = self.markers.end(text[runs[-1].end : after], field)
                 first = None if start is None else locate(max(before + start, floor))
                 turns.append(_Turn(field.message, first, locate(floor := runs[-1].end + end), stop))
         except LookupError:
@@ -172,21 +206,28 @@ class ChatTemplate:
         return "broken_arguments" if is_broken else None
 
 
-def _trained_blocks(blocks: list[Span], answers: list[int], trained: set[int], turns: list[_Turn]) -> list[Span]:
-    """Returns the generation blocks of the `trained` answers. `turns` says where those answers are."""
-    if len(trained) == len(answers):
-        return blocks
-    if len(blocks) == len(answers):
-        return [block for block, index in zip(blocks, answers, strict=True) if index in trained]
-    if {turn.message for turn in turns if turn.start is not None} != trained:
-        raise RecordError("only some answers are trained, so each needs one {% generation %} block in the template.")
-    starts, ends = [start for start, _ in blocks], [end for _, end in blocks]
-    return [
-        (max(start, turn.start), min(end, turn.end))
-        for turn in turns
-        if turn.start is not None
-        for start, end in blocks[bisect.bisect_right(ends, turn.start) : bisect.bisect_left(starts, turn.end)]
-    ]
+def _answers(turns: list[_Turn], blocks: list[Span] | None, messages: list[int]) -> dict[int, Answer]:
+    """Gathers the turns of each trained answer. `blocks` has the generation blocks of the assistant's `messages`."""
+    one_each = dict(zip(messages, blocks, strict=True)) if blocks and len(blocks) == len(messages) else None
+    answers = {}
+    for index, group in itertools.groupby(turns, lambda turn: turn.message):
+        parts = list(group)
+        spans = [(turn.start or 0, turn.end) for turn in parts]
+        start = spans[0][0]
+        if blocks is not None:
+            spans = _with_stops([one_each[index]] if one_each else _within(blocks, spans), parts)
+        answers[index] = Answer(start, parts[-1].end, parts[-1].stop, spans)
+    return answers
+
+
+def _within(blocks: list[Span], limits: list[Span]) -> list[Span]:
+    """Returns the parts of the blocks that lie inside the limits."""
+    found = []
+    for first, last in limits:
+        after = bisect.bisect_right(blocks, first, key=lambda block: block[1])
+        before = bisect.bisect_left(blocks, last, key=lambda block: block[0])
+        found += [(max(start, first), min(end, last)) for start, end in blocks[after:before]]
+    return found
 
 
 def _with_stops(blocks: list[Span], turns: list[_Turn]) -> list[Span]:

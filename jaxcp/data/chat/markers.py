@@ -61,6 +61,72 @@ class Markers:
             return len(last.tail + closing), None
         return _end_of_marker(gap, closing, last=False) or 0, None
 
+    def stop_around(self, text: str, start: int, end: int) -> tuple[int, str | None]:
+        """Returns the end and the stop token of a generation block, which may hold that token or be followed by it."""
+        block = text[start:end].rstrip()
+        for stop in sorted(self._stops):
+            if block.endswith(stop):
+                return start + len(block), stop
+            if text.startswith(stop, end):
+                return end + len(stop), stop
+        return end, None
+
+    def ending(self, is_call: bool) -> tuple[str, str] | None:
+        """Returns a stop token for an answer that has none, after the text that the template would put before it.
+
+        Where the next role's header ends a turn, a conversation's last answer lacks it. A template that has no stop
+        token at all leaves only the tokenizer's EOS token.
+        """
+        always, _, inner = self._closings[is_call]
+        rest = inner[len(always) :]
+        for stop in list(self._tokens_in(rest))[:1]:
+            if stop in self._stops:
+                return rest[: rest.index(stop)], stop
+        eos = self._tokenizer.special_tokens.get("eos_token")
+        return ("", eos) if eos else None
+
+    def prompted(self, role: str) -> str:
+        """Returns what the generation prompt adds to the header after a message of this role, such as `<think>`."""
+        opening = self._opening(role) or self._opening("user")
+        return opening.prompted if opening else ""
+
+    def is_rendered(self, text: str) -> bool:
+        """Returns whether a text starts as the template's output does, and has the header of an answer."""
+        opening = self._opening("user")
+        header = opening.header.strip() if opening else ""
+        return bool(header) and self._without_bos(text).startswith(self._first_units) and header in text
+
+    def ends_with_a_header(self, text: str) -> bool:
+        """Returns whether a rendered text ends with a generation prompt."""
+        opening = self._opening("user")
+        return opening is not None and text.rstrip().endswith("".join(opening).strip())
+
+    @cached_property
+    def bos(self) -> str:
+        """The BOS token if the template starts with it, and otherwise nothing."""
+        bos = self._tokenizer.special_tokens.get("bos_token", "")
+        return bos if "".join(self._gaps([_QUESTION])[:1]).startswith(bos) else ""
+
+    @cached_property
+    def last_stop(self) -> str | None:
+        """The token that ends a plain answer at the end of a conversation."""
+        stops = [token for token in self._tokens_in(self._closings[False][1]) if token in self._stops]
+        ending = self.ending(is_call=False)
+        return stops[0] if stops else ending and ending[1]
+
+    def stops_in(self, text: str) -> set[str]:
+        return {stop for stop in self._stops if stop in text and self.ends_generation(stop)}
+
+    def _without_bos(self, text: str) -> str:
+        return text.lstrip().removeprefix(self._tokenizer.special_tokens.get("bos_token", "")).lstrip()
+
+    @cached_property
+    def _first_units(self) -> tuple[str, ...]:
+        """The first word or tag of a conversation, with and without a system prompt."""
+        gaps = ("".join(self._gaps(messages)[:1]) for messages in ([_QUESTION], [_message("system"), _QUESTION]))
+        units = (_UNIT.match(self._without_bos(gap)) for gap in gaps)
+        return tuple(unit[0] for unit in units if unit)
+
     def check(self) -> None:
         """Refuses a template from which a model could not learn whose turn it is."""
         if not ((opening := self._opening("user")) and opening.header):

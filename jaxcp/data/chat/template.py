@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Iterator, Sequence
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import jinja2
@@ -27,21 +28,13 @@ _SEARCHING_METHODS = re.compile(r"r?(split|partition|find|index)|(starts|ends)wi
 
 class Template:
     def __init__(self, source: str, variables: dict[str, Any]) -> None:
-        sandbox = _sandbox()
-        try:
-            tree = sandbox.parse(source)
-            self._template = sandbox.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise InputError(
-                f"the chat template, line {error.lineno}: {error.message}; give data.chat_template a correct one."
-            ) from None
-        self._variables = {"tools": None, "documents": None} | variables
+        tree, self._template, self.inputs = _compiled(source)
+        self._variables = {"tools": None, "documents": None, "strftime_now": datetime.now().strftime} | variables
         self.has_tags = any(data.data == _OPEN for data in tree.find_all(nodes.TemplateData))
         self.words = frozenset(re.findall(r"\w+", source))
         # A template may also look a tool's name up in a list that it is given, such as Llama's `builtin_tools`.
         listed = (each for value in variables.values() if isinstance(value, list) for each in value)
         self.sought = frozenset((*_sought_texts(tree), *(each for each in listed if each and isinstance(each, str))))
-        self.inputs = jinja2.meta.find_undeclared_variables(tree)
 
     def render(
         self, messages: Sequence[Fields], tools: Any = None, opens_answer: bool = False, escapes: bool = True
@@ -63,6 +56,20 @@ class Template:
 
     def untagged(self, pieces: list[str]) -> list[str]:
         return [_MARKS.sub("", piece) for piece in pieces] if self.has_tags else pieces
+
+
+@lru_cache(maxsize=8)
+def _compiled(source: str) -> tuple[nodes.Template, jinja2.Template, frozenset[str]]:
+    """Returns a template's syntax tree, its program, and the names of the variables that it takes."""
+    sandbox = _sandbox()
+    try:
+        tree = sandbox.parse(source)
+        program = sandbox.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise InputError(
+            f"the chat template, line {error.lineno}: {error.message}; give data.chat_template a correct one."
+        ) from None
+    return tree, program, frozenset(jinja2.meta.find_undeclared_variables(tree) - {"strftime_now"})
 
 
 def tagged_spans(pieces: list[str]) -> list[Span]:
@@ -97,7 +104,7 @@ def _sandbox() -> jinja2.Environment:
     extensions = [_GenerationTag, jinja2.ext.loopcontrols]
     sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     sandbox.filters["tojson"] = tojson
-    sandbox.globals |= {"raise_exception": refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+    sandbox.globals["raise_exception"] = refuse
     return sandbox
 
 

@@ -1,0 +1,172 @@
+"""Turns documents into the texts that are tokenised. It decides whether the chat template applies, and runs it."""
+
+import json
+import re
+from collections.abc import Collection
+from functools import lru_cache
+from typing import NamedTuple
+
+from jaxcp.data.chat import ChatTemplate
+from jaxcp.data.chat.markers import Markers
+from jaxcp.data.chat.turns import Marked, Turns
+from jaxcp.data.config import Reading
+from jaxcp.data.documents import Completion, Continuation, Conversation, Document, Instruction, TokenIds
+from jaxcp.data.fields import Fields, RecordError
+from jaxcp.hf.tokenizer import Tokenizer
+
+MAX_MARKED = 2**24  # a `Marked` text is tokenised in one call, which takes up to 200 bytes for each character
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+_EDGE = 256  # characters
+
+# These say what was done with a record of texts, after the names of its columns.
+IN_TEMPLATE, JOINED, RENDERED = " in the chat template", " with no chat template", " that is rendered already"
+
+
+class Draft(NamedTuple):
+    """A document that is ready for the tokenizer."""
+
+    content: str | Marked | TokenIds
+    is_framed: bool = False  # whether it gets the tokens that start and end a text
+    parses: bool = False  # whether the spelling of a special token means that token
+
+    @property
+    def size(self) -> int:
+        return len(self.content if isinstance(self.content, str) else self.content[0])
+
+
+class Drafted(NamedTuple):
+    """One sample, such as a text or a prompt with its answer. A conversation may need several drafts."""
+
+    drafts: list[Draft]
+    treatment: str = ""
+    remarks: Collection[str] = ()
+
+
+def special_token_at_an_edge(text: str, spellings: tuple[str, ...]) -> str | None:
+    """Returns the special token that a text starts or ends with. One in the middle is taken to be a mention."""
+    start = text[:_EDGE].lstrip()
+    end = text[-_EDGE:].rstrip()
+    if not (start.startswith(spellings) or end.endswith(spellings)):
+        return None
+    return next(each for each in spellings if start.startswith(each) or end.endswith(each))
+
+
+class Drafter:
+    def __init__(self, tokenizer: Tokenizer, reading: Reading, template_variables: Fields) -> None:
+        self._tokenizer = tokenizer
+        self._parses = reading.parse_special_tokens
+        self._applies_template = reading.apply_chat_template
+        self._variables = template_variables
+        self._spellings = tuple(tokenizer.spelled_out.values())
+        self._template = lru_cache(self._compiled)
+        self.stops: set[str] = set()  # the tokens that ended the trained answers so far
+        self.unread_keys: set[str] = set()  # the keys of messages that nothing has read so far
+
+    def draft(self, document: Document) -> Drafted:
+        if isinstance(document, TokenIds):
+            return Drafted([Draft(document)])
+        if isinstance(document, str):
+            drafted = self._of_text(document)
+        elif isinstance(document, Completion):
+            drafted = self._of_completion(document)
+        else:
+            drafted = self._of_conversation(document)
+        return _mended(drafted)
+
+    def _of_text(self, text: str) -> Drafted:
+        special = self._parses is not False and special_token_at_an_edge(text, self._spellings)
+        if special and (markers := self._markers_if_rendered(text)):
+            return Drafted([Draft(self._completed(text, markers), parses=True)], RENDERED)
+        self._refuse_if_unclear(special)
+        return Drafted([Draft(text, is_framed=True, parses=self._parses is True)])
+
+    def _of_completion(self, document: Completion) -> Drafted:
+        prompt, completion = document
+        text = prompt + completion
+        _check_length(text)
+        markers = self._markers_if_rendered(text)
+        if markers and self._parses is not False:
+            text = self._completed(text.rstrip(), markers)
+            start = len(prompt) + (0 if prompt.lstrip().startswith(markers.bos) else len(markers.bos))
+            spans = [(start, len(text))] if completion.strip() else []
+            return Drafted([Draft(Marked(text, spans), parses=True)], RENDERED)
+
+        special = self._parses is not False and special_token_at_an_edge(text, self._spellings)
+        self._refuse_if_unclear(special)
+        if not markers and self._takes_the_template(document, is_formatted=bool(special)):
+            messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
+            return self._of_conversation(Conversation(messages))._replace(treatment=IN_TEMPLATE)
+        spans = [(len(prompt), len(text))] if completion.strip() else []
+        return Drafted([Draft(Marked(text, spans), is_framed=True, parses=self._parses is True)], JOINED)
+
+    def _takes_the_template(self, document: Completion, is_formatted: bool) -> bool:
+        if self._applies_template == "auto":
+            can_apply = bool(self._tokenizer.chat_templates) or isinstance(document, Instruction)
+            return can_apply and not is_formatted and not isinstance(document, Continuation)
+        if self._applies_template and isinstance(document, Continuation):
+            raise RecordError(
+                "apply_chat_template=true needs the prompt in a column of its own; add it, or remove that."
+            )
+        return self._applies_template
+
+    def _of_conversation(self, conversation: Conversation) -> Drafted:
+        templates = self._tokenizer.chat_templates
+        name = "tool_use" if conversation.tools and "tool_use" in templates else "default"
+        if name not in templates:
+            raise RecordError(
+                f"a conversation, but there is no chat template in {self._tokenizer.name}; set data.chat_template to "
+                "a Jinja file, or data.tokenizer to the model's instruction-tuned sibling."
+            )
+        _check_length(*(str(message.get("content")) for message in conversation.messages))
+        template = self._template(name, json.dumps(conversation.variables or {}, default=str))
+        turns = Turns(template, self._tokenizer, conversation)
+        texts = turns.texts()
+        _check_length(texts[-1].text if texts else "")
+        self.stops |= turns.stops
+        self.unread_keys |= template.unread_keys(conversation)
+        return Drafted([Draft(text, parses=True) for text in texts or [Marked("", [])]], remarks=turns.remarks)
+
+    def _compiled(self, name: str, record_variables: str = "{}") -> ChatTemplate:
+        variables = self._variables | json.loads(record_variables)
+        return ChatTemplate(self._tokenizer.chat_templates[name], self._tokenizer, variables)
+
+    def _markers_if_rendered(self, text: str) -> Markers | None:
+        if "default" not in self._tokenizer.chat_templates:
+            return None
+        markers = self._template("default", "{}").markers
+        return markers if markers.is_rendered(text) else None
+
+    def _completed(self, rendered: str, markers: Markers) -> str:
+        """Gives a rendered chat the BOS token and the last stop token of the template, where they were taken off."""
+        text = rendered if rendered.lstrip().startswith(markers.bos) else markers.bos + rendered
+        ends_in_a_token = text[-_EDGE:].rstrip().endswith(tuple(self._tokenizer.added_tokens.values()))
+        has_a_stop = ends_in_a_token and markers.stops_in(text[-_EDGE:])
+        text += "" if has_a_stop or markers.ends_with_a_header(text) else markers.last_stop or ""
+        self.stops |= markers.stops_in(text)
+        return text
+
+    def _refuse_if_unclear(self, special: str | bool | None) -> None:
+        if special and self._parses == "auto":
+            raise RecordError(
+                f"the text starts or ends with {special!r}, which spells a special token. If it means that token, set "
+                "data.parse_special_tokens=true. If it is ordinary text, set that to false."
+            )
+
+
+def _check_length(*texts: str) -> None:
+    if sum(map(len, texts)) > MAX_MARKED:
+        raise RecordError(f"over {MAX_MARKED:,} characters, the limit for a conversation or a completion; split it.")
+
+
+def _mended(drafted: Drafted) -> Drafted:
+    """JSON can hold half of a surrogate pair, as it often does when a text was cut in the middle of an emoji."""
+    for index, draft in enumerate(drafted.drafts):
+        content = draft.content
+        text = content.text if isinstance(content, Marked) else str(content)
+        if not text.isascii() and _HALF_A_CHARACTER.search(text):
+            text = _HALF_A_CHARACTER.sub("\ufffd", text)
+            drafted.drafts[index] = draft._replace(
+                content=content._replace(text=text) if isinstance(content, Marked) else text
+            )
+            drafted = drafted._replace(remarks={*drafted.remarks, "mended"})
+    return drafted

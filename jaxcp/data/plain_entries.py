@@ -1,0 +1,50 @@
+"""Tells whether a cache entry that was made under earlier rules has the tokens that the present rules would give.
+
+That is so for most plain texts, and it spares a large corpus from being tokenised again.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from jaxcp._remote import File
+from jaxcp.data.columns import may_matter
+from jaxcp.data.corpus import Corpus, ids_of
+from jaxcp.data.drafts import special_token_at_an_edge
+from jaxcp.data.listing import Listing
+from jaxcp.data.preparation import MOST_UNREAD
+from jaxcp.data.records import kind_of, opened
+from jaxcp.hf.tokenizer import Tokenizer
+
+_EDGE_TOKENS = 48  # enough to spell a special token, with some white space
+
+
+def still_holds(corpus: Corpus, summary: dict[str, Any], listing: Listing, tokenizer: Tokenizer) -> bool:
+    unread = summary["unread"]
+    return (
+        summary["forms"].keys() <= {"text", "text files"}
+        and len(unread) < MOST_UNREAD
+        and not any(may_matter(name) or name != name.lower() for name in unread)
+        and not corpus.has_prompt(len(tokenizer.opening)).any()
+        and all(map(_is_read_as_before, listing.paths))
+        and not _has_a_special_token_at_an_edge(corpus, tokenizer)
+    )
+
+
+def _is_read_as_before(path: File) -> bool:
+    """Earlier rules could lose records of a spreadsheet, and of a file that has several compressed streams."""
+    with opened(path) as file:
+        is_xz_or_bzip2 = file.read(6).startswith((b"\xfd7zXZ\x00", b"BZh"))
+    return kind_of(path) not in ("csv", "tsv") and not is_xz_or_bzip2
+
+
+def _has_a_special_token_at_an_edge(corpus: Corpus, tokenizer: Tokenizer) -> bool:
+    spellings = tuple(tokenizer.spelled_out.values())
+    ends = corpus.documents["end"]
+    for start, end in zip(ends - corpus.lengths, ends, strict=True) if spellings else ():
+        ids = corpus.tokens[start:end]
+        for edge in (ids[:_EDGE_TOKENS], ids[-_EDGE_TOKENS:]):
+            ordinary = [token for token in ids_of(edge).tolist() if token not in tokenizer.spelled_out]
+            if special_token_at_an_edge(tokenizer.decode(np.array(ordinary, int)), spellings):
+                return True
+    return False

@@ -1,0 +1,236 @@
+"""Streams files through the reader, the drafter and the encoder, and writes the arrays of a `Corpus`.
+
+The work in Python, such as rendering a conversation, runs while the tokenizer's threads encode the previous batch. Only
+two batches are in memory at a time.
+"""
+
+import os
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from jaxcp._errors import InputError
+from jaxcp._remote import File
+from jaxcp.data.config import Reading
+from jaxcp.data.corpus import DOCUMENT, SAMPLE, TOKEN, VALUE, Corpus, Digest, ids_of
+from jaxcp.data.documents import split_key
+from jaxcp.data.drafts import JOINED, RENDERED, Draft, Drafter
+from jaxcp.data.encode import Encoder
+from jaxcp.data.fields import Fields, Place, RecordError
+from jaxcp.data.forms import RecordReader
+from jaxcp.data.records import opened, read_records
+from jaxcp.hf.tokenizer import Tokenizer
+
+Origin = tuple[int, int, int]  # the file's index in the listing, and the record's `Place` in the file
+
+_CHARACTERS_PER_BATCH = 2**19 * min(os.cpu_count() or 1, 32)
+_CHARACTERS_PER_DOCUMENT = 256  # stands for the memory of a document's Python objects, apart from its text
+MOST_UNREAD = 20
+
+
+class Extras(NamedTuple):
+    """What an objective needs of the records. A plain run needs nothing."""
+
+    on_pairs: bool = False  # each record is a preference, and becomes two samples in a row
+    columns: tuple[str, ...] = ()
+
+
+class _Sample(NamedTuple):
+    origin: Origin
+    key: int
+    drafts: list[Draft]
+    values: np.ndarray | None  # of the objective's columns
+    is_joined: bool  # whether it is a prompt and an answer that were tokenised as one text
+
+
+@dataclass
+class _Batch:
+    samples: list[_Sample] = field(default_factory=list)
+    size: int = 0
+
+
+class Preparation:
+    """Writes a corpus, and counts what it reads and leaves out for the cache's summary."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        reading: Reading,
+        template_variables: Fields,
+        extras: Extras,
+        files: Mapping[str, BinaryIO],
+    ) -> None:
+        """`files` has one for each array of a `Corpus` that there is, by its name."""
+        self._reader = RecordReader(reading, *extras)
+        self._drafter = Drafter(tokenizer, reading, template_variables)
+        self._encoder = Encoder(tokenizer)
+        self._extras = extras
+        self._files = files
+        self._tokens = self._documents = self._samples = 0
+        self._digest = Digest()
+        self._largest: tuple[int, int] = (0, 0)  # the largest token id, and the document that has it
+        self._forms: Counter[str] = Counter()
+        self._unread: set[str] = set()
+        self._notes: dict[str, tuple[int, Origin]] = {}  # each note's count, and its first occurrence
+
+    def run(self, paths: Sequence[File], show_bytes_read: Callable[[int], None]) -> dict[str, Any]:
+        """Returns the summary."""
+        under_way: deque[tuple[list[_Sample], Future[tuple[np.ndarray, np.ndarray]]]] = deque()
+        with ThreadPoolExecutor(1) as pool:
+            for samples in self._batches(paths, show_bytes_read):
+                drafts = [draft for sample in samples for draft in sample.drafts]
+                under_way.append((samples, pool.submit(self._encoder.encode, drafts)))
+                if len(under_way) > 1:
+                    self._write(*under_way.popleft())
+            for batch in under_way:
+                self._write(*batch)
+        return {
+            "tokens": self._tokens,
+            "documents": self._documents,
+            "digest": self._digest.hex(),
+            "largest_token": self._largest,
+            "forms": self._forms,
+            "unread": sorted(name[:40] for name in self._unread)[:MOST_UNREAD],
+            "unread_keys": sorted(str(key)[:40] for key in self._drafter.unread_keys)[:MOST_UNREAD],
+            "stops": sorted(self._drafter.stops),
+            "notes": self._notes,
+        }
+
+    def _batches(self, paths: Sequence[File], show_bytes_read: Callable[[int], None]) -> Iterator[list[_Sample]]:
+        """A batch holds whole records."""
+        batch, bytes_done = _Batch(), 0
+        for index, path in enumerate(paths):
+            with opened(path) as file:
+                for samples in self._records(index, path, file):
+                    batch.samples += samples
+                    for sample in samples:
+                        for draft in sample.drafts:
+                            batch.size += draft.size + _CHARACTERS_PER_DOCUMENT
+                    if batch.size >= _CHARACTERS_PER_BATCH:
+                        yield batch.samples
+                        show_bytes_read(bytes_done + file.tell())
+                        batch = _Batch()
+                bytes_done += path.stat().st_size
+        if batch.samples:
+            yield batch.samples
+
+    def _records(self, index: int, path: File, file: BinaryIO) -> Iterator[list[_Sample]]:
+        place = None
+        for place, record in read_records(path, file, self._reader.columns.wanted):
+            try:
+                samples = self._samples_of(record, (index, *place))
+            except RecordError as error:
+                raise InputError(f"{place.within(path)}: {error}") from None
+            yield samples
+        if place is None:
+            self._note("empty", (index, *Place()))
+
+    def _samples_of(self, record: Any, origin: Origin) -> list[_Sample]:
+        read = self._reader.read(record)
+        if read is None:
+            self._note("empty", origin)
+            return []
+        content, unread, values = read
+        samples: list[_Sample] = []
+        treatment, remarks = "", {*content.remarks}
+        for document in content.documents:
+            drafts, treatment, more_remarks = self._drafter.draft(document)
+            remarks.update(more_remarks)
+            key = samples[0].key if samples and self._extras.on_pairs else split_key(document)
+            samples.append(_Sample(origin, key, drafts, values, treatment in (JOINED, RENDERED)))
+
+        is_text_file = origin[1] == origin[2] == 0
+        self._forms["text files" if is_text_file and not treatment else content.form + treatment] += 1
+        if unread and len(self._unread) < MOST_UNREAD:
+            self._unread.update(unread)
+        for remark in sorted(remarks):
+            self._note(remark, origin)
+        return samples
+
+    def _note(self, kind: str, origin: Origin) -> None:
+        count, first = self._notes.get(kind, (0, origin))
+        self._notes[kind] = count + 1, first
+
+    def _write(self, samples: list[_Sample], encoding: Future[tuple[np.ndarray, np.ndarray]]) -> None:
+        tokens, lengths = encoding.result()
+        sizes = np.array([len(sample.drafts) for sample in samples])
+        sample_of = np.repeat(np.arange(len(samples)), sizes)  # for each document
+        starts = (np.cumsum(lengths) - lengths)[lengths > 0]
+        tokens[starts] = np.minimum(tokens[starts], ~tokens[starts])  # a first token has no context, so it is no target
+        is_wanted = self._kept_pairs(samples, tokens, lengths, sizes) if self._extras.on_pairs else sizes > 0
+        targets = np.zeros_like(lengths)
+        targets[lengths > 0] = np.add.reduceat(tokens >= 0, starts, dtype=np.int64)
+        for index in np.flatnonzero(is_wanted & (np.bincount(sample_of, targets) == 0)):
+            self._note("no_targets", samples[index].origin)
+        is_kept = is_wanted[sample_of] & (targets > 0)
+        if not is_kept.any():
+            return
+        if not is_kept.all():
+            tokens = tokens[np.repeat(is_kept, lengths)]
+        self._append(samples, sample_of[is_kept], tokens.astype(TOKEN, copy=False), lengths[is_kept], targets[is_kept])
+
+    def _kept_pairs(
+        self, samples: list[_Sample], tokens: np.ndarray, lengths: np.ndarray, sizes: np.ndarray
+    ) -> np.ndarray:
+        """Says which samples are kept, and counts the others. A pair is kept or left out as a whole."""
+        answers = np.split(tokens, np.cumsum(lengths)[np.cumsum(sizes) - 1][:-1])
+        is_kept = np.zeros(len(samples), bool)
+        for index in range(0, len(samples), 2):
+            chosen, rejected = answers[index : index + 2]
+            if not ((chosen >= 0).any() and (rejected >= 0).any()):
+                self._note("lacks_an_answer", samples[index].origin)
+            elif np.array_equal(chosen, rejected):
+                self._note("equal_answers", samples[index].origin)
+            else:
+                is_kept[index : index + 2] = True
+                if samples[index].is_joined:
+                    _start_together(chosen, rejected)
+        return is_kept
+
+    def _append(
+        self,
+        samples: list[_Sample],
+        sample_of: np.ndarray,
+        tokens: np.ndarray,
+        lengths: np.ndarray,
+        targets: np.ndarray,
+    ) -> None:
+        starts = np.cumsum(lengths) - lengths
+        origins = np.array([sample.origin for sample in samples])[sample_of]
+        table = np.column_stack((self._tokens + starts + lengths, targets, origins))
+        labels = np.zeros(len(lengths), SAMPLE)
+        labels["number"] = self._samples + np.cumsum(np.diff(sample_of, prepend=sample_of[0]) > 0)
+        labels["key"] = np.array([sample.key for sample in samples], np.uint64)[sample_of]
+        part = Corpus(tokens, table.astype("<i8").view(DOCUMENT).ravel(), samples=labels)
+        if count := len(self._extras.columns):
+            shaped = zip(sample_of, lengths, strict=True)
+            values = [np.broadcast_to(samples[index].values, (length, count)) for index, length in shaped]  # type: ignore[arg-type]
+            part = part._replace(columns=np.concatenate(values, dtype=VALUE).copy("C"))
+
+        largest = np.maximum(np.maximum.reduceat(tokens, starts), ~np.minimum.reduceat(tokens, starts))
+        if largest.max() > self._largest[0]:
+            self._largest = int(largest.max()), self._documents + int(largest.argmax())
+        self._tokens += len(tokens)
+        self._documents += len(lengths)
+        self._samples = int(labels["number"][-1]) + 1
+        self._digest.update(part)
+        for name, file in self._files.items():
+            file.write(getattr(part, name).tobytes())
+
+
+def _start_together(chosen: np.ndarray, rejected: np.ndarray) -> None:
+    """Makes both answers start at the same token, and no later than their first difference. It works in place.
+
+    A prompt's last characters can merge with one answer's first, as the space does in `Fare: ` and `free`. The choice
+    between the two answers is then made in a token that would be a target of only one.
+    """
+    firsts = int(np.argmax(chosen >= 0)), int(np.argmax(rejected >= 0))
+    length = min(firsts)
+    common = int(np.argmax(np.append(chosen[:length] != rejected[:length], True)))
+    start = max(common, 1)
+    for answer, first in zip((chosen, rejected), firsts, strict=True):
+        answer[start:first] = ids_of(answer[start:first])

@@ -1,0 +1,129 @@
+"""Reads a record of ready token ids as documents.
+
+Another trainer may have padded or packed the record. The padding is then removed, and the record is split into its
+documents again.
+"""
+
+import itertools
+import reprlib
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxcp.data.documents import TokenIds
+from jaxcp.data.fields import Fields, RecordError, decoded, list_in
+
+# Each of these is 1 at the targets.
+MASKS = tuple(
+    f"{kind}_{suffix}"
+    for kind in ("loss", "assistant", "completion", "response", "answer", "action", "label", "target", "train")
+    for suffix in ("mask", "masks")
+)
+_PROMPT_LENGTHS = ("prompt_length", "prompt_len")
+_POSITIONS = ("position_ids", "input_pos")
+_SEGMENTS = ("segment_ids", "sequence_ids", "sequence_id", "document_ids")
+_LENGTHS = ("seq_lengths", "seq_lens", "doc_lens", "lengths")
+_OFFSETS = ("cu_seqlens", "cu_seq_lens", "seq_start_id")
+# Columns of these names may hold something else. They mark documents only where they fit the tokens.
+_LOOSE = {*_SEGMENTS, "lengths"}
+TOKEN_COLUMNS = (
+    *("labels", "attention_mask", "prompt_ids"),
+    *(*MASKS, *_PROMPT_LENGTHS, *_POSITIONS, *_SEGMENTS, *_LENGTHS, *_OFFSETS),
+)
+
+
+def token_documents(record: Fields, name: str) -> tuple[list[TokenIds], set[str]]:
+    """Returns the documents in a record of token ids, and the `TOKEN_COLUMNS` in it that could not be used."""
+    ids = integers_in(record, name)
+    is_real, is_target = np.ones((2, len(ids)), bool)
+    labels, unused = [], set()  # a document starts wherever one of the labels changes
+
+    def read(columns: tuple[str, ...], use: Callable[[str], np.ndarray]) -> dict[str, np.ndarray]:
+        found = {}
+        for column in (column for column in columns if record.get(column) is not None):
+            try:
+                found[column] = use(column)
+            except RecordError:
+                if column not in _LOOSE and isinstance(decoded(record[column]), list):
+                    raise
+                unused.add(column)
+        return found
+
+    if record.get("attention_mask") is not None:
+        labels.append(integers_in(record, "attention_mask", len(ids)))
+        is_real = labels[0] != 0
+    for segments in read(_SEGMENTS, lambda column: integers_in(record, column, len(ids))).values():
+        labels.append(segments)
+        # Padding is a negative id, or a 0 after documents that count from 1.
+        is_real &= segments > 0 if segments[0] == 1 else segments >= 0
+    for mask in (mask for mask in MASKS if record.get(mask) is not None):
+        is_target &= integers_in(record, mask, len(ids)) != 0
+    if record.get("labels") is not None:
+        is_target &= (wanted := integers_in(record, "labels", len(ids))) >= 0
+        if (differing := np.flatnonzero(is_target & is_real & (wanted != ids))).size:
+            raise RecordError(f"labels[{differing[0]}] is neither its token nor -100; save the labels unshifted.")
+    real_ids = token_ids(ids[is_real], name)
+    is_target[np.flatnonzero(is_real)[: _prompt_length(record, real_ids)]] = False
+
+    labels = [each[is_real] for each in labels]
+    for column, positions in read(_POSITIONS, lambda column: integers_in(record, column, len(ids))[is_real]).items():
+        labels.append(np.cumsum(np.diff(positions, prepend=0) <= 0))
+        if (np.diff(positions) > 1).any():  # gaps are lost, since a row numbers a document's tokens 0, 1, 2, ...
+            unused.add(column)
+    labels += read((*_LENGTHS, *_OFFSETS), lambda column: _numbered(record, column, is_real)).values()
+    starts = 1 + np.flatnonzero(np.any([np.diff(each) for each in labels], axis=0)) if labels else ()
+    ids, is_target = real_ids, is_target[is_real]
+    documents = [TokenIds(ids[a:b], is_target[a:b]) for a, b in itertools.pairwise((0, *starts, len(ids)))]
+    # If a `_LOOSE` column separates a prompt from its answer, it marks those two parts rather than documents.
+    loose = {column for column in _LOOSE if record.get(column) is not None}
+    if loose and any(not one.is_target.any() and two.is_target[0] for one, two in itertools.pairwise(documents)):
+        documents, unused = token_documents({key: record[key] for key in record.keys() - loose}, name)
+        return documents, unused | loose
+    return documents, unused
+
+
+def _prompt_length(record: Fields, ids: np.ndarray) -> int:
+    """Returns how many of the `ids` the record's other columns call its prompt."""
+    prompt = integers_in(record, "prompt_ids")
+    if not np.array_equal(prompt, ids[: len(prompt)]):
+        raise RecordError("the token ids do not start with prompt_ids; name the answer's own ids `completion_ids`.")
+    lengths = [len(prompt)]
+    for name in (name for name in _PROMPT_LENGTHS if record.get(name) is not None):
+        length = decoded(record[name])
+        if type(length) is not int or not 0 <= length <= len(ids):
+            raise RecordError(f"{name}={reprlib.repr(length)} must be from 0 to the {len(ids)} tokens; correct it.")
+        lengths.append(length)
+    return max(lengths)
+
+
+def token_ids(ids: np.ndarray, name: str) -> np.ndarray:
+    if (outside := ids[(ids < 0) | (ids >= 2**31)]).size:
+        raise RecordError(f"{name} holds {outside[0]}, which is outside any vocabulary; correct it.")
+    return ids.astype(np.int32)
+
+
+def _numbered(record: Fields, name: str, is_real: np.ndarray) -> np.ndarray:
+    """Returns the document number of each token that is not padding, from a column of document lengths or starts."""
+    values = lengths = integers_in(record, name)
+    if name in _OFFSETS:
+        lengths = np.diff([0, *values, len(is_real)])
+    if (lengths >= 0).all() and (lengths <= len(is_real)).all() and lengths.sum() in (len(is_real), is_real.sum()):
+        numbers = np.repeat(np.arange(len(lengths)), lengths)
+        return numbers[is_real] if len(numbers) == len(is_real) else numbers
+    raise RecordError(
+        f"{name}={reprlib.repr(values.tolist())} does not divide the record's {len(is_real)} tokens into documents; "
+        "correct it, or remove it."
+    )
+
+
+def integers_in(record: Fields, name: str, length: int | None = None) -> np.ndarray:
+    values = list_in(record, name)
+    if not set(map(type, values)) <= ({int} if length is None else {int, bool}):
+        wrong = next(value for value in values if type(value) is not int)
+        raise RecordError(f"{name} holds {reprlib.repr(wrong)}, but must be a flat list of whole numbers; correct it.")
+    if length not in (None, len(values)):
+        raise RecordError(f"{name} has {len(values)} entries for {length} tokens; give one for each, or remove it.")
+    try:
+        return np.array(values, np.int64)
+    except OverflowError:
+        raise RecordError(f"{name} holds a number that is outside any vocabulary; correct it.") from None
