@@ -2,8 +2,9 @@
 
 `config` defines the settings, and `dataset` runs the stages. Data flows through the modules in this order:
 
-1. `listing` expands paths, folders and globs into files.
-2. `records` reads each file as a stream of records, with the parsers in `json_records` and `table_records`.
+1. `listing` expands paths, folders and globs into files, and `splits` keeps those of one split.
+2. `records` reads each file as a stream of records, with `compression` and the parsers in `json_records`,
+   `csv_records` and `table_records`. `csv_header` and `csv_rows` find a CSV file's header and its rows.
 3. `forms` decides whether a record holds a text, a conversation or token ids. `messages` reads conversations, and
    `fields` has the types and helpers that all readers of records share. `preferences` reads pairs of answers, and
    `columns` the extra numbers that an objective asks for.

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Set
 from typing import NamedTuple
 
 from jaxcp._errors import InputError
+from jaxcp.data.columns import snake_case
 from jaxcp.data.csv_rows import Dialect
 from jaxcp.data.fields import Place
-from jaxcp.data.table_records import folded
 
 _DELIMITERS = ",;\t|"
 # A file with one column is split at this character, since a spreadsheet leaves other locales' delimiters unquoted.
@@ -73,7 +73,7 @@ def _rows(text: str, stated: re.Match[str] | None, columns: Set[str], usual_deli
         delimiter = stated["delimiter"] if stated else commonest if commonest in unquoted else _NO_DELIMITER
         cells = _split(row[0], delimiter)
         if filled(cells):
-            yield _Row(row.start(), row[0], delimiter, cells, known=len(columns & set(map(folded, cells))))
+            yield _Row(row.start(), row[0], delimiter, cells, known=len(columns & set(map(snake_case, cells))))
 
 
 def _split(row: str, delimiter: str) -> list[str]:

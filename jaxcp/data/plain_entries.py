@@ -3,6 +3,7 @@
 That is so for most plain texts, and it spares a large corpus from being tokenised again.
 """
 
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from jaxcp.data.corpus import Corpus, ids_of
 from jaxcp.data.drafts import special_token_at_an_edge
 from jaxcp.data.listing import Listing
 from jaxcp.data.preparation import MOST_UNREAD
-from jaxcp.data.records import kind_of, opened
+from jaxcp.data.records import kind_of, opened, read_records
 from jaxcp.hf.tokenizer import Tokenizer
 
 _EDGE_TOKENS = 48  # enough to spell a special token, with some white space
@@ -32,10 +33,13 @@ def still_holds(corpus: Corpus, summary: dict[str, Any], listing: Listing, token
 
 
 def _is_read_as_before(path: File) -> bool:
-    """Earlier rules could lose records of a spreadsheet, and of a file that has several compressed streams."""
+    """Earlier rules could lose records of a spreadsheet, of an xz file, and of tables that were joined by `cat`."""
+    kind = kind_of(path)
     with opened(path) as file:
-        is_xz_or_bzip2 = file.read(6).startswith((b"\xfd7zXZ\x00", b"BZh"))
-    return kind_of(path) not in ("csv", "tsv") and not is_xz_or_bzip2
+        if kind in ("parquet", "arrow"):
+            deque(read_records(path, file, ["text"]), maxlen=0)  # this refuses joined tables
+            return True
+        return kind not in ("csv", "tsv") and file.read(6) != b"\xfd7zXZ\x00"
 
 
 def _has_a_special_token_at_an_edge(corpus: Corpus, tokenizer: Tokenizer) -> bool:

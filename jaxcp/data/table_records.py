@@ -71,15 +71,10 @@ def _joined(name: str) -> InputError:
     return InputError(f"{name!r} is several files joined into one, which its format does not allow; give them apart.")
 
 
-def folded(column: str) -> str:
-    """Returns the spelling under which the names of columns are compared."""
-    return snake_case(column)
-
-
 def present_columns(names: Sequence[str], name: str, columns: Collection[str]) -> list[str]:
     """Returns those of a table's `names` that are among `columns`, as the table spells them."""
-    wanted = set(map(folded, columns))
-    present = [column for column in names if folded(column) in wanted]
+    wanted = set(map(snake_case, columns))
+    present = [column for column in names if snake_case(column) in wanted]
     if len(set(present)) < len(present):
         raise InputError(f"{name!r} repeats a name among its columns {reprlib.repr(present)}; rename one.")
     return present

@@ -20,6 +20,8 @@ from jaxcp.hf.repository import is_run
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.context_extension import lengthened, rescaled
 from jaxcp.objectives import Objective
+from jaxcp.objectives.fingerprint import fingerprint
+from jaxcp.parallel.batch import sample_slots
 from jaxcp.train.checkpoint import Checkpoint, DamagedError, checkpoints_in
 from jaxcp.train.config import Config, with_dtype, with_dtype_for, with_overrides
 from jaxcp.train.folder import CHECKPOINTS, DIGESTS
@@ -44,6 +46,7 @@ _BEFORE_THE_KEY = {
     "lora": None,
     "model.revision": None,
     "objective.name": "next_token",
+    "objective.temperature": 1.0,
     "objective.uses_reference": False,
     "optimizer.warmup_ratio": None,
 }
@@ -56,6 +59,7 @@ _UNDER_EARLIER_RULES = {
     ),
     "data.whole_samples": "The run began with an earlier jaxcp, which cut an objective's samples at the end of a row.",
 }
+_OTHER_OBJECTIVE = "another objective (its code, a value that it uses, or the version of JAX has changed)"
 _FILES_NAMED = 3
 
 
@@ -185,7 +189,7 @@ def settings_of(
     uses_reference = bool(dataset.purpose.objective and dataset.purpose.objective.uses_reference)
     sections["objective"]["uses_reference"] = uses_reference
     if own:
-        sections["objective"]["name"] = f"your own {getattr(own.function, '__name__', type(own.function).__name__)}"
+        sections["objective"] |= _objective_settings(own, config)
     flat = {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
     flat["lora"] = config.lora and config.lora.description
     flat[_FROZEN_DTYPE] = config.train.dtype if config.lora or uses_reference else None
@@ -210,6 +214,16 @@ def _data_settings(config: Config, dataset: Dataset) -> dict[str, Any]:
         "whole_samples": may_have_cut and not all(part.has_prompt.all() for part in dataset.training),
     }
     return {"seed": config.seed} | {f"data.{key}": value for key, value in section.items()}
+
+
+def _objective_settings(own: Objective, config: Config) -> dict[str, Any]:
+    """The fingerprint is taken at the config's sizes, which no layout changes."""
+    rows, length = config.data.batch_size, config.data.seq_len
+    return {
+        "name": f"your own {getattr(own.function, '__name__', type(own.function).__name__)}",
+        "temperature": own.temperature,
+        "fingerprint": fingerprint(own, entries=rows * length, samples=rows * sample_slots(length)),
+    }
 
 
 def _model_settings(config: Config) -> dict[str, Any]:
@@ -255,9 +269,13 @@ def _with_present_defaults(saved: dict[str, Any], dataset: Dataset) -> dict[str,
 def _changes(saved: dict[str, Any], present: dict[str, Any]) -> dict[str, str]:
     """Lists the settings that differ. A key that the checkpoint lacks counts only if `_BEFORE_THE_KEY` has it."""
     saved = _BEFORE_THE_KEY | saved
-    return {
+    changes = {
         key: f"{key}={value!r} (was {saved[key]!r})" for key, value in present.items() if saved.get(key, value) != value
     }
+    # Fingerprints that were taken at different sizes always differ, and the change of size is listed already.
+    if changes.pop("objective.fingerprint", None) and not {"data.batch_size", "data.seq_len"} & changes.keys():
+        changes["objective.fingerprint"] = _OTHER_OBJECTIVE
+    return changes
 
 
 def _refuse_fixed(changes: dict[str, str], config: Config) -> None:

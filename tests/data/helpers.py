@@ -26,6 +26,12 @@ def documents(data):
     return [(ids_of(x).tolist(), (x >= 0).tolist()) for x in stored]
 
 
+def trained_answers(ids, is_target):
+    """Returns the context and the tokens of each run of targets."""
+    edges = np.flatnonzero(np.diff([False, *is_target, False])).reshape(-1, 2)
+    return [(ids[:start], ids[start:end]) for start, end in edges]
+
+
 def marked(data):
     """Returns the text of each document, with its targets between ⟦ and ⟧."""
 

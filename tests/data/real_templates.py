@@ -4,7 +4,6 @@ import importlib.util
 import re
 from pathlib import Path
 
-import numpy as np
 import tokenizers
 import transformers
 
@@ -65,9 +64,3 @@ def conversations(reasons, uses_tools):
         ]
     turns = [message for number in range(1, 5) for message in (user(f"Question {number}?"), answer(number))]
     return [turns[:2], [{"role": "system", "content": "Be brief."}, *turns]]
-
-
-def trained_answers(ids, is_target):
-    """Returns the context and the tokens of each run of targets."""
-    edges = np.flatnonzero(np.diff([False, *is_target, False])).reshape(-1, 2)
-    return [(ids[:start], ids[start:end]) for start, end in edges]

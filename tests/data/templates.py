@@ -118,6 +118,25 @@ def chat_tokenizer(eos_token="</s>"):
     )
 
 
+def sentencepiece_like():
+    """Like Llama 2's, this tokenizer puts a space before the text, and then treats the text as one word."""
+    core = tokenizers.Tokenizer(tokenizers.models.BPE())
+    core.normalizer = tokenizers.normalizers.Sequence(
+        [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+    )
+    return core
+
+
+def as_generated(oracle, template, messages, **options):
+    """Returns the tokens of the last message's generation prompt, and the text that is marked as its answer."""
+    template = template.replace("m.content is none", "m.content is undefined")  # transformers deletes a null content
+    prompt = oracle.apply_chat_template(
+        messages[:-1], chat_template=untagged(template), add_generation_prompt=True, **options
+    )
+    whole = oracle.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
+    return prompt["input_ids"], re.split("[«»]", whole)[-2]
+
+
 def answers_in_transformers(oracle, template, messages, **options):
     """Returns the tokens, and for each of the assistant's messages the indices of the tokens that it wrote."""
     template = template.replace("m.content is none", "m.content is undefined")  # transformers deletes a null content

@@ -11,8 +11,9 @@ import pytest
 
 from jaxcp._errors import InputError
 from jaxcp.data import cache, preparation
-from jaxcp.hf.tokenizer import Bytes
+from jaxcp.hf.tokenizer import Bytes, open_tokenizer
 from tests.data.helpers import dataset, documents, texts, write_lines
+from tests.hf.helpers import tiny_tokenizer
 
 
 @pytest.fixture(autouse=True)
@@ -107,6 +108,31 @@ def test_format_1_opens_and_a_newer_one_is_left_alone(tmp_path, made):
     with pytest.raises(InputError, match="has cache format 2, but this jaxcp reads 1; upgrade"):
         dataset("a.jsonl")
     assert not made
+
+
+@pytest.mark.parametrize(
+    ("record", "is_reused"),
+    [
+        ({"text": "a <s> b"}, True),
+        ({"text": "<s>a"}, False),
+        ({"text": "a</s>\n"}, False),
+        ({"text": "a b", "image": 1}, False),
+    ],
+)
+def test_an_entry_of_earlier_rules_is_used_only_if_the_present_ones_agree(tmp_path, made, record, is_reused):
+    tiny_tokenizer().save_pretrained("tokenizer")
+    tokenizer, path = open_tokenizer("tokenizer"), write_lines(tmp_path / "b.jsonl", record)
+    entry = dataset(path, tokenizer, parse_special_tokens=False, ignore_columns="image").training[0].cache
+    # The rules of commit 7e9f2e5 gave these tokens by default, under this key, and with no `samples.bin`.
+    key = cache.key_of(["jsonl"], entry.file_digests, None, False, tokenizer.behaviour, {}, 2)
+    (earlier := entry.folder.rename(entry.folder.with_name(key))).joinpath("samples.bin").unlink()
+    summary = entry.summary | {"checksums": entry.summary["checksums"][:2], "unread": sorted(record.keys() - {"text"})}
+    (earlier / "summary.json").write_text(json.dumps(summary))
+    if is_reused:
+        assert dataset(path, tokenizer).training[0].cache.folder == earlier
+    else:
+        with pytest.raises(InputError, match="line 1"):
+            dataset(path, tokenizer)
 
 
 def test_a_cache_that_cannot_be_written_is_named():

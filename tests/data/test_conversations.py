@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 
 from jaxcp._errors import InputError
 from jaxcp.hf.tokenizer import open_tokenizer
-from tests.data.helpers import dataset, documents, write_lines
+from tests.data.helpers import dataset, documents, trained_answers, write_lines
 from tests.data.templates import (
     SPECIAL,
     STYLES,
     answers_in_transformers,
+    as_generated,
     bot,
     calling,
     chat_tokenizer,
@@ -104,15 +105,15 @@ def test_each_answer_is_wholly_trained_or_counted(oracle, read, style, ours, con
     saved = [list(map(with_arguments_as_text, each)) if is_a_log else each for each in conversations]
     data = read(ours(STYLES[style]), *({"messages": each, "tools": TOOLS} for each in saved))
 
-    with_a_lost_answer = 0
-    for messages, (ids, is_target) in zip(conversations, documents(data), strict=True):
+    expected, with_a_lost_answer = [], 0
+    for messages in conversations:
         wanted = [as_the_template_wants(style, message) for message in messages]
-        expected_ids, written = answers_in_transformers(oracle, STYLES[style], wanted, tools=TOOLS)
-        answers = [message for message in messages if message["role"] == "assistant"]
-        is_lost = [style == "text only" and "tool_calls" in answer for answer in answers]
-        expected = set().union(*(tokens for tokens, lost in zip(written, is_lost, strict=True) if not lost))
-        assert (ids, set(np.flatnonzero(is_target))) == (expected_ids, expected)
-        with_a_lost_answer += any(is_lost)
+        answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        shown = [index for index in answers if style != "text only" or "tool_calls" not in messages[index]]
+        expected += [as_generated(oracle, STYLES[style], wanted[: index + 1], tools=TOOLS) for index in shown]
+        with_a_lost_answer += shown != answers
+    found = [(context, oracle.decode(ids)) for each in documents(data) for context, ids in trained_answers(*each)]
+    assert sorted(found) == sorted(expected)
     assert notes(data).get("lost_answer", 0) == with_a_lost_answer
 
 
@@ -121,12 +122,12 @@ def test_a_stop_token_after_the_generation_block_is_trained(read):
     assert trained(read(tagged(template), [user(), bot()])) == [["Yes.<|end|>"]]
 
 
-def test_where_the_next_header_ends_a_turn_it_is_trained_and_its_absence_is_noted(read):
+def test_where_the_next_header_ends_a_turn_it_is_trained_after_every_answer(read):
     template = one_line("""{% for m in messages %}{{ '<|bot|>' if m.role == 'assistant' else '<|user|>' }}¶
         {{ m.content }}{% endfor %}{% if add_generation_prompt %}<|bot|>¶{% endif %}""")
     data = read(template, [user(), bot("One."), user(), bot("Two.")])
-    assert trained(data) == [["One.<|user|>", "Two."]]
-    assert notes(data) == {"no_stop": 1}
+    assert trained(data) == [["One.<|user|>", "Two.<|user|>"]]
+    assert notes(data) == {}
     assert data.stop_tokens == [SPECIAL.index("<|user|>")]
 
 
@@ -223,7 +224,7 @@ def test_a_token_between_two_calls_is_no_stop(read):
         {% else %}<|bot|>{{ m.content }}</s>{% endif %}{% endfor %}""")
     one, call = calling({}), '{"name": "search", "arguments": {}}<|done|>'
     data = read(template, [user(), one | {"tool_calls": one["tool_calls"] * 2}], [user(), one])
-    assert (trained(data), notes(data)) == ([[f"{call}{call}</s>"], [call]], {"no_stop": 1})
+    assert (trained(data), notes(data)) == ([[f"{call}{call}</s>"], [f"{call}</s>"]], {})
     assert data.stop_tokens == [SPECIAL.index("</s>")]
 
 
@@ -270,7 +271,7 @@ def test_calls_and_the_answers_after_results_are_trained_in_each_spelling(read, 
 def test_a_quoted_end_marker_does_not_end_the_turn(read):
     data = read("reasoning", [user(), calling({"a": "<|end|> b"}), result(), bot(reasoning_content="Is <|end|> it?")])
     call = '<call>{"name": "search", "arguments": {"a": "<|end|> b"}}</call><|end|>'
-    assert trained(data) == [[call, "<think>Is <|end|> it?</think>Yes.<|end|>"]]
+    assert trained(data) == [[f"<think></think>{call}"], ["<think>Is <|end|> it?</think>Yes.<|end|>"]]
 
 
 def test_tool_conversations_through_datasets_parquet_have_the_tokens_of_the_json_lines(read, tmp_path):

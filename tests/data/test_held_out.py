@@ -92,7 +92,9 @@ def test_overlap_with_a_given_file_is_left_out_and_counted(tmp_path):
     assert ([text.partition("record ")[2][:4] for text in trained], len(held)) == (["0000", "0001", "0003", "0005"], 3)
     assert "records: 2 of data.files left out of training" in data.describe()[-1]
     assert data.describe()[-1].endswith("a.jsonl', line 3")
-    with pytest.raises(InputError, match="every record of data.files has the prompt or the content of a held-out one"):
+    with pytest.raises(
+        InputError, match=r"every record of data\.files has the prompt or the content of a held-out one"
+    ):
         dataset(path, CHATTING, held_out=str(path))
 
 

@@ -181,7 +181,7 @@ def test_one_key_chooses_the_template_for_every_objective(read, choice, expected
 
 
 def test_a_choice_of_template_that_cannot_be_honoured_is_refused(read):
-    with pytest.raises(InputError, match="apply_chat_template has no effect on data.files"):
+    with pytest.raises(InputError, match=r"apply_chat_template has no effect on data\.files"):
         read({"messages": [user(), bot()]}, apply_chat_template=False)
     with pytest.raises(InputError, match="there is no chat template"):
         read({"prompt": "a", "completion": "b"}, style=None, apply_chat_template=True)
@@ -279,7 +279,7 @@ def test_messages_that_are_saved_as_text(read, as_text, kind):
 
 
 def test_messages_that_cannot_be_parsed_are_not_trained_as_text(read):
-    with pytest.raises(InputError, match="prompt=.* must be a list; correct it"):
+    with pytest.raises(InputError, match=r"prompt=.* must be a list; correct it"):
         read({"prompt": "[{'role': 'user', 'content': 'Whe", "completion": "Paris."})
 
 

@@ -14,7 +14,7 @@ import transformers
 from jaxcp._errors import InputError
 from jaxcp.hf.tokenizer import Bytes, open_tokenizer, text_slices
 from tests.data.helpers import dataset, documents, write_lines
-from tests.data.templates import tagged, untagged
+from tests.data.templates import sentencepiece_like, tagged, untagged
 from tests.hf.helpers import TEXT, tiny_tokenizer
 
 # Between « and » is what the assistant writes. The oracle gets generation tags there, and jaxcp gets none.
@@ -25,12 +25,9 @@ TEMPLATES = {
     "brackets": """{% for m in messages %}{% if m.role == 'assistant' %}«{{ m.content + eos_token }}»
 {%- elif m.role == 'user' %}{{ bos_token }}[Q] {{ m.content }} [/Q] {% else %}({{ m.content }})
 {%- endif %}{% endfor %}""",
-    "reasoning only in the last turn": """{% for m in messages %}<pad>{{ m.role }}:{% if m.role != 'assistant' %}
-{{ m.content }}</s>{% elif loop.last %}«{{ '<think></think>' + m.content }}</s>»
-{%- else %}«{{ m.content.split('</think>')[-1] }}</s>»{% endif %}{% endfor %}<s>""",
-    "no special tokens": """{% for m in messages %}### {{ m.role }}: {% if m.role == 'assistant' %}«{{ m.content }}
+    "plain headers": """{% for m in messages %}### {{ m.role }}: {% if m.role == 'assistant' %}«{{ m.content }}</s>»
 
-»{% else %}{{ m.content }}
+{% else %}{{ m.content }}
 
 {% endif %}{% endfor %}""",
 }
@@ -103,7 +100,7 @@ def test_every_form_gives_the_same_conversation(oracle, with_template, tmp_path)
     records = [
         {"conversations": shared},
         {"conversations": shared[1:], "system": system, "messages": None},
-        {"messages": json.dumps([SYSTEM, QUESTION, ANSWER]), "prompt": "left alone"},
+        {"messages": json.dumps([SYSTEM, QUESTION, ANSWER]), "prompt": question},
         {"messages": [SYSTEM, QUESTION, ANSWER | {"content": [{"type": "text", "text": answer}], "name": None}]},
         {"system": system, "instruction": "1 and 1?", "input": "Ça va?", "output": answer, "text": "left alone"},
         {"system": system, "instruction": question, "input": "", "output": answer},
@@ -191,7 +188,7 @@ def test_bos_and_eos_come_once(oracle, with_template, tmp_path):
     path, tokenizer = write_lines(tmp_path / "a.jsonl", "1 and 1", "<s>1 and 1</s>"), with_template(None)
     expected = [*oracle("1 and 1").input_ids, oracle.eos_token_id]
     assert [ids for ids, _ in documents(dataset(path, tokenizer, parse_special_tokens=True))] == [expected] * 2
-    spelled = documents(dataset(path, tokenizer))[1][0]
+    spelled = documents(dataset(path, tokenizer, parse_special_tokens=False))[1][0]
     assert [spelled.count(token) for token in (oracle.bos_token_id, oracle.eos_token_id)] == [1, 1]
     assert tokenizer.decode(np.array(spelled)) == "<s><s>1 and 1</s></s>"
 
@@ -228,15 +225,6 @@ def test_a_given_template_is_saved_with_the_tokenizer(with_template, tmp_path):
         saved = transformers.AutoTokenizer.from_pretrained(folder)
         assert saved.apply_chat_template([SYSTEM], tools=[{}], tokenize=False) == "own é\nBe brief."
         assert open_tokenizer(str(folder)).behaviour == tokenizer.behaviour
-
-
-def sentencepiece_like():
-    """Like Llama 2's, this tokenizer puts a space before the text, and then treats the text as one word."""
-    core = tokenizers.Tokenizer(tokenizers.models.BPE())
-    core.normalizer = tokenizers.normalizers.Sequence(
-        [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
-    )
-    return core
 
 
 def digits_in_threes():

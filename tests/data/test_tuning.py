@@ -1,4 +1,4 @@
-"""A model tuned on conversations stops, and a run that began under earlier rules keeps its batches."""
+"""A model tuned on conversations stops, and a run whose tokens are no longer right says so."""
 
 import json
 import shutil
@@ -56,22 +56,7 @@ def earlier_run(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "rules_1", tmp_path / "copy"))
 
 
-@pytest.mark.slow
-def test_an_earlier_run_resumes_on_its_own_batches_and_a_new_run_gets_the_right_ones(earlier_run, capsys):
-    for stop in (3, 4):
-        jaxcp.train.run("run.yaml", [f"train.stop_after={stop}"])
-        assert "this run began with an earlier jaxcp and keeps its batches" in capsys.readouterr().out
-    metrics = read_metrics(Path("run"))
-    # These values come from an uninterrupted run of the version of jaxcp that began this one.
-    assert column(metrics, "tokens") == [10, 4, 10, 7]
-    assert column(metrics, "loss")[2:] == pytest.approx([5.130084, 4.581745], abs=1e-5)
-
-    jaxcp.train.run("run.yaml", ["output_dir=new"])
-    assert column(read_metrics(Path("new")), "tokens") == [4] * 4  # two rows with the answer "2\n"
-
-
-def test_without_its_cache_an_earlier_run_names_the_difference_and_the_way_on(earlier_run):
-    shutil.rmtree("cache")
+def test_an_earlier_run_names_the_difference_and_the_way_on(earlier_run):
     with pytest.raises(InputError, match=r"data\.files=.*began with an earlier jaxcp.*checkpoint\.allow_changes=true"):
         jaxcp.train.run("run.yaml")
     assert jaxcp.train.run("run.yaml", ["checkpoint.allow_changes=true"]) == ("finished", 4)

@@ -41,10 +41,10 @@ def random_pairs(sizes=((20, 4, 7), (9, 6, 3), (11, 5, 5))):
     return [{name: rng.integers(4, 256, n).tolist() for name, n in zip(names, each, strict=True)} for each in sizes]
 
 
-def torch_log_probs(model, ids):
+def torch_log_probs(model, ids, temperature=1.0):
     """Entry t is that of token t + 1."""
     ids = torch.tensor(np.asarray(ids), dtype=torch.long)
-    return model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+    return (model(ids[None]).logits[0, :-1] / temperature).log_softmax(-1).gather(1, ids[1:, None])[:, 0]
 
 
 def torch_dpo(policy, reference, pairs, beta):

@@ -77,7 +77,7 @@ def test_the_manuals_grpo_matches_a_plain_pytorch_loop(layout, tmp_path):
     start, prompt, records = copy.deepcopy(policy.state_dict()), rng.integers(4, 256, 18).tolist(), []
     for length, advantage in [(5, 1.0), (9, -0.5), (3, -0.5), (6, 2)]:
         ids = prompt + rng.integers(4, 256, length).tolist()
-        old = torch_log_probs(policy, ids)[17:].detach() + torch.tensor(rng.normal(0, 0.2, length))
+        old = torch_log_probs(policy, ids, 0.7)[17:].detach() + torch.tensor(rng.normal(0, 0.2, length))
         mask = [0] * 18 + [1] * length
         records.append(
             {"input_ids": ids, "completion_mask": mask, "advantage": advantage, "old_log_probs": old.tolist()}
@@ -88,7 +88,8 @@ def test_the_manuals_grpo_matches_a_plain_pytorch_loop(layout, tmp_path):
 
     def loss():
         def one(record):
-            ratio = (torch_log_probs(policy, record["input_ids"])[17:] - torch.tensor(record["old_log_probs"])).exp()
+            log_probs = torch_log_probs(policy, record["input_ids"], 0.7)[17:]
+            ratio = (log_probs - torch.tensor(record["old_log_probs"])).exp()
             return -torch.minimum(ratio * record["advantage"], ratio.clamp(0.8, 1.2) * record["advantage"]).mean()
 
         return torch.stack(list(map(one, records))).mean()

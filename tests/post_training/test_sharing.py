@@ -124,7 +124,7 @@ AS_CHAT = ["<user>ok?</><assistant>YES</>", "<user>ok?</><assistant>NO</>"]
 @pytest.mark.parametrize(
     ("record", "expected"),
     [
-        ({"prompt": "sky is", "chosen": " blue", "rejected": " green"}, ["sky is BLUE", "sky is GREEN"]),
+        ({"prompt": "ok?", "chosen": "yes", "rejected": "no"}, AS_CHAT),
         ({"chosen": "sky is blue", "rejected": "sky is green"}, ["sky is BLUE", "sky is GREEN"]),
         ({"chosen": "a: yes", "rejected": "a: yes, yes"}, ["a: yeS", "a: yeS, YES"]),
         ({"chosen_ids": [97, 98, 99], "rejected_ids": [97, 98, 100]}, ["abC", "abD"]),
@@ -146,7 +146,7 @@ def test_a_bad_pair_is_counted_and_left_out_whole(tmp_path):
     blank = {"prompt": [ASK], "chosen": [YES], "rejected": [turn("assistant", " ")]}
     equal = {"chosen": [ASK, YES], "rejected": [ASK, YES]}
     bad = [good | {"rejected": "a"}, equal, good | {"chosen": None}, {"prompt": "p", "chosen": "a"}, blank]
-    data = dataset(tmp_path, [*bad, good | {"chosen": "a" * 198}, good])
+    data = dataset(tmp_path, [*bad, good | {"chosen": "a" * 198}, good], apply_chat_template=False)
     described = "\n".join(data.describe())
     for note in ("2 left out for having two equal", "3 left out for lacking", "pairs: 1 left out for being longer"):
         assert note in described
@@ -160,7 +160,7 @@ def test_a_bad_pair_is_counted_and_left_out_whole(tmp_path):
 @pytest.mark.parametrize("answers", [("yes", "no"), ([YES], [NO])])
 def test_a_prompt_under_another_name_is_not_passed_over(answers, tmp_path):
     with pytest.raises(ValueError, match="line 1: no prompt, and the two answers have no common beginning"):
-        dataset(tmp_path, [{"question": "ok?", "chosen": answers[0], "rejected": answers[1]}])
+        dataset(tmp_path, [{"task": "ok?", "chosen": answers[0], "rejected": answers[1]}])
 
 
 def test_a_column_that_an_objective_asks_for_marks_no_record_as_bad(tmp_path):
@@ -174,7 +174,8 @@ def test_a_column_that_an_objective_asks_for_marks_no_record_as_bad(tmp_path):
 
 def test_a_table_of_pairs_with_a_column_of_numbers(tmp_path):
     (path := tmp_path / "pairs.csv").write_text('prompt,chosen,rejected,margin\r\n"a, b",c,d,0.5\r\n', "utf-8-sig")
-    row = dataset(tmp_path, path, Purpose(Objective(sum, on_pairs=True, columns=["margin"]))).batches(0).read(1)
+    purpose = Purpose(Objective(sum, on_pairs=True, columns=["margin"]))
+    row = dataset(tmp_path, path, purpose, apply_chat_template=False).batches(0).read(1)
     assert row.columns["margin"][row.targets >= 0].tolist() == [0.5, 0.5]
 
 
@@ -206,15 +207,15 @@ def test_each_turn_is_trained_on_what_the_model_will_see(tmp_path):
     assert any(
         line.startswith("    -- ") and f"shares the {len(start) - 1} before" in line for line in show(data, 0, 1)
     )
-    assert len(texts(dataset(tmp_path, [record], Purpose()))) == 1
+    assert texts(dataset(tmp_path, [record], Purpose(), share_prefixes=False)) == texts(data)
     recurrent = Purpose(obstacle_to_sharing="recurrent layers")
-    assert "cannot share a prefix" in "\n".join(dataset(tmp_path, [record], recurrent, share_prefixes=True).describe())
+    assert "cannot share a prefix" in "\n".join(dataset(tmp_path, [record], recurrent).describe())
 
 
 def test_a_held_out_share_takes_whole_records_out_of_training(tmp_path):
     records = [{"prompt": f"{n:02}", "chosen": "a", "rejected": "b"} for n in range(20)]
     data = dataset(tmp_path, records, held_out={"share": 0.25})
     trained, held = (Counter(part.rows.pieces.document // 2) for part in (*data.training, *data.held_out))
-    assert (len(held), trained + held) == (5, dict.fromkeys(range(20), 2))
+    assert (len(held), trained + held) == (6, dict.fromkeys(range(20), 2))
     with pytest.raises(ValueError, match="has only one"):
         dataset(tmp_path, records[:1], held_out={"share": 0.25})

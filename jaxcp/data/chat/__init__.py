@@ -62,6 +62,7 @@ class _Turn(NamedTuple):
     start: int | None  # None if no header was found
     end: int
     stop: str | None
+    first_text: int = 0  # where the message's own text starts
 
 
 class ChatTemplate:
@@ -189,7 +190,9 @@ class ChatTemplate:
                     start = 0
                 end, stop = self.markers.end(text[runs[-1].end : after], field)
                 first = None if start is None else locate(max(before + start, floor))
-                turns.append(_Turn(field.message, first, locate(floor := runs[-1].end + end), stop))
+                floor = runs[-1].end + end
+                first_text = locate(runs[0].start) if self._template.has_tags else 0
+                turns.append(_Turn(field.message, first, locate(floor), stop, first_text))
         except LookupError:
             return None
         return turns
@@ -216,6 +219,8 @@ def _answers(turns: list[_Turn], blocks: list[Span] | None, messages: list[int])
         start = spans[0][0]
         if blocks is not None:
             spans = _with_stops([one_each[index]] if one_each else _within(blocks, spans), parts)
+            if spans and start < spans[0][0] <= parts[0].first_text:  # the model must write the template's text too
+                spans[0] = start, spans[0][1]
         answers[index] = Answer(start, parts[-1].end, parts[-1].stop, spans)
     return answers
 

@@ -85,6 +85,14 @@ class Markers:
         eos = self._tokenizer.special_tokens.get("eos_token")
         return ("", eos) if eos else None
 
+    @cached_property
+    def gives_prompts(self) -> bool:
+        """A template that has a header for answers, but never prints it last, leaves it to whoever generates."""
+        if "add_generation_prompt" in self._template.inputs:
+            return True
+        opening = self._opening("user")
+        return opening is not None and "".join(self._gaps([_QUESTION])[-1:]).rstrip() == opening.header.rstrip()
+
     def prompted(self, role: str) -> str:
         """Returns what the generation prompt adds to the header after a message of this role, such as `<think>`."""
         opening = self._opening(role) or self._opening("user")
@@ -158,7 +166,9 @@ class Markers:
 
     @cached_property
     def _call(self) -> Fields:
-        return _call('{"key": "value"}' if self.wanted_arguments is str else {"key": "value"})
+        bare = _call('{"key": "value"}' if self.wanted_arguments is str else {"key": "value"})
+        # Some templates end a call's turn only if the message has a content.
+        return max(bare, bare | {"content": ""}, key=lambda call: len(self._after(call) or ""))
 
     def _text(self, messages: Sequence[Fields], tools: Any = None) -> str | None:
         if (filled := self._filled(messages)) is not None:
@@ -242,7 +252,8 @@ class Markers:
                 for gap in (last, inner):
                     usual = [token for token in self._tokens_in(gap) if token in turn_endings]
                     final = [token for token in list(self._tokens_in(last))[-1:] if token not in between_calls]
-                    stops.update(usual[:1] or final)
+                    only_ends_a_part = usual and not self.ends_generation(usual[0]) and final and final[0] in gap
+                    stops.update(final if only_ends_a_part else usual[:1] or final)
             else:  # the next role's header ends the turn
                 stops.update(list(self._tokens_in(inner[len(always) :]))[:1])
         return stops

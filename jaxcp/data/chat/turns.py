@@ -11,6 +11,7 @@ The whole conversation then trains only the answers that it shows as they were w
 text that ends with it. If even that text differs from the generation prompt, the answer is joined to the prompt itself.
 """
 
+import bisect
 import re
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -52,19 +53,19 @@ class Turns:
         if not self._whole.answers:
             return [Marked(self._whole.text, [])]
         pending = list(self._whole.answers)
+        if pending[-1] < len(self._messages) - 1:  # the messages after the last answer are kept if they change nothing
+            as_written = self._as_written(self._whole, pending)
+            if len(as_written) == len(pending):
+                return [self._marked(self._whole.text, as_written)]
         texts = []
-        if as_written := self._as_written(self._whole, pending):
-            texts.append(self._marked(self._whole.text, as_written))
-            pending = [index for index in pending if index not in as_written]
-        self._check_size(texts, pending)
         while pending:
             text, trained = self._ending_with(pending.pop(), pending)
             texts += [text] if trained else []
             pending = [index for index in pending if index not in trained]
-            self._check_size(texts, ())
+            self._check_size(texts, pending if len(texts) == 1 else ())
         if len(texts) > 1:
             self.remarks.add("split_into_turns")
-        return sorted(texts, key=lambda text: text.spans[-1:])
+        return texts[::-1]
 
     def _ending_with(self, last: int, earlier: Sequence[int]) -> tuple[Marked, dict[int, Answer]]:
         """Returns the text that ends with the answer `last`, and all the answers that it trains."""
@@ -87,7 +88,8 @@ class Turns:
             text, answer = _joined(prompt, rendered.text, answer, self._messages[last])
         text, answer = self._with_a_stop(text, answer, self._messages[last])
 
-        unmoved = [index for index in earlier if index in rendered.answers]
+        common = _common_length(text, rendered.text)
+        unmoved = [index for index in earlier if index in rendered.answers and rendered.answers[index].end <= common]
         trained = self._as_written(rendered._replace(text=text), unmoved) | {last: answer}
         merges = prompt is not None and not self._keeps_boundary(text, len(prompt))
         return self._marked(text, trained)._replace(cut=answer.start if merges else None), trained
@@ -147,24 +149,19 @@ class Turns:
 
     def _is_clean(self, text: str, answer: Answer) -> bool:
         """Returns whether an answer starts with a token of its own, and has a stop token if there is any."""
-        has_prompts = "add_generation_prompt" in self._template.inputs
-        can_stop = self._template.markers.ending(is_call=False) is not None
-        return (not has_prompts or self._keeps_boundary(text, answer.start)) and bool(answer.stop or not can_stop)
+        markers = self._template.markers
+        if markers.gives_prompts and not self._keeps_boundary(text, answer.start):
+            return False
+        return answer.stop is not None or markers.ending(is_call=False) is None
 
     def _keeps_boundary(self, text: str, at: int) -> bool:
         return self._tokenizer.keeps_boundary(text[max(at - 256, 0) : at], text[at : at + 256])
 
     def _prompt(self, rendered: Rendered, index: int) -> str | None:
-        """Returns the generation prompt of an answer, or None if the template has none to give.
-
-        A template that ignores the request for one leaves the answer's header to whoever generates.
-        """
-        prompt = self._template.text_of(rendered.conversation, index, opens_answer=True)
-        if prompt is None or "add_generation_prompt" in self._template.inputs:
-            return prompt
-        before = rendered.text[: rendered.answers[index].start]
-        has_no_header = before.rstrip()[-32:] == prompt.rstrip()[-32:]
-        return prompt if has_no_header else None
+        """Returns the generation prompt of an answer, or None if the template has none to give."""
+        if not self._template.markers.gives_prompts:
+            return None
+        return self._template.text_of(rendered.conversation, index, opens_answer=True)
 
     def _rules_out_reasoning(self, rendered: Rendered, index: int, prompt: str) -> bool:
         """Returns whether the answer has reasoning, although its prompt ends with an empty block of that."""
@@ -207,10 +204,14 @@ class Turns:
             )
 
 
+def _common_length(first: str, second: str) -> int:
+    return bisect.bisect(range(1, len(second) + 1), False, key=lambda length: not first.startswith(second[:length]))
+
+
 def _starting_at(answer: Answer, start: int) -> Answer:
     """Moves an answer's start to the end of its generation prompt. All that follows the prompt is the model's to write.
 
-    Generation tags that begin later than the answer leave its first part out on purpose.
+    Only generation tags that leave out some of the message's own text, such as its reasoning, keep their later start.
     """
     spans = [(max(first, start), last) for first, last in answer.spans if last > start]
     if spans and answer.spans[0][0] <= answer.start:
