@@ -36,7 +36,7 @@ class Targets:
     _slots: int  # how many numbers there are
 
     def sum_by_sample(self, x: Array) -> Array:
-        """Sums `x` over the targets of each sample. A sample is one document, such as a prompt with one answer.
+        """Sums `x` over the targets of each sample. A sample is a text, or a prompt with its answers.
 
         The result has more entries than there are samples, and `is_sample` tells which are real. In preference data,
         each chosen answer has an even index, and its rejected answer comes next.

@@ -36,7 +36,7 @@ class Batch(NamedTuple):
     segment_ids: Any
     ahead: tuple[Ahead, ...] = ()
     tree: Any = None  # a `TreeLabels`, if prefixes are shared; a whole tree then has one segment id
-    samples: Any = None  # for an `Objective`: the number, within the step, of the document that has the target
+    samples: Any = None  # for an `Objective`: the number, within the step, of the sample that has the target
     columns: Any = None  # for an `Objective`: a dict of float32 arrays, which hold the values of the targets
     lengths: Any = None  # the length of each token's document, if the model's RoPE depends on it
 

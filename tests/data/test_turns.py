@@ -81,7 +81,7 @@ def test_under_a_template_with_no_stop_token_each_answer_ends_with_eos(read):
 def test_a_prompt_keeps_its_tokens_where_it_would_merge_with_the_answer(tmp_path):
     core = sentencepiece_like()
     core.train_from_iterator(
-        ["user: Hello? assistant: One. Two.\n"], tokenizers.trainers.BpeTrainer(special_tokens=["</s>"])
+        ["user:", "Hello?", "assistant:", "One.", "\n"], tokenizers.trainers.BpeTrainer(special_tokens=["</s>"])
     )
     core.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')

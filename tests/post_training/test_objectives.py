@@ -51,7 +51,8 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", grid(LAYOUTS, quick=["shared, on a ring"], in_ci=["dynamic"]))
 def test_dpo_matches_a_plain_pytorch_loop(layout, tmp_path):
     policy, pairs = saved_model(tmp_path), random_pairs()
-    reference, held_out = copy.deepcopy(policy), write(tmp_path / "held.jsonl", pairs[:2])
+    others = random_pairs(((14, 4, 7), (8, 6, 3)))
+    reference, held_out = copy.deepcopy(policy), write(tmp_path / "held.jsonl", others)
     write(tmp_path / "data.jsonl", pairs)
     metrics = train(tmp_path, DPO, f"data.held_out={held_out}", *LAYOUTS[layout])
     margins = []
@@ -65,7 +66,7 @@ def test_dpo_matches_a_plain_pytorch_loop(layout, tmp_path):
     np.testing.assert_allclose(column(metrics, "reward_margin"), [x.mean() for x in margins], atol=1e-3)
     assert metrics[-1]["reward_accuracy"] == (margins[-1] > 0).float().mean()
     assert_same_weights(weights_of(tmp_path / "run"), policy.state_dict(), reference.state_dict())
-    final, last_margins = torch_dpo(policy, reference, pairs[:2], beta=0.5)
+    final, last_margins = torch_dpo(policy, reference, others, beta=0.5)
     assert metrics[0]["initial_held_out_loss"] == pytest.approx(np.log(2), abs=1e-5)
     assert metrics[-1]["held_out_loss"] == pytest.approx(final.item(), abs=1e-4)
     assert metrics[-1]["held_out_reward_margin"] == pytest.approx(last_margins.mean().item(), abs=1e-3)

@@ -52,7 +52,7 @@ def test_an_override_replaces_its_alternative_and_a_file_may_not_have_both(tmp_p
 def test_epochs_over_what_a_held_out_share_leaves(tmp_path):
     saved_model(tmp_path)
     write(tmp_path / "data.jsonl", [{"input_ids": list(range(n, n + 40))} for n in range(10)])
-    run = "train.epochs=1.5", "data.held_out={share: 0.2, every: 1}", "optimizer={learning_rate: 0}"
+    run = "train.epochs=1.5", "data.held_out={share: 0.15, every: 1}", "optimizer={learning_rate: 0}"
     train(tmp_path, *run, "train.stop_after=2")
     metrics = train(tmp_path, *run)
     assert column(metrics, "tokens") == [78] * 6

@@ -76,7 +76,8 @@ def test_sharing_changes_no_loss_and_no_weight(case, tmp_path):
     ids[1, :25], ids[2:, :19] = ids[0, :25], ids[0, :19]
     start = saved_model(tmp_path, variant, max_position_embeddings=128).state_dict()
     write(tmp_path / "data.jsonl", [{"input_ids": each.tolist()} for each in ids])
-    common = "data={seq_len: 128, batch_size: 1}", f"data.held_out={tmp_path}/data.jsonl", *overrides
+    held_out = write(tmp_path / "held.jsonl", [{"input_ids": each.tolist()} for each in ids - 1])
+    common = "data={seq_len: 128, batch_size: 1}", f"data.held_out={held_out}", *overrides
     apart, shared = (train(tmp_path, *common, f"data.share_prefixes={flag}", name=flag) for flag in ("false", "true"))
     assert shared[0]["processed_tokens"] < 0.7 * apart[0]["processed_tokens"]
     for name in ("loss", "tokens", "grad_norm"):
