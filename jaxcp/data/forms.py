@@ -133,11 +133,7 @@ def _unanswered(record: Fields) -> Content | None:
 def _read(record: Fields, name: str) -> Content:
     value = record[name]
     if name in _ANSWER_IDS and "prompt_ids" in record:
-        prompt, answer = (token_ids(integers_in(record, each), each) for each in ("prompt_ids", name))
-        ids = np.append(prompt, answer)
-        return Content(
-            f"prompt_ids and {name}", [TokenIds(ids, np.arange(len(ids)) >= len(prompt))], ("prompt_ids", name)
-        )
+        return _of_prompt_ids(record, name)
     if name == "input_ids" or (isinstance(value, list) and not isinstance(value[0], str | dict)):
         documents, unused = token_documents(record, name)
         return Content(name, documents, {name, *TOKEN_COLUMNS} - unused)
@@ -151,6 +147,13 @@ def _read(record: Fields, name: str) -> Content:
         conversation, remarks = conversation_of(record, messages_in(record, name))
         return Content(name, [conversation], {name, *BESIDE_MESSAGES} - {"history"}, remarks)
     return Content(name, [text_in(record, name)], (name,))
+
+
+def _of_prompt_ids(record: Fields, name: str) -> Content:
+    prompt, answer = (token_ids(integers_in(record, each), each) for each in ("prompt_ids", name))
+    ids = np.append(prompt, answer)
+    document = TokenIds(ids, np.arange(len(ids)) >= len(prompt))
+    return Content(f"prompt_ids and {name}", [document], ("prompt_ids", name))
 
 
 def _judged(record: Fields, unread: Collection[str], content: Content) -> Content:

@@ -208,7 +208,7 @@ class Preparation:
         part = Corpus(tokens, table.astype("<i8").view(DOCUMENT).ravel(), samples=labels)
         if count := len(self._extras.columns):
             shaped = zip(sample_of, lengths, strict=True)
-            values = [np.broadcast_to(samples[index].values, (length, count)) for index, length in shaped]  # type: ignore[arg-type]
+            values = [np.broadcast_to(samples[index].values, (length, count)) for index, length in shaped]
             part = part._replace(columns=np.concatenate(values, dtype=VALUE).copy("C"))
 
         largest = np.maximum(np.maximum.reduceat(tokens, starts), ~np.minimum.reduceat(tokens, starts))

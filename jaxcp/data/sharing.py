@@ -77,7 +77,7 @@ def turns(corpus: Corpus, lengths: np.ndarray, seq_len: int, sharing: Sharing) -
 
 def _shared_with_previous(corpus: Corpus, lengths: np.ndarray, follows: np.ndarray, sharing: Sharing) -> np.ndarray:
     shared = np.zeros_like(lengths)
-    for second in np.flatnonzero(follows & (lengths > 0)):
+    for second in np.flatnonzero(follows & (lengths > 0)).tolist():
         both = (_shareable(corpus, lengths, index, sharing) for index in (second - 1, second))
         shared[second] = max(_common_length(*both) - 1 - sharing.mtp_depth, 0)
     return shared
