@@ -38,6 +38,12 @@ DevicesPerHost = Annotated[int, Option(min=1, metavar="N", help="Devices that sh
 Devices = Annotated[int, Option("--context", min=1, metavar="N", help="Devices that split each row.")]
 
 
+def _step_or_best(text: str) -> int | str:
+    if text != "best" and not (text.isdecimal() and int(text)):
+        raise typer.BadParameter(f"{text!r} must be a step from 1 on, or best for the lowest held-out loss.")
+    return text if text == "best" else int(text)
+
+
 @app.callback()
 def _main() -> None:
     """Context parallelism for JAX."""
@@ -71,7 +77,7 @@ def verify(config: ConfigFile, overrides: Overrides = None) -> None:
 def export(
     run_dir: Annotated[str, Argument(metavar="RUN_DIR", help="A run's output_dir.")],
     out_dir: Annotated[str, Argument(metavar="OUT_DIR", help="A new or empty folder.")],
-    step: Annotated[int | None, Option(min=1, metavar="N", help="By default the newest checkpoint.")] = None,
+    step: Annotated[Any, Option(parser=_step_or_best, metavar="N|best", help="By default the newest.")] = None,
     dtype: Annotated[Literal["float32", "bfloat16", "float16"], Option(help="The type of the weights.")] = "float32",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier export.")] = False,
     adapter: Annotated[bool, Option("--adapter", help="Write LoRA's adapters as a folder for PEFT.")] = False,

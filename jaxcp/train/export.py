@@ -13,14 +13,14 @@ from jaxcp.hf.repository import ADAPTER_CONFIG
 from jaxcp.models.lora import lazily_merged
 from jaxcp.train.adapter_export import export_adapter
 from jaxcp.train.folder import MODEL
-from jaxcp.train.source import checkpoint_of_run, lora_of, open_run, read_stored, stored_shapes
+from jaxcp.train.source import StepOrBest, checkpoint_of_run, lora_of, open_run, read_stored, stored_shapes
 from jaxcp.train.streaming import on_disk
 
 
 def export(
     run: str,
     destination: str,
-    step: int | None = None,
+    step: StepOrBest | None = None,
     dtype: str = "float32",
     overwrite: bool = False,
     adapter: bool = False,

@@ -48,6 +48,7 @@ _BEFORE_THE_KEY = {
     "objective.name": "next_token",
     "objective.temperature": 1.0,
     "objective.uses_reference": False,
+    "optimizer.momentum": 0.95,
     "optimizer.warmup_ratio": None,
 }
 # Why a run that began under earlier rules for reading records may differ in a key, though its config is the same.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +24,12 @@ from jaxcp.models.lora import LoraConfig, like, merged, overlaid
 from jaxcp.models.parsing import is_file_of_sizes, read_architecture
 from jaxcp.parallel.sharding import placed
 from jaxcp.train.base import read_base
-from jaxcp.train.checkpoint import Checkpoint, checkpoints_in
+from jaxcp.train.checkpoint import Checkpoint, checkpoints_in, standings_in
 from jaxcp.train.config import fault_of_run_url
 from jaxcp.train.folder import CHECKPOINTS, MODEL
+from jaxcp.train.retention import best_step
+
+StepOrBest = int | Literal["best"]
 
 
 @dataclass(frozen=True)
@@ -89,17 +92,25 @@ def open_run(name: str, step: int | None = None) -> Source:
     return replace(source, name=f"{name} at step {checkpoint.step}", read_weights=read)
 
 
-def checkpoint_of_run(name: str, step: int | None) -> Checkpoint:
+def checkpoint_of_run(name: str, step: StepOrBest | None) -> Checkpoint:
     if not is_run(name):
         raise InputError(f"{name!r} is not a run, which has a folder named {CHECKPOINTS}; give a run's output_dir.")
     if fault := fault_of_run_url(name):
         raise InputError(f"{name!r} {fault}")
     if not (saved := {each.step: each for each in checkpoints_in(location(name) / CHECKPOINTS)}):
         raise InputError(f"{name!r} has no checkpoint yet; train until checkpoint.every, or set train.stop_after.")
+    if step == "best":
+        step = _best_step_of(name)
     if (checkpoint := saved.get(step or max(saved))) is None:
         raise InputError(f"{name!r} has no checkpoint of step {step}; use one of {sorted(saved)}.")
     checkpoint.metadata()  # refuses a newer format
     return checkpoint
+
+
+def _best_step_of(name: str) -> int:
+    if (step := best_step(standings_in(location(name) / CHECKPOINTS))) is None:
+        raise InputError(f"no checkpoint of {name!r} has a held-out loss, so none is the best; give a step's number.")
+    return step
 
 
 def lora_of(checkpoint: Checkpoint) -> LoraConfig | None:

@@ -4,9 +4,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 import jaxcp
 from jaxcp._errors import InputError
+from jaxcp.cli import app
 from jaxcp.data.dataset import list_sources
 from jaxcp.train.checkpoint import standings_in
 from jaxcp.train.config import CheckpointConfig, load_config
@@ -112,3 +114,10 @@ def test_a_run_keeps_a_best_step_that_is_no_checkpoints_and_ranks_a_new_set_afre
     output = capsys.readouterr().out
     assert "later losses are not ranked against step 4's" in output
     assert "the best checkpoint is step 8" in output
+    assert "exported new at step 8" in CliRunner().invoke(app, ["export", "new", "out", "--step", "best"]).output
+
+
+@pytest.mark.parametrize(("step", "message"), [("best", "none is the best"), ("0", "must be a step"), ("x", "must be")])
+def test_a_step_that_a_run_lacks_is_not_exported(here, step, message):
+    result = CliRunner().invoke(app, ["export", "run", "out", "--step", step])
+    assert (result.exit_code, message in result.output, Path("out").exists()) == (2, True, False)
