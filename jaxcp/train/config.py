@@ -202,12 +202,16 @@ def with_overrides(config: Config, overrides: Sequence[str]) -> Config:
     return _overridden(config.model_dump(exclude_unset=True), overrides)
 
 
-def with_steps(config: Config, rows: int) -> Config:
-    """Turns `train.epochs` into `train.steps`, for data of this many rows."""
+def with_steps(config: Config, rows: int, start: tuple[int, int]) -> Config:
+    """Turns `train.epochs` into `train.steps`, for data of this many rows.
+
+    `start` is the step after which the run took up this data, and the number of its rows that were done by then.
+    """
     if config.train.epochs is None:
         return config
-    steps = max(math.ceil(round(config.train.epochs * rows / config.data.batch_size, 6)), 1)
-    return with_overrides(config, [f"train.steps={steps}"])
+    steps_before, rows_done = start
+    steps = math.ceil(round(max(config.train.epochs * rows - rows_done, 0) / config.data.batch_size, 6))
+    return with_overrides(config, [f"train.steps={max(steps_before + steps, 1)}"])
 
 
 def with_dtype_for(config: Config, device: Any) -> Config:

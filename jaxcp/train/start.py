@@ -23,20 +23,22 @@ from jaxcp.data.dataset import Dataset, list_sources
 from jaxcp.distributed.hosts import Hosts, join
 from jaxcp.distributed.launch import warn_of_few_cores
 from jaxcp.hf.export import with_stops
+from jaxcp.hf.vllm import difference_in_vllm
 from jaxcp.objectives import Objective
 from jaxcp.parallel.mesh import describe, explaining_lack_of_memory, make_mesh
 from jaxcp.train import Callback, Result
 from jaxcp.train.base import base_metadata, read_base, save_base
 from jaxcp.train.checkpoint import Checkpoint, Saver, checkpoints_in, restore
 from jaxcp.train.compile_cache import use_compile_cache
-from jaxcp.train.config import Config, with_dtype, with_overrides
+from jaxcp.train.config import Config, with_dtype, with_overrides, with_steps
 from jaxcp.train.folder import CHECKPOINTS, DIGESTS, MODEL, claim
 from jaxcp.train.host_memory import check_host_memory, set_xlas_limit
-from jaxcp.train.inputs import accepted_changes, dataset_of, settings_of, source_of, with_dtype_of_run, with_sharing_of
+from jaxcp.train.inputs import dataset_of, source_of, with_dtype_of_run, with_sharing_of
 from jaxcp.train.kernel_check import checked_kernel
 from jaxcp.train.layouts import sharded_model_of
 from jaxcp.train.loop import Loop
 from jaxcp.train.retention import Standings, best_step, held_out_digest
+from jaxcp.train.settings import accepted_changes, settings_of
 from jaxcp.train.source import Source
 from jaxcp.train.step import Trainer
 from jaxcp.train.stop import Signals
@@ -185,11 +187,7 @@ def _with_epochs_as_steps(config: Config, dataset: Dataset, hosts: Hosts) -> Con
         hosts.say(
             f"note: by their weights, train.epochs={epochs:g} goes through the sources {', '.join(passes)} times."
         )
-    if not epochs:
-        return config
-    start = dataset.start
-    steps = math.ceil(round((epochs * sum(rows) - start.row) / config.data.batch_size, 6))
-    return with_overrides(config, [f"train.steps={max(start.step + max(steps, 0), 1)}"])
+    return with_steps(config, sum(rows), dataset.start)
 
 
 def _describe(source: Source, trainer: Trainer, dataset: Dataset) -> list[str]:
@@ -209,6 +207,7 @@ def _describe(source: Source, trainer: Trainer, dataset: Dataset) -> list[str]:
         f"model:    {architecture.model_type}, {weights}, {layers}, {trainer.model.dtype}{rope}",
         *([f"LoRA:     rank {lora.rank}, with {trained:,} weights to train"] if (lora := trainer.model.lora) else []),
         *dataset.describe(),
+        *([f"note: {difference}"] if (difference := difference_in_vllm(architecture)) else []),
     ]
 
 

@@ -6,9 +6,17 @@ import numpy as np
 import pytest
 import torch
 
+from jaxcp._errors import InputError
 from jaxcp.models.families import FAMILIES
 from jaxcp.models.parsing import read_architecture
-from jaxcp.train.balancing import Balancing, balancing_of
+from jaxcp.train import settings as stored_settings
+from jaxcp.train.balancing import (
+    Balancing,
+    balancing_of,
+    balancing_settings,
+    why_balancing_differs,
+    with_stated_balancing,
+)
 from jaxcp.train.config import load_config
 from tests.grids import grid
 from tests.hf.helpers import VARIANTS, random_tokens
@@ -78,3 +86,41 @@ def test_a_config_that_asks_for_the_router_loss_gets_that_of_transformers(tmp_pa
 def test_only_fresh_weights_are_balanced_without_being_asked(model, overrides, expected):
     config = load_config("configs/llama_cp4.yaml", overrides)
     assert balancing_of(config, read_architecture(f"models/{model}.yaml")) == expected
+
+
+@pytest.mark.parametrize(
+    ("model", "given", "overrides", "is_same"),
+    [
+        ("gpt_oss_20b", None, [], True),
+        ("deepseek_v3", None, [], True),
+        ("gpt_oss_20b", None, ["model.source=org/model"], False),
+        ("deepseek_v3", None, ["model.source=org/model"], False),
+        ("gpt_oss_20b", None, ["model.source=org/model", "train.expert_balancing=0.9"], True),
+        ("gpt_oss_20b", 0.0, ["model.source=org/model"], True),
+        ("gpt_oss_20b", None, ["model.source=org/model", "lora={}"], True),
+        ("llama3_8b", None, ["model.source=org/model"], True),
+    ],
+)
+def test_an_earlier_runs_balancing_is_compared_by_what_it_did(model, given, overrides, is_same):
+    config, architecture = load_config("configs/llama_cp4.yaml", overrides), read_architecture(f"models/{model}.yaml")
+    saved = {f"architecture.{key}": value for key, value in architecture.as_json().items()}
+    present = {"train.expert_balancing": None} | balancing_settings(config, architecture)
+    saved = with_stated_balancing(saved | {"train.expert_balancing": given}, present)
+    assert (present.items() <= saved.items()) == is_same
+    assert bool(why_balancing_differs(saved, present, config)) != is_same
+
+
+@pytest.mark.exhaustive
+def test_an_earlier_run_whose_router_loss_would_differ_stops_with_the_reason(tmp_path, monkeypatch, capsys):
+    saved_model(tmp_path, "mixtral", num_hidden_layers=1, rope_scaling={"rope_type": "dynamic", "factor": 2.0})
+    write(tmp_path / "data.jsonl", [{"input_ids": ids} for ids in TOKENS.tolist()])
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            stored_settings, "balancing_settings", lambda *_: {}
+        )  # an earlier jaxcp stored only the config's key
+        train(tmp_path, "train.stop_after=1")
+    assert "note: vLLM does not scale a dynamic RoPE" in capsys.readouterr().out.partition("step 1/")[0]
+    with pytest.raises(InputError, match=r"balancing=0.0 \(was 0.001\).* only as transformers balances them"):
+        train(tmp_path)
+    train(tmp_path, "train.stop_after=2", "checkpoint.allow_changes=true")
+    assert column(train(tmp_path), "step") == [1, 2, 3]
