@@ -71,6 +71,16 @@ def test_a_config_that_asks_for_the_router_loss_gets_that_of_transformers(tmp_pa
     assert (theirs[0] - ours[0] > 0.9) == (variant in WITH_A_LOSS)
 
 
+@pytest.mark.parametrize("optimizer", grid(["adamw", "muon"]))
+def test_no_optimizer_moves_a_pretrained_routers_bias(tmp_path, optimizer):
+    start = saved_model(tmp_path, "deepseek_v3_lite").state_dict()
+    write(tmp_path / "data.jsonl", [{"input_ids": ids} for ids in TOKENS.tolist()])
+    train(tmp_path, f"optimizer={{name: {optimizer}, weight_decay: 0.5}}", "train.steps=10")
+    found, router = weights_of(tmp_path / "run"), "model.layers.1.mlp.gate"
+    assert torch.equal(found[f"{router}.e_score_correction_bias"], start[f"{router}.e_score_correction_bias"])
+    assert not torch.equal(found[f"{router}.weight"], start[f"{router}.weight"])
+
+
 @pytest.mark.parametrize(
     ("model", "overrides", "expected"),
     [
