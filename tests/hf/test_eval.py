@@ -110,7 +110,7 @@ def test_a_model_with_a_short_memory_finds_only_the_keys_within_it(here):
         ("base --passkey 500 --tokens 9", "--tokens=9 has no effect without --text"),
         ("base --passkey 500 --context 999", "--context=999 needs as many devices"),
         ("base models/llama_tiny.yaml --passkey 500", "llama_tiny.yaml' has no weights"),
-        ("{source:\trun,stpe:\t2} --passkey 500", "is not a setting|correct the YAML"),
+        ("{source:\trun,stpe:\t2} --passkey 500", "use spaces in place of tabs"),
         ("base --passkey 500 --output base/config", r"base/config\.json' exists; .* --overwrite"),
     ],
 )

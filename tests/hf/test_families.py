@@ -73,10 +73,10 @@ def test_transformers_reads_the_same_model_from_a_saved_folder(tmp_path, variant
     jaxcp.hf.save(model := jaxcp.hf.from_torch(original), tmp_path)
     back, tokens = from_folder(tmp_path), random_tokens(1, 40)
     np.testing.assert_array_equal(logits_of(back, tokens), logits_of(original, tokens))
-    assert (
-        architecture_of(json.loads((tmp_path / "config.json").read_text()), "").as_json()
-        == model.architecture.as_json()
-    )
+    expected = model.architecture.as_json()
+    if variant == "gpt_oss":  # its export spells out two defaults for vLLM
+        expected["rope_scaling"] |= {"beta_fast": 32, "beta_slow": 1}
+    assert architecture_of(json.loads((tmp_path / "config.json").read_text()), "").as_json() == expected
 
 
 @pytest.mark.slow
