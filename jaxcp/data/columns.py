@@ -1,15 +1,18 @@
 """Finds a record's columns however they are spelled, and refuses to pass over one that could change what is trained."""
 
+import contextlib
 import re
 from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
 from jaxcp.data.documents import Completion, Content, Conversation, Document, TokenIds
-from jaxcp.data.fields import Fields, RecordError, decoded, is_blank
+from jaxcp.data.fields import Fields, RecordError, is_blank, list_in
+from jaxcp.data.token_records import MASKS
 
 PROMPTS = ("prompt", "instruction", "question", "query", "problem")
 CONTEXTS = ("input", "context")  # these follow a prompt, or are the prompt if there is no other
+CONVERSATIONS = ("messages", "conversations")
 ANSWERS = ("completion", "output", "response", "answer", "solution")
 MEDIA = frozenset(
     f"{kind}{suffix}"
@@ -21,10 +24,11 @@ PROMPT_LIKE = frozenset(
     (
         *(f"{name}{suffix}" for name in (*PROMPTS, *CONTEXTS) for suffix in ("", "s", "_text", "_ids")),
         *("system", "system_prompt", "system_message", "user_prompt", "history", "passage", "documents"),
+        *(*CONVERSATIONS, "conversation", "dialogue", "chat", "options", "choices"),
     )
 ) - {"input_ids"}
 _WEIGHTS = ("labels", "weights", "loss_weights", "token_weights")  # masks, if they hold a list
-GUARDED = frozenset((*MEDIA, *PROMPT_LIKE, *_WEIGHTS, "mask"))
+GUARDED = frozenset((*MEDIA, *PROMPT_LIKE, *_WEIGHTS, *MASKS, "mask"))
 
 _WORD_BREAK = re.compile(r"[\s-]+|(?<=[a-z])(?=[A-Z])")
 
@@ -36,8 +40,11 @@ def snake_case(name: str) -> str:
 
 
 def is_mask(name: str) -> bool:
-    """An attention mask only marks padding, which a text does not have."""
-    return bool({"mask", "masks"}.intersection(name.split("_"))) and name != "attention_mask"
+    """Two masks that tokenizers return say nothing about the loss."""
+    return bool({"mask", "masks"}.intersection(name.split("_"))) and name not in (
+        "attention_mask",
+        "special_tokens_mask",
+    )
 
 
 class Columns:
@@ -86,18 +93,22 @@ def may_matter(name: str) -> bool:
     return usual in GUARDED or is_mask(usual)
 
 
-def refuse_passing_over(record: Fields, unread: Iterable[str], content: Content) -> None:
-    """Refuses an unread column that may be a prompt, a mask or an image, unless it adds nothing to the content."""
+def refuse_passing_over(record: Fields, unread: Iterable[str], content: Content, stands_alone: bool) -> None:
+    """Refuses an unread column that may be a prompt, a mask or an image, unless it adds nothing to the content.
+
+    If the content `stands_alone`, as the user has said by naming its column, only a mask is refused.
+    """
     for name in filter(may_matter, sorted(unread)):
         usual = snake_case(name)
-        value = decoded(record[name]) if usual not in PROMPT_LIKE else record[name]
+        value = _as_list_if_one(record, name)
         remedy = f"If it does not matter, set data.ignore_columns=[{name}]."
-        if usual in GUARDED and (is_blank(value) or value == "[]"):
+        if usual in GUARDED and is_blank(value):  # a table gives a null for each column that is not guarded
             continue
         if usual in MEDIA:
-            raise RecordError(f"the answer may depend on the column {name!r}, but only text is trained. {remedy}")
-        if usual in PROMPT_LIKE:
-            if not _is_held_by(value, content.documents):
+            if not stands_alone:
+                raise RecordError(f"the record may depend on the column {name!r}, but only text is trained. {remedy}")
+        elif usual in PROMPT_LIKE:
+            if not stands_alone and not _is_held_by(value, content.documents):
                 raise RecordError(
                     f"the column {name!r} may be a prompt or a part of one, but a record of {content.form} would be "
                     f"trained without it. Save it in the columns `prompt` and `completion`, or in `messages`. {remedy}"
@@ -109,6 +120,13 @@ def refuse_passing_over(record: Fields, unread: Iterable[str], content: Content)
             )
 
 
+def _as_list_if_one(record: Fields, name: str) -> Any:
+    if isinstance(record[name], str) and record[name].startswith("["):
+        with contextlib.suppress(RecordError):
+            return list_in(record, name)
+    return record[name]
+
+
 def _may_mask(name: str, value: Any) -> bool:
     if not isinstance(value, list):
         return name not in _WEIGHTS
@@ -116,24 +134,30 @@ def _may_mask(name: str, value: Any) -> bool:
 
 
 def _is_held_by(prompt: Any, documents: Iterable[Document]) -> bool:
-    """Returns whether the documents contain the prompt already, as in data sets that repeat it in a column."""
-    held = ""
+    """Returns whether the documents' prompts contain this one already, as in data sets that repeat it in a column."""
+    texts: list[str] = []
     for document in documents:
         if isinstance(document, TokenIds):
             return not document.is_target[1:].all()  # the ids mark a prompt of their own
-        texts = document if isinstance(document, Completion) else [document]
-        held += "".join(_texts_in(document.messages if isinstance(document, Conversation) else list(texts)))
-    parts = list(_texts_in(decoded(prompt) if isinstance(prompt, str) and prompt.startswith("[") else prompt))
-    missing = [part for part in parts if part not in held]
-    return bool(parts) and all(_letters(part) in _letters(held) for part in missing)
+        if isinstance(document, Conversation):
+            texts += _asked_in(document.messages)
+        else:
+            texts.append(document.prompt if isinstance(document, Completion) else document)
+    held = "".join(texts)
+    parts = list(_asked_in(prompt))
+    missing = [_letters(part) for part in parts if part not in held]
+    held_letters = _letters(held) if missing else ""
+    return bool(parts) and all(part and part in held_letters for part in missing)
 
 
-def _texts_in(value: Any) -> Iterator[str]:
+def _asked_in(value: Any) -> Iterator[str]:
+    """Yields the texts in a value, apart from the assistant's."""
     if isinstance(value, dict):
-        yield from _texts_in(value.get("content", value.get("value", value.get("text"))))
+        if value.get("role", value.get("from")) not in ("assistant", "gpt"):
+            yield from _asked_in(value.get("content", value.get("value", value.get("text"))))
     elif isinstance(value, list):
         for each in value:
-            yield from _texts_in(each)
+            yield from _asked_in(each)
     elif isinstance(value, str):
         yield value
 

@@ -1,12 +1,17 @@
 """Defines what a record is read as, before it is tokenised, and the key that decides whether it is held out."""
 
 import hashlib
+import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxcp.data.fields import Fields
+
+_GREETING = 16  # a first question of fewer characters, such as "Hi there", does not identify a conversation
+# The prompt in a text ends with the last match of the first of these that has one.
+_ENDS_OF_A_PROMPT = tuple(map(re.compile, (r"(?s).*\b(Assistant|Answer|Response|A):", r"(?s).*\?", r"(?s).*\S[.!:\n]")))
 
 
 class Conversation(NamedTuple):
@@ -21,6 +26,9 @@ class Completion(NamedTuple):
 
     prompt: str
     completion: str
+    conversation: Conversation | None = (
+        None  # the same with the record's system prompt, history or tools, if it has any
+    )
 
 
 class Instruction(Completion):
@@ -65,21 +73,28 @@ def _identifying_text(document: str | Conversation | Completion) -> str:
     if isinstance(document, str):
         return document
     if isinstance(document, Conversation):
-        texts = (str(message.get("content") or "").strip() for message in _before_first_answer(document))
-        return "\n".join(texts)
+        return "\n".join(map(_text_of, _prompt_messages(document)))
+    if document.conversation:
+        return _identifying_text(document.conversation)
     prompt = document.prompt
     if isinstance(document, Continuation):
-        # The prompt is what two answers have in common, which may include the first words of both.
-        ends = [prompt.rfind("\n"), max(map(prompt.rfind, ".?!:")), len(prompt)]
-        prompt = next(filter(str.strip, (prompt[: end + 1] for end in ends)), "")
+        # Its prompt is what two answers have in common, which may include the first words of both.
+        matches = (pattern.match(prompt) for pattern in _ENDS_OF_A_PROMPT)
+        prompt = next((match[0] for match in matches if match), prompt)
     return prompt if prompt.strip() else document.prompt + document.completion
 
 
-def _before_first_answer(conversation: Conversation) -> list[Fields]:
-    """A greeting that comes before any question is no answer, and neither is an example that is not trained."""
-    is_asked = False
-    for index, message in enumerate(conversation.messages):
-        is_asked = is_asked or (message["role"] == "user" and bool(str(message.get("content")).strip()))
-        if is_asked and message["role"] == "assistant" and index not in conversation.untrained:
-            return conversation.messages[:index]
-    return conversation.messages
+def _prompt_messages(conversation: Conversation) -> list[Fields]:
+    """Returns the messages before the first trained answer to a question. After a greeting it adds the next one."""
+    messages = conversation.messages
+    asked = 0
+    for index, message in enumerate(messages):
+        asked += len(_text_of(message)) if message["role"] == "user" else 0
+        if asked and message["role"] == "assistant" and index not in conversation.untrained:
+            later = [each for each in messages[index:] if each["role"] == "user"]
+            return messages[:index] + (later[:1] if asked < _GREETING else [])
+    return messages
+
+
+def _text_of(message: Fields) -> str:
+    return str(message.get("content") or "").strip()

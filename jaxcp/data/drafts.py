@@ -40,6 +40,7 @@ class Drafted(NamedTuple):
     drafts: list[Draft]
     treatment: str = ""
     remarks: Collection[str] = ()
+    prompt: str | None = None  # where only the template could tell which part of a text that is
 
 
 def special_token_at_an_edge(text: str, spellings: tuple[str, ...]) -> str | None:
@@ -74,40 +75,64 @@ class Drafter:
         return _mended(drafted)
 
     def _of_text(self, text: str) -> Drafted:
-        special = self._parses is not False and special_token_at_an_edge(text, self._spellings)
+        special = self._special_at_an_edge(text)
         if special and (markers := self._markers_if_rendered(text)):
-            return Drafted([Draft(self._completed(text, markers), parses=True)], RENDERED)
+            draft = Draft(self._completed(text, markers), parses=True)
+            return Drafted([draft], RENDERED, prompt=markers.prompt_of(text))
         self._refuse_if_unclear(special)
         return Drafted([Draft(text, is_framed=True, parses=self._parses is True)])
 
     def _of_completion(self, document: Completion) -> Drafted:
-        prompt, completion = document
+        """The prompt decides what is done, so that both answers of a pair are treated alike."""
+        prompt, completion, conversation = document
         text = prompt + completion
         _check_length(text)
         markers = self._markers_if_rendered(text)
+        if not markers and self._takes_the_template(document):
+            return self._in_the_template(document)
+        if conversation and not (markers and _adds_nothing(conversation, prompt)):
+            how = "is rendered already" if markers else "gets no chat template"
+            raise RecordError(
+                f"the prompt {how}, so it has no place for the record's system prompt, history or tools; put them "
+                "into it, or name their column in data.ignore_columns."
+            )
+        has_answer = bool(completion.strip())
         if markers and self._parses is not False:
             text = self._completed(text.rstrip(), markers)
             start = len(prompt) + (0 if prompt.lstrip().startswith(markers.bos) else len(markers.bos))
-            spans = [(start, len(text))] if completion.strip() else []
-            return Drafted([Draft(Marked(text, spans), parses=True)], RENDERED)
+            draft = Draft(Marked(text, [(start, len(text))] if has_answer else []), parses=True)
+            return Drafted([draft], RENDERED, prompt=markers.prompt_of(text))
+        self._refuse_if_unclear(self._special_at_an_edge(text))
+        marked = Marked(text, [(len(prompt), len(text))] if has_answer else [])
+        return Drafted([Draft(marked, is_framed=True, parses=self._parses is True)], JOINED)
 
-        special = self._parses is not False and special_token_at_an_edge(text, self._spellings)
+    def _takes_the_template(self, document: Completion) -> bool:
+        if isinstance(document, Continuation):
+            if self._applies_template is True:
+                raise RecordError("apply_chat_template=true needs the prompt in a column of its own; add one.")
+            return False
+        if self._applies_template != "auto":
+            return self._applies_template
+        special = self._special_at_an_edge(document.prompt)  # such a prompt is in a format of its own
         self._refuse_if_unclear(special)
-        if not markers and self._takes_the_template(document, is_formatted=bool(special)):
-            messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
-            return self._of_conversation(Conversation(messages))._replace(treatment=IN_TEMPLATE)
-        spans = [(len(prompt), len(text))] if completion.strip() else []
-        return Drafted([Draft(Marked(text, spans), is_framed=True, parses=self._parses is True)], JOINED)
+        needs_template = isinstance(document, Instruction) or document.conversation is not None
+        return not special and (bool(self._tokenizer.chat_templates) or needs_template)
 
-    def _takes_the_template(self, document: Completion, is_formatted: bool) -> bool:
-        if self._applies_template == "auto":
-            can_apply = bool(self._tokenizer.chat_templates) or isinstance(document, Instruction)
-            return can_apply and not is_formatted and not isinstance(document, Continuation)
-        if self._applies_template and isinstance(document, Continuation):
-            raise RecordError(
-                "apply_chat_template=true needs the prompt in a column of its own; add it, or remove that."
-            )
-        return self._applies_template
+    def _in_the_template(self, document: Completion) -> Drafted:
+        """The template ends the answer, so an end token that the record has added is taken off."""
+        answer = document.completion
+        special = self._special_at_an_edge(answer)
+        if special and answer.rstrip().endswith(special):
+            answer = answer.rstrip().removesuffix(special)
+        last = {"role": "assistant", "content": answer}
+        if document.conversation:
+            conversation = document.conversation._replace(messages=[*document.conversation.messages[:-1], last])
+        else:
+            conversation = Conversation([{"role": "user", "content": document.prompt}, last])
+        return self._of_conversation(conversation)._replace(treatment=IN_TEMPLATE)
+
+    def _special_at_an_edge(self, text: str) -> str | None:
+        return None if self._parses is False else special_token_at_an_edge(text, self._spellings)
 
     def _of_conversation(self, conversation: Conversation) -> Drafted:
         templates = self._tokenizer.chat_templates
@@ -118,7 +143,9 @@ class Drafter:
                 "a Jinja file, or data.tokenizer to the model's instruction-tuned sibling."
             )
         _check_length(*(str(message.get("content")) for message in conversation.messages))
-        template = self._template(name, json.dumps(conversation.variables or {}, default=str))
+        template = self._template(name, "{}")
+        if conversation.variables:
+            template = self._template(name, _taken_variables(conversation.variables, template))
         turns = Turns(template, self._tokenizer, conversation)
         texts = turns.texts()
         _check_length(texts[-1].text if texts else "")
@@ -145,12 +172,28 @@ class Drafter:
         self.stops |= markers.stops_in(text)
         return text
 
-    def _refuse_if_unclear(self, special: str | bool | None) -> None:
+    def _refuse_if_unclear(self, special: str | None) -> None:
         if special and self._parses == "auto":
             raise RecordError(
                 f"the text starts or ends with {special!r}, which spells a special token. If it means that token, set "
                 "data.parse_special_tokens=true. If it is ordinary text, set that to false."
             )
+
+
+def _adds_nothing(conversation: Conversation, prompt: str) -> bool:
+    """Returns whether a rendered prompt has all the earlier messages in it already."""
+    return all(str(message.get("content")).strip() in prompt for message in conversation.messages[:-1])
+
+
+def _taken_variables(variables: Fields, template: ChatTemplate) -> str:
+    """Returns as JSON those of a record's variables that the template takes. Any other may only be a switch."""
+    for name, value in variables.items():
+        if name not in template.inputs and value and not isinstance(value, bool):
+            raise RecordError(
+                f"chat_template_kwargs.{name} may be a part of the prompt, but the chat template does not take it; use "
+                "one that does, or set data.ignore_columns=[chat_template_kwargs]."
+            )
+    return json.dumps({name: variables[name] for name in sorted(variables.keys() & template.inputs)}, default=str)
 
 
 def _check_length(*texts: str) -> None:

@@ -12,23 +12,31 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcp.data import preferences
-from jaxcp.data.columns import ANSWERS, CONTEXTS, GUARDED, PROMPTS, Columns, refuse_passing_over, snake_case
+from jaxcp.data.columns import (
+    ANSWERS,
+    CONTEXTS,
+    CONVERSATIONS,
+    GUARDED,
+    PROMPTS,
+    Columns,
+    refuse_passing_over,
+    snake_case,
+)
 from jaxcp.data.config import Reading
 from jaxcp.data.documents import Content, TokenIds
 from jaxcp.data.fields import Fields, RecordError, as_flag, is_blank, text_in
 from jaxcp.data.messages import BESIDE_MESSAGES, conversation_of, holds_turns, messages_in
-from jaxcp.data.prompts import answered, prompt_in
+from jaxcp.data.prompts import answered, prompt_in, unanswered_turns_in
 from jaxcp.data.token_records import TOKEN_COLUMNS, integers_in, token_documents, token_ids
 from jaxcp.data.values import values_in
 
-_CONVERSATIONS = preferences.CONVERSATIONS
 _ANSWER_IDS = ("completion_ids", "response_ids")
+_USUAL_PAIRS = {"instruction": "output", "prompt": "completion"}.items()
 # A record is read as the first of these forms whose last column it fills.
 _FORMS = (
     ("input_ids",),
-    *((name,) for name in _CONVERSATIONS),
-    ("instruction", "output"),
-    ("prompt", "completion"),
+    *((name,) for name in CONVERSATIONS),
+    *_USUAL_PAIRS,
     ("text",),
     *((prompt, answer) for answer in ANSWERS for prompt in (*PROMPTS, *CONTEXTS)),
     *(("prompt_ids", answer) for answer in _ANSWER_IDS),
@@ -67,7 +75,7 @@ class RecordReader:
             unread.difference_update(content.read)
         if not content.documents:
             return ReadRecord(content, unread)
-        refuse_passing_over(record, unread, content)
+        refuse_passing_over(record, unread, content, stands_alone=self._column in ("text", "input_ids"))
         values = values_in(record, self._value_columns, content.documents) if self._value_columns else None
         return ReadRecord(content, unread, values)
 
@@ -90,9 +98,13 @@ def _content_of(record: Fields, column: str | None) -> Content | None:
         return None if is_blank(text) else Content("text", [text], candidates)
     # A table gives each row every column, with nulls in those that it does not use.
     filled = [name for name in candidates if not is_blank(record[name])]
-    if not filled:
+    if not filled or (column is None and _lacks_its_answer(record, filled[0])):
         return _unanswered(record)
     name, *others = filled
+    if name in CONVERSATIONS and column is None and (answers := [each for each in ANSWERS if record.get(each)]):
+        prompt = unanswered_turns_in(record)
+        if prompt:
+            return answered(record, prompt, answers[0], may_hold_turns=False)
     if name == "input_ids" and others:
         raise RecordError(
             f"both input_ids and {others[0]}, which may be of two tokenizers; set `column` beside `files` to one."
@@ -123,6 +135,14 @@ def _candidates(names: tuple[str, ...], column: str | None) -> tuple[str, ...]:
     )
 
 
+def _lacks_its_answer(record: Fields, first_filled: str) -> bool:
+    """Returns whether a usual prompt has a blank answer. Another column must not be trained in its place."""
+    if first_filled in ("input_ids", *CONVERSATIONS):
+        return False
+    answers = [answer for prompt, answer in _USUAL_PAIRS if answer in record and not is_blank(record.get(prompt))]
+    return bool(answers) and first_filled not in answers
+
+
 def _unanswered(record: Fields) -> Content | None:
     prompt = prompt_in(record)
     if prompt is None or is_blank(prompt.content):
@@ -138,7 +158,7 @@ def _read(record: Fields, name: str) -> Content:
         documents, unused = token_documents(record, name)
         return Content(name, documents, {name, *TOKEN_COLUMNS} - unused)
 
-    has_turns = name in _CONVERSATIONS or (holds_turns(value) and (name != "text" or isinstance(value, list)))
+    has_turns = name in CONVERSATIONS or (holds_turns(value) and (name != "text" or isinstance(value, list)))
     is_chosen = name in preferences.ANSWERS
     is_answer = name in ANSWERS or (is_chosen and not (has_turns and preferences.is_whole(messages_in(record, name))))
     if is_answer and (prompt := prompt_in(record, first="instruction" if name == "output" else "prompt")):

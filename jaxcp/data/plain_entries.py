@@ -3,6 +3,7 @@
 That is so for most plain texts, and it spares a large corpus from being tokenised again.
 """
 
+import re
 from collections import deque
 from typing import Any
 
@@ -33,12 +34,14 @@ def still_holds(corpus: Corpus, summary: dict[str, Any], listing: Listing, token
 
 
 def _is_read_as_before(path: File) -> bool:
-    """Earlier rules could lose records of a spreadsheet, of an xz file, and of tables that were joined by `cat`."""
+    """Earlier rules could lose records of a spreadsheet or an xz file, and kept what joining files leaves in a text."""
     kind = kind_of(path)
     with opened(path) as file:
         if kind in ("parquet", "arrow"):
             deque(read_records(path, file, ["text"]), maxlen=0)  # this refuses joined tables
             return True
+        if kind == "text":  # a compressed file, or one in another encoding, has characters that are replaced
+            return not re.search("\n\ufeff|\x1a|\ufffd", file.read().decode(errors="replace"))
         return kind not in ("csv", "tsv") and file.read(6) != b"\xfd7zXZ\x00"
 
 

@@ -18,11 +18,11 @@ from jaxcp.data.prompts import Prompt, answered, prompt_in
 from jaxcp.data.token_records import integers_in, token_ids
 
 ANSWERS = "chosen", "rejected"
-CONVERSATIONS = "messages", "conversations"
 _AS_IDS = "chosen_ids", "rejected_ids"
 COLUMNS = frozenset((*ANSWERS, "prompt_ids", *_AS_IDS))
 
 _FORM = " and ".join(ANSWERS)
+_LONG_ENOUGH = 32  # two answers do not both start with a prompt of this many characters by chance
 _DESCRIBES_THE_PAIR = re.compile(r"(^|_)(id|idx|index|source|split|subset|model|score|rating|margin|chosen|rejected)")
 
 
@@ -49,7 +49,6 @@ def pair_in(record: Fields) -> Content | None:
     prompt = _prompt_of(record)
     if prompt is None:
         return _of_whole_texts(record)
-    record = _without_repeated_prompt(record, prompt)
     first, second = (answered(record, prompt, name, may_hold_turns=True) for name in ANSWERS)
     documents = [*first.documents, *second.documents]
     return Content(_FORM, documents, {*first.read, *second.read}, {*first.remarks, *second.remarks})
@@ -62,27 +61,16 @@ def is_whole(messages: Sequence[Fields]) -> bool:
 
 def _prompt_of(record: Fields) -> Prompt | None:
     prompt = prompt_in(record)
-    if prompt and not is_blank(prompt.content):
-        return prompt
-    for name in CONVERSATIONS:
-        if not is_blank(record.get(name)):
-            return Prompt(messages_in(record, name), (name,))
-    if prompt:
-        raise RecordError(
-            f"{prompt.columns[0]} is empty, so the answers would be compared with no question; fill it. If the answers "
-            f"start with their prompt, set data.ignore_columns=[{prompt.columns[0]}]."
-        )
-    return None
-
-
-def _without_repeated_prompt(record: Fields, prompt: Prompt) -> Fields:
-    """Some data sets have the prompt in its own column, and at the start of both answers too."""
-    text = prompt.content
-    if isinstance(text, str) and all(
-        isinstance(record[name], str) and record[name].startswith(text) for name in ANSWERS
-    ):
-        return record | {name: record[name].removeprefix(text) for name in ANSWERS}
-    return record
+    if prompt is None:
+        return None
+    name, text = prompt.columns[0], prompt.content
+    remedy = f"If the answers start with their prompt, set data.ignore_columns=[{name}]."
+    if is_blank(text):
+        raise RecordError(f"{name} is empty, so the answers would be compared with no question; fill it. {remedy}")
+    is_long_text = isinstance(text, str) and len(text) >= _LONG_ENOUGH
+    if is_long_text and all(str(record[answer]).startswith(str(text)) for answer in ANSWERS):
+        raise RecordError(f"both answers repeat the whole {name}; take it off them. {remedy}")
+    return prompt
 
 
 def _of_ids(record: Fields) -> Content:

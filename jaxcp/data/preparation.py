@@ -138,9 +138,9 @@ class Preparation:
         samples: list[_Sample] = []
         treatment, remarks = "", {*content.remarks}
         for document in content.documents:
-            drafts, treatment, more_remarks = self._drafter.draft(document)
+            drafts, treatment, more_remarks, prompt = self._drafter.draft(document)
             remarks.update(more_remarks)
-            key = samples[0].key if samples and self._extras.on_pairs else split_key(document)
+            key = samples[0].key if samples and self._extras.on_pairs else split_key(prompt or document)
             samples.append(_Sample(origin, key, drafts, values, treatment in (JOINED, RENDERED)))
 
         is_text_file = origin[1] == origin[2] == 0

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxcp.data.columns import CONTEXTS, PROMPTS
+from jaxcp.data.columns import CONTEXTS, CONVERSATIONS, PROMPTS
 from jaxcp.data.documents import Completion, Content, Instruction
 from jaxcp.data.fields import Fields, RecordError, is_blank, text_in
 from jaxcp.data.messages import BESIDE_MESSAGES, conversation_of, history_in, holds_turns, messages_in
@@ -23,9 +23,11 @@ class Prompt(NamedTuple):
 def prompt_in(record: Fields, first: str = "prompt") -> Prompt | None:
     """Returns None if the record has no column for a prompt. The column named `first` is preferred."""
     present = [name for name in dict.fromkeys((first, *PROMPTS, *CONTEXTS)) if name in record]
+    filled = [name for name in present if not is_blank(record[name])]
+    if not filled and (turns := unanswered_turns_in(record)):
+        return turns
     if not present:
         return None
-    filled = [name for name in present if not is_blank(record[name])]
     name = (filled or present)[0]
     if name != "instruction" and holds_turns(record[name]):
         return Prompt(messages_in(record, name), (name,))
@@ -33,6 +35,15 @@ def prompt_in(record: Fields, first: str = "prompt") -> Prompt | None:
     # A column `prompt` is often made from the others. Anything that it lacks is refused later, as not read.
     contexts = [each for each in filled if each in CONTEXTS and each != name and name != "prompt"]
     return Prompt("\n\n".join([text, *(text_in(record, each) for each in contexts)]), (name, *contexts))
+
+
+def unanswered_turns_in(record: Fields) -> Prompt | None:
+    """Returns the record's conversation, if it still waits for an answer."""
+    for name in CONVERSATIONS:
+        messages = [] if is_blank(record.get(name)) else messages_in(record, name)
+        if messages and messages[-1]["role"] != "assistant":
+            return Prompt(messages, (name,))
+    return None
 
 
 def answered(record: Fields, prompt: Prompt, name: str, may_hold_turns: bool) -> Content:
@@ -45,9 +56,12 @@ def answered(record: Fields, prompt: Prompt, name: str, may_hold_turns: bool) ->
     value = record[name]
     has_messages = not isinstance(prompt.content, str)
     is_turns = holds_turns(value) and (may_hold_turns or has_messages or isinstance(value, list | dict))
-    if isinstance(prompt.content, str) and not is_turns and not _makes_a_conversation(record):
+    texts = None
+    if isinstance(prompt.content, str) and not is_turns:
         kind = Completion if prompt.columns == ("prompt",) else Instruction
-        return Content(form, [kind(prompt.content, text_in(record, name))], (*prompt.columns, name))
+        texts = kind(prompt.content, text_in(record, name))
+        if not _makes_a_conversation(record):
+            return Content(form, [texts], (*prompt.columns, name))
 
     answer = messages_in(record, name) if is_turns else [{"role": "assistant", "content": text_in(record, name)}]
     history = history_in(record)
@@ -57,7 +71,8 @@ def answered(record: Fields, prompt: Prompt, name: str, may_hold_turns: bool) ->
     trains_history = prompt.columns[0] == "instruction" and name == "output"
     in_prompt = 0 if trains_history else len(history) + len(prompt.messages)
     conversation, remarks = conversation_of(record, [*history, *prompt.messages, *answer], in_prompt)
-    return Content(form, [conversation], (*prompt.columns, name, *BESIDE_MESSAGES), remarks)
+    document = texts._replace(conversation=conversation) if texts else conversation
+    return Content(form, [document], (*prompt.columns, name, *BESIDE_MESSAGES), remarks)
 
 
 def _makes_a_conversation(record: Fields) -> bool:

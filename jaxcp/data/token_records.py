@@ -68,8 +68,11 @@ def token_documents(record: Fields, name: str) -> tuple[list[TokenIds], set[str]
     labels = [each[is_real] for each in labels]
     for column, positions in read(_POSITIONS, lambda column: integers_in(record, column, len(ids))[is_real]).items():
         labels.append(np.cumsum(np.diff(positions, prepend=0) <= 0))
-        if (np.diff(positions) > 1).any():  # gaps are lost, since a row numbers a document's tokens 0, 1, 2, ...
-            unused.add(column)
+        if (np.diff(positions) > 1).any():
+            raise RecordError(
+                f"{column} jumps ahead, but a document's tokens are trained at the positions 0, 1, 2 and so on. If "
+                f"that will do, set data.ignore_columns=[{column}]."
+            )
     labels += read((*_LENGTHS, *_OFFSETS), lambda column: _numbered(record, column, is_real)).values()
     starts = 1 + np.flatnonzero(np.any([np.diff(each) for each in labels], axis=0)) if labels else ()
     ids, is_target = real_ids, is_target[is_real]

@@ -64,6 +64,14 @@ def test_the_keys_are_those_that_runs_were_split_by():
     ("record", "purpose"),
     [
         (lambda prompt, answer: {"prompt": prompt, "completion": answer}, Purpose()),
+        (lambda prompt, answer: {"messages": [user("Hi"), bot("Hello."), user(prompt), bot(answer)]}, Purpose()),
+        (
+            lambda prompt, answer: {
+                "prompt": f"<|open|>user\n{prompt}<|end|>\n<|open|>assistant\n",
+                "completion": answer,
+            },
+            Purpose(),
+        ),
         (lambda prompt, answer: {"messages": [bot("Hello."), user(prompt), bot(answer)]}, Purpose()),
         (
             lambda prompt, answer: {"prompt_ids": list(prompt.encode()), "completion_ids": list(answer.encode())},
@@ -71,7 +79,10 @@ def test_the_keys_are_those_that_runs_were_split_by():
         ),
         (lambda prompt, answer: {"prompt": prompt, "chosen": answer, "rejected": "no"}, Purpose(dpo(0.1))),
         (
-            lambda prompt, answer: {"chosen": f"{prompt}\nA: {answer} yes", "rejected": f"{prompt}\nA: {answer} no"},
+            lambda prompt, answer: {
+                "chosen": f"{prompt}\nA: {answer}!\nyes",
+                "rejected": f"{prompt}\nA: {answer}!\nno",
+            },
             Purpose(dpo(0.1)),
         ),
     ],

@@ -42,6 +42,11 @@ def test_a_column_that_marks_a_prompt_and_its_answer_does_not_part_them(tmp_path
     assert data.training[0].notes() == [f"columns not read: {next(iter(column))}"]
 
 
+def test_positions_that_jump_ahead_are_refused(tmp_path):
+    with pytest.raises(InputError, match="line 1: position_ids jumps ahead"):
+        dataset(write_lines(tmp_path / "a.jsonl", {"input_ids": IDS, "position_ids": [0, 1, 2, 50, 51, 52, 53]}))
+
+
 def test_lengths_that_do_not_fit_are_refused_and_a_column_of_another_meaning_is_named(tmp_path):
     with pytest.raises(InputError, match=r"line 1: seq_lengths=\[3, 3\] does not divide the record's 7 tokens"):
         dataset(write_lines(tmp_path / "a.jsonl", {"input_ids": IDS, "seq_lengths": [3, 3]}))

@@ -109,8 +109,8 @@ def test_show_tells_a_special_token_from_its_spelling(read):
             ["Fare to Oban:⟦ \n12 pounds</s>⟧", "Fare to Oban:⟦ free today</s>⟧"],
         ),
         (
-            {"prompt": "Fare:", "chosen": "Fare: 12", "rejected": "Fare: free"},
-            ["Fare:⟦ 12</s>⟧", "Fare:⟦ free</s>⟧"],
+            {"prompt": "Hi", "chosen": "Hi there", "rejected": "Hippos"},
+            ["Hi⟦Hi there</s>⟧", "Hi⟦Hippos</s>⟧"],
         ),
     ],
 )
@@ -157,6 +157,7 @@ def test_a_pair_whose_prompt_is_a_conversation(read):
     [
         ({"prompt": ""}, "prompt is empty"),
         ({"prompt": None}, "prompt is empty"),
+        ({"conversation": [user("Where?")]}, "the column 'conversation' may be a prompt"),
         ({"frage": "Wo ist es?"}, "no prompt, but a column 'frage' that may be one"),
         ({"prompt": "Where?", "context": "Of France."}, "the column 'context' may be a prompt"),
     ],
@@ -224,6 +225,9 @@ CHAT = {"messages": [user("Where?"), bot("Paris.")]}
         ({"input_ids": [11, 12, 13], "loss_weights": [0.0, 0.5, 1.0]}, "loss_weights"),
         ({"text": "Paris.", "question": "Where?"}, "question"),
         (CHAT | {"context": "Of France."}, "context"),
+        ({"question": "Which?", "options": ["Paris", "Rome"], "answer": "A"}, "options"),
+        ({"prompt": "Mend this.", "input": "the cat sat", "completion": "The cat sat."}, "input"),
+        ({"prompt": "Name this.", "input": ">>=", "completion": "Bind."}, "input"),
     ],
 )
 def test_a_column_that_may_matter_is_refused_until_it_is_ignored(read, record, column, kind):
@@ -231,6 +235,47 @@ def test_a_column_that_may_matter_is_refused_until_it_is_ignored(read, record, c
         read(record, kind=kind)
     without = {name: value for name, value in record.items() if name != column}
     assert documents(read(record, kind=kind, ignore_columns=column)) == documents(read(without))
+
+
+def test_a_text_that_is_named_stands_alone(read):
+    record = {"text": "The ferry", "prompt": "Write.", "image_url": "a.png"}
+    assert marked(read(record, column="text")) == ["The⟦ ferry</s>⟧"]
+
+
+def test_a_blank_answer_is_not_replaced_by_another_column(read):
+    blanks = (
+        {"instruction": "Where?", "output": "", "text": "Where? "},
+        {"prompt": "a", "completion": "", "answer": "b"},
+    )
+    assert marked(read(*blanks, {"instruction": "Where?", "output": "Paris.", "text": "Where? Paris."})) == [PARIS]
+
+
+def test_a_table_of_several_forms_has_null_masks(read):
+    records = [{"text": None, "input_ids": [5, 6], "completion_mask": [0, 1]}, {"text": "The ferry"}]
+    assert len(documents(read(*records, kind="parquet"))) == 2
+
+
+def test_an_answer_follows_the_conversation_that_waits_for_it(read):
+    assert marked(read({"messages": [user("Where?")], "response": "Paris."})) == [PARIS]
+    assert marked(read({"messages": [user("Where?")], "chosen": bot("Paris.")}, column="chosen")) == [PARIS]
+
+
+@pytest.mark.parametrize("parse", ["auto", True])
+def test_an_end_token_that_one_answer_has_changes_nothing(read, parse):
+    pair = {"prompt": "Where?", "chosen": "Paris.</s>", "rejected": "Rome."}
+    assert marked(read(pair, purpose=PAIRS, parse_special_tokens=parse)) == [PARIS, ROME]
+
+
+def test_a_system_prompt_is_never_dropped_and_renders_nothing_twice(read):
+    system = "<|open|>system\nBe brief.<|end|>\n"
+    record = {"system": "Be brief.", "prompt": system + ASKED, "completion": "Paris."}
+    assert marked(read(record)) == [system + PARIS.rstrip()]
+    with pytest.raises(InputError, match="is rendered already, so it has no place for the record's system prompt"):
+        read(record | {"prompt": ASKED})
+    with pytest.raises(InputError, match="gets no chat template, so it has no place for the record's system prompt"):
+        read(record | {"prompt": "Where?"}, apply_chat_template=False)
+    with pytest.raises(InputError, match="custom_instructions may be a part of the prompt"):
+        read(CHAT | {"chat_template_kwargs": {"custom_instructions": "Be brief.", "enable_thinking": True}})
 
 
 def test_a_column_that_adds_nothing_is_only_named(read):

@@ -104,6 +104,11 @@ class Markers:
         header = opening.header.strip() if opening else ""
         return bool(header) and self._without_bos(text).startswith(self._first_units) and header in text
 
+    def prompt_of(self, rendered: str) -> str:
+        """Returns what comes before the last answer of a text that `is_rendered`."""
+        opening = self._opening("user")
+        return self._without_bos(rendered).rpartition(opening.header.strip())[0] if opening else rendered
+
     def ends_with_a_header(self, text: str) -> bool:
         """Returns whether a rendered text ends with a generation prompt."""
         opening = self._opening("user")
