@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -50,8 +50,9 @@ def is_mask(name: str) -> bool:
 class Columns:
     """Renames the columns of records to the spellings that the readers look for."""
 
-    def __init__(self, known: Collection[str], asked_for: Iterable[str], ignored: Iterable[str]) -> None:
-        """`asked_for` has the names that the user gave. Of several spellings in a record, they choose their own."""
+    def __init__(self, known: Collection[str], asked_for: Mapping[str, str], ignored: Iterable[str]) -> None:
+        """`asked_for` maps each name that the user gave to the name under which that column is to be read."""
+        self._new_names = dict(asked_for)
         self._asked_for = {snake_case(name): name for name in asked_for}
         self._ignored = set(map(snake_case, ignored))
         self._known = {*known, *self._asked_for}
@@ -71,7 +72,7 @@ class Columns:
             if is_blank(fields.get(new)):
                 fields[new] = record[old]
             elif not is_blank(record[old]):
-                raise RecordError(f"two columns are named {new!r}, apart from their letter case; rename one.")
+                raise RecordError(f"two columns would be read as {new!r}, one of which is {old!r}; rename one.")
         return fields
 
     def _renaming(self, names: tuple[str, ...]) -> dict[str, str] | None:
@@ -80,10 +81,10 @@ class Columns:
         for name in names:
             usual = snake_case(name)
             asked_for = self._asked_for.get(usual, usual)
-            if usual in self._asked_for and asked_for != name and asked_for in names:
+            if usual in self._asked_for and asked_for != name and asked_for in names:  # the exact spelling wins
                 renaming[name] = name
             elif usual not in self._ignored:
-                renaming[name] = asked_for if usual in self._known else name
+                renaming[name] = self._new_names.get(asked_for, usual) if usual in self._known else name
         return None if tuple(renaming.values()) == names else renaming
 
 
@@ -111,12 +112,22 @@ def refuse_passing_over(record: Fields, unread: Iterable[str], content: Content,
             if not stands_alone and not _is_held_by(value, content.documents):
                 raise RecordError(
                     f"the column {name!r} may be a prompt or a part of one, but a record of {content.form} would be "
-                    f"trained without it. Save it in the columns `prompt` and `completion`, or in `messages`. {remedy}"
+                    f"trained without it. Join it to the prompt, or name it in data.prompt_column. {remedy}"
                 )
         elif _may_mask(usual, value):
             raise RecordError(
                 f"the column {name!r} may say what is trained, but a record of {content.form} has no such column. Mark "
                 f"the targets with a `loss_mask` of 0 and 1, beside input_ids or messages. {remedy}"
+            )
+
+
+def refuse_a_lone_answer(unread: Iterable[str], column: str) -> None:
+    """Refuses to train a named column as a text beside one such as `Customer Question`, which it probably answers."""
+    for name in sorted(unread):
+        if snake_case(name).rpartition("_")[2].removesuffix("s") in PROMPTS:
+            raise RecordError(
+                f"the column {name!r} may be the prompt that {column!r} answers. If it is, name it in "
+                "data.prompt_column, and otherwise in data.ignore_columns."
             )
 
 

@@ -25,6 +25,7 @@ class Reading(Section):
 
     files: Annotated[tuple[str, ...] | None, BeforeValidator(_as_list)] = None  # None is Python's standard library
     column: str | None = Field(None, min_length=1)
+    prompt_column: str | None = Field(None, min_length=1)
     ignore_columns: Annotated[tuple[str, ...], BeforeValidator(lambda value: _as_list(value or ()))] = ()
     parse_special_tokens: Choice = "auto"
     apply_chat_template: Choice = "auto"
@@ -75,11 +76,12 @@ class DataConfig(Reading):
 
     @model_validator(mode="after")
     def _refuse_two_spellings(self) -> Self:
-        for key in ("files", "column"):
+        for key in ("files", "column", "prompt_column"):
             if self.sources and getattr(self, key) is not None:
                 raise ValueError(f"data.{key} has no effect beside data.sources; move it into one of those.")
-        if self.files is None and self.column is not None:
-            raise ValueError(f"data.column={self.column!r} has no effect without data.files; set them, or remove it.")
+        for key in ("column", "prompt_column"):
+            if self.files is None and (name := getattr(self, key)) is not None:
+                raise ValueError(f"data.{key}={name!r} has no effect without data.files; set them, or remove it.")
         if self.share_prefixes is True and not self.document_mask:
             raise ValueError("data.share_prefixes=true needs separate documents; set data.document_mask=true.")
         return self

@@ -51,6 +51,11 @@ class Tokenised:
         entry = self.cache.corpus.documents[document]
         return self._where(*entry[["file", "line", "number"]].tolist())
 
+    def count_records(self, documents: np.ndarray | slice) -> int:
+        """Counts the records that the chosen documents came from."""
+        origins = self.cache.corpus.documents[["file", "line", "number"]][documents]
+        return 1 + int(np.count_nonzero(origins[1:] != origins[:-1]))
+
     def _where(self, file: int, line: int, number: int) -> str:
         return Place(line, number).within(self.listing.paths[file])
 
@@ -252,7 +257,10 @@ class Dataset:
             lines += _lines(f"data:     {share:.1%} from " if share < 1 else "data:     ", part)
         for part in self.held_out if self.config.held_out and self.config.held_out.share else ():
             tokens, rows = part.rows.lengths.sum(), f"{len(part.rows):,} x {part.rows.seq_len:,}"
-            lines.append(f"held out: {tokens:,} tokens of {part.listing.key}, packed as {rows}")
+            records = (
+                f"{part.count_records(part.rows.lengths > 0):,} of its {part.count_records(slice(None)):,} records"
+            )
+            lines.append(f"held out: {tokens:,} tokens of {part.listing.key} ({records}), packed as {rows}")
             lines += (" " * 10 + note for note in part.packing_notes())
         asks_to_share = self.has_turns if self.config.share_prefixes == "auto" else self.config.share_prefixes
         if asks_to_share and (obstacle := self.purpose.obstacle_to_sharing):
@@ -267,7 +275,7 @@ class Dataset:
         left_out = np.flatnonzero(part.rows.lengths == 0)
         if not left_out.size:
             return []
-        count = len(np.unique(part.cache.corpus.documents[["file", "line", "number"]][left_out]))
+        count = part.count_records(left_out)
         return [
             f"records: {count:,} of {part.listing.key} left out of training, for having the prompt or the content of "
             f"a held-out one; the first is {part.origin(left_out[0])}"

@@ -16,6 +16,7 @@ from jaxcp.hf.tokenizer import Tokenizer
 
 MAX_MARKED = 2**24  # a `Marked` text is tokenised in one call, which takes up to 200 bytes for each character
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+_A_TEMPLATES_TAG = re.compile(r"\s*(?:<s>|<bos>)?\s*(<\|\w+\|>|<start_of_turn>|\[INST\])")
 _EDGE = 256  # characters
 
 # These say what was done with a record of texts, after the names of its columns.
@@ -115,6 +116,11 @@ class Drafter:
             return self._applies_template
         special = self._special_at_an_edge(document.prompt)  # such a prompt is in a format of its own
         self._refuse_if_unclear(special)
+        if not special and self._tokenizer.chat_templates and (tag := _A_TEMPLATES_TAG.match(document.prompt)):
+            raise RecordError(
+                f"the prompt starts with {tag[1]!r}, as if another model's chat template had rendered it; save it as "
+                "messages, or set data.apply_chat_template to say whether this model's template applies."
+            )
         needs_template = isinstance(document, Instruction) or document.conversation is not None
         return not special and (bool(self._tokenizer.chat_templates) or needs_template)
 

@@ -19,6 +19,7 @@ from jaxcp.data.columns import (
     GUARDED,
     PROMPTS,
     Columns,
+    refuse_a_lone_answer,
     refuse_passing_over,
     snake_case,
 )
@@ -53,12 +54,18 @@ class ReadRecord(NamedTuple):
 
 class RecordReader:
     def __init__(self, reading: Reading, on_pairs: bool, value_columns: Sequence[str]) -> None:
-        self._column = reading.column
         self._on_pairs = on_pairs
         self._value_columns = value_columns
-        if self._column and snake_case(self._column) == self._column.casefold() in _KNOWN:
-            self._column = snake_case(self._column)
-        asked_for = [*filter(None, [self._column]), *value_columns]
+        self._prompt_column = reading.prompt_column
+        self._column = reading.column
+        asked_for = {name: name for name in value_columns}
+        if reading.prompt_column:
+            asked_for[reading.prompt_column] = "prompt"
+        if reading.column:
+            usual = snake_case(reading.column)
+            is_an_answer = reading.prompt_column and usual not in preferences.ANSWERS
+            self._column = "completion" if is_an_answer else usual if usual in _KNOWN else reading.column
+            asked_for[reading.column] = self._column
         self.columns = Columns(_KNOWN, asked_for, reading.ignore_columns)
 
     def read(self, given: Any) -> ReadRecord | None:
@@ -66,6 +73,8 @@ class RecordReader:
         if given is None or (isinstance(given, str) and is_blank(given)):
             return None
         record = self._as_fields(given)
+        if self._prompt_column and record and "prompt" not in record:
+            raise RecordError(f"no column {self._prompt_column!r}; correct prompt_column, or remove it.")
         content = preferences.pair_in(record) if self._on_pairs else _content_of(record, self._column)
         if content is None:
             return None
@@ -75,7 +84,10 @@ class RecordReader:
             unread.difference_update(content.read)
         if not content.documents:
             return ReadRecord(content, unread)
-        refuse_passing_over(record, unread, content, stands_alone=self._column in ("text", "input_ids"))
+        stands_alone = self._column in ("text", "input_ids")
+        refuse_passing_over(record, unread, content, stands_alone)
+        if self._column and not stands_alone and isinstance(content.documents[0], str):
+            refuse_a_lone_answer(unread, self._column)
         values = values_in(record, self._value_columns, content.documents) if self._value_columns else None
         return ReadRecord(content, unread, values)
 
@@ -130,8 +142,8 @@ def _candidates(names: tuple[str, ...], column: str | None) -> tuple[str, ...]:
     wanted = repr(column) if column else "of text, messages, conversations, prompt with completion, or input_ids"
     listed = ", ".join(repr(name[:40]) for name in names[:20])
     raise RecordError(
-        f"no column {wanted}, but it has {listed}. If those hold a prompt and its answer, name them `prompt` and "
-        "`completion`. If one holds the whole text, set `column` beside `files` to it."
+        f"no column {wanted}, but it has {listed}. Set `column` beside `files` to the one that holds the text or the "
+        "answer, and `prompt_column` to the one that holds any prompt."
     )
 
 
@@ -147,7 +159,7 @@ def _unanswered(record: Fields) -> Content | None:
     prompt = prompt_in(record)
     if prompt is None or is_blank(prompt.content):
         return None
-    return Content(prompt.columns[0], [], prompt.columns, {"blank_answer", "no_targets"})
+    return Content(f"{prompt.columns[0]} alone", [], (*prompt.columns, *ANSWERS), {"blank_answer", "no_targets"})
 
 
 def _read(record: Fields, name: str) -> Content:

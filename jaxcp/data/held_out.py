@@ -30,8 +30,8 @@ def split_by_share(corpora: Mapping[str, Corpus], share: float) -> Split:
     keys = np.concatenate(list(map(_keys, corpora.values())))
     if keys.min() == keys.max():
         raise InputError(
-            f"data.held_out.share={share} holds out whole records, and keeps those with the same prompt together. But "
-            f"{' and '.join(corpora)} has only one, as a text file is; add more, or set data.held_out.files instead."
+            f"data.held_out.share={share} keeps the records of each prompt on one side, but "
+            f"{' and '.join(corpora)} has only one prompt or text; add others, or set data.held_out.files instead."
         )
     largest = min(max(int(share * 2**64), int(keys.min())), int(keys.max()) - 1)
     return _split({name: _keys(corpus) <= np.uint64(largest) for name, corpus in corpora.items()})

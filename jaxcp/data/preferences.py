@@ -51,7 +51,9 @@ def pair_in(record: Fields) -> Content | None:
         return _of_whole_texts(record)
     first, second = (answered(record, prompt, name, may_hold_turns=True) for name in ANSWERS)
     documents = [*first.documents, *second.documents]
-    return Content(_FORM, documents, {*first.read, *second.read}, {*first.remarks, *second.remarks})
+    return Content(
+        f"{prompt.columns[0]} with {_FORM}", documents, {*first.read, *second.read}, {*first.remarks, *second.remarks}
+    )
 
 
 def is_whole(messages: Sequence[Fields]) -> bool:

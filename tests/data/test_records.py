@@ -237,6 +237,23 @@ def test_a_column_that_may_matter_is_refused_until_it_is_ignored(read, record, c
     assert documents(read(record, kind=kind, ignore_columns=column)) == documents(read(without))
 
 
+@pytest.mark.parametrize("kind", ["jsonl", "csv"])
+def test_a_prompt_under_any_other_name_can_be_named(read, kind):
+    record = {"Customer Question": "Where?", "Agent Reply": "Paris."}
+    with pytest.raises(InputError, match="'Customer Question' may be the prompt that 'Agent Reply' answers"):
+        read(record, kind=kind, column="Agent Reply")
+    assert marked(read(record, kind=kind, column="Agent Reply", prompt_column="customer question")) == [PARIS]
+    with pytest.raises(InputError, match="no column 'Frage'"):
+        read(record, kind=kind, column="Agent Reply", prompt_column="Frage")
+    pair = {"Frage": "Where?", "chosen": "Paris.", "rejected": "Rome."}
+    assert marked(read(pair, kind=kind, prompt_column="Frage", purpose=PAIRS)) == [PARIS, ROME]
+
+
+def test_a_prompt_in_another_models_template_is_refused(read):
+    with pytest.raises(InputError, match="as if another model's chat template had rendered it"):
+        read({"prompt": "<|begin_of_text|>Where?<|eot_id|>", "completion": "Paris."})
+
+
 def test_a_text_that_is_named_stands_alone(read):
     record = {"text": "The ferry", "prompt": "Write.", "image_url": "a.png"}
     assert marked(read(record, column="text")) == ["The⟦ ferry</s>⟧"]

@@ -182,8 +182,8 @@ def test_a_cell_may_hold_a_json_list(tmp_path, records, column):
         ("id,text\n1,ab\ntext,id\ncd,2\n", "line 3: a second header, with other columns"),
         ("prompt,completion\nHi,Ho\nInstruction,Output\nHa,He\n", "line 3: a second header, with other columns"),
         ("Sheet 1,\ntext,id\nab,1\nSheet 2,\ntext,id\ncd,2\n", "line 5: a second header, with .* another title"),
-        (as_csv([["prompt", "completion"], [[USER], [ANSWER]]]), "line 2: prompt=.* must be a list in JSON"),
-        ('input_ids\n"[1, 2]"\n"[3, 4"\n', "line 3: input_ids='.3, 4' must be a list in JSON"),
+        (as_csv([["prompt", "completion"], [str([USER])[:-3], [ANSWER]]]), "line 2: prompt=.* must be a list"),
+        ('input_ids\n"[1, 2]"\n"[3, 4"\n', "line 3: input_ids='.3, 4' must be a list"),
     ],
 )
 def test_a_csv_file_that_cannot_be_used_is_named(tmp_path, content, message):

@@ -55,6 +55,11 @@ def test_each_answer_follows_the_empty_reasoning_of_its_prompt(read):
     )
 
 
+def test_reasoning_that_its_own_turn_trains_is_not_reported_as_lost(read):
+    assert read("reasoning", TWO_TURNS).training[0].cache.summary["notes"].keys() == {"split_into_turns"}
+    assert read("text only", TWO_TURNS).training[0].cache.summary["notes"].keys() == {"cut_by_template"}
+
+
 def test_reasoning_that_only_the_prompt_opens_is_written_and_closed(read):
     template = STYLES["text only"].replace("assistant{{ '\\n' }}{% endif %}", "assistant{{ '\\n' }}<think>{% endif %}")
     assert marked(read(template, TWO_TURNS[:2], [user(), bot("One.")])) == [

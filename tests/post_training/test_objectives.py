@@ -230,7 +230,7 @@ def test_frozen_weights_are_in_the_compute_type_and_have_no_optimizer_state():
     ("overrides", "objective", "message"),
     [
         ([], None, "line 1: a preference record; set objective.name=dpo"),
-        ([DPO, "data.files=LICENSE"], None, "it is a plain text.*set objective.name=next_token"),
+        ([DPO, "data.files=LICENSE"], None, "it has 'text'.*set objective.name=next_token"),
         ([DPO, "data.seq_len=8"], None, "no pair fits a row of data.seq_len=8"),
         ([DPO, "data.long_documents=truncate"], None, "would compare answers that were cut"),
         ([DPO, "model.mtp_depth=1"], None, "has no loss for the model's MTP modules"),

@@ -92,6 +92,9 @@ class Turns:
         unmoved = [index for index in earlier if index in rendered.answers and rendered.answers[index].end <= common]
         trained = self._as_written(rendered._replace(text=text), unmoved) | {last: answer}
         merges = prompt is not None and not self._keeps_boundary(text, len(prompt))
+        is_the_first_of_several = len(trained) > len(earlier) and rendered is not self._whole
+        if is_the_first_of_several and "cut_by_template" not in rendered.remarks:
+            self.remarks.discard("cut_by_template")  # the whole conversation lacks only what the shorter texts train
         return self._marked(text, trained)._replace(cut=answer.start if merges else None), trained
 
     def _render(self, index: int, answer: Fields) -> Rendered:
