@@ -25,6 +25,7 @@ _NOTES = {
     "lacks_an_answer": "left out for lacking a chosen or a rejected answer that can be trained",
     "equal_answers": "left out for having two equal answers",
     "split_into_turns": "trained turn by turn, since the chat template rewrites an answer once another turn follows",
+    "many_merges": "with many answers that start with white space, which later turns see as they were written",
     "reasoning_off": "trained without reasoning, which the generation prompt rules out; see data.chat_template_kwargs",
     "marked_record": "marked as bad, and left out",
     "marked_answer": "with an answer that is marked as not to be trained",

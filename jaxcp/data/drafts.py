@@ -44,13 +44,19 @@ class Drafted(NamedTuple):
     prompt: str | None = None  # where only the template could tell which part of a text that is
 
 
-def special_token_at_an_edge(text: str, spellings: tuple[str, ...]) -> str | None:
-    """Returns the special token that a text starts or ends with. One in the middle is taken to be a mention."""
-    start = text[:_EDGE].lstrip()
-    end = text[-_EDGE:].rstrip()
-    if not (start.startswith(spellings) or end.endswith(spellings)):
-        return None
-    return next(each for each in spellings if start.startswith(each) or end.endswith(each))
+class SpecialTokens:
+    """Finds a special token that a text starts or ends with. One in the middle is taken to be a mention."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._spellings = list(tokenizer.spelled_out.values())
+        self._firsts = {each[0] for each in self._spellings}
+        self._lasts = {each[-1] for each in self._spellings}
+
+    def at_an_edge(self, text: str) -> str | None:
+        text = text.strip()
+        if text[:1] not in self._firsts and text[-1:] not in self._lasts:  # a tokenizer may have thousands of them
+            return None
+        return next((each for each in self._spellings if text.startswith(each) or text.endswith(each)), None)
 
 
 class Drafter:
@@ -59,10 +65,16 @@ class Drafter:
         self._parses = reading.parse_special_tokens
         self._applies_template = reading.apply_chat_template
         self._variables = template_variables
-        self._spellings = tuple(tokenizer.spelled_out.values())
+        self._specials = SpecialTokens(tokenizer)
         self._template = lru_cache(self._compiled)
         self.stops: set[str] = set()  # the tokens that ended the trained answers so far
         self.unread_keys: set[str] = set()  # the keys of messages that nothing has read so far
+
+    def as_it_stands(self, text: str) -> Draft | None:
+        """A shortcut for `draft`. It returns None if the text may need more than the tokenizer."""
+        if not text or text.isspace() or self._specials.at_an_edge(text):
+            return None
+        return Draft(text, True, self._parses is True) if text.isascii() or not _HALF_A_CHARACTER.search(text) else None
 
     def draft(self, document: Document) -> Drafted:
         if isinstance(document, TokenIds):
@@ -138,7 +150,7 @@ class Drafter:
         return self._of_conversation(conversation)._replace(treatment=IN_TEMPLATE)
 
     def _special_at_an_edge(self, text: str) -> str | None:
-        return None if self._parses is False else special_token_at_an_edge(text, self._spellings)
+        return None if self._parses is False else self._specials.at_an_edge(text)
 
     def _of_conversation(self, conversation: Conversation) -> Drafted:
         templates = self._tokenizer.chat_templates

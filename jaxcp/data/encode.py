@@ -1,5 +1,6 @@
 """Tokenises drafts, and marks the targets."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -48,12 +49,13 @@ class Encoder:
 
     def _marked(self, drafts: Sequence[Draft], parses: bool) -> Iterator[TokenIds]:
         texts = [draft.content for draft in drafts if draft.parses == parses and isinstance(draft.content, Marked)]
-        encoded = self._tokenizer.encode_with_offsets([each.text[: each.cut] for each in texts], parses)
-        for (text, spans, cut), (ids, offsets) in zip(texts, encoded, strict=True):
-            if cut is not None:
-                answer_ids, answer_offsets = self._tokenizer.encode_continuation(text[cut:])
-                ids = np.append(ids, answer_ids)
-                offsets = np.concatenate([offsets, answer_offsets + cut])
+        firsts = [each.text[: min(each.cuts, default=None)] for each in texts]
+        for (text, spans, cuts), first in zip(texts, self._tokenizer.encode_with_offsets(firsts, parses), strict=True):
+            parts = [first]
+            for start, end in itertools.pairwise([*cuts, len(text)]):
+                ids, offsets = self._tokenizer.encode_continuation(text[start:end])
+                parts.append((ids, offsets + start))
+            ids, offsets = map(np.concatenate, zip(*parts, strict=True)) if cuts else first
             yield TokenIds(ids, _overlaps(offsets, spans))
 
     def _framed(self, stored: np.ndarray, ends_with_target: bool, parses: bool) -> tuple[np.ndarray, ...]:

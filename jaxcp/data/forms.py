@@ -19,6 +19,7 @@ from jaxcp.data.columns import (
     GUARDED,
     PROMPTS,
     Columns,
+    may_matter,
     refuse_a_lone_answer,
     refuse_passing_over,
     snake_case,
@@ -58,6 +59,7 @@ class RecordReader:
         self._value_columns = value_columns
         self._prompt_column = reading.prompt_column
         self._column = reading.column
+        self._plain_columns: set[str] | None = None
         asked_for = {name: name for name in value_columns}
         if reading.prompt_column:
             asked_for[reading.prompt_column] = "prompt"
@@ -67,6 +69,15 @@ class RecordReader:
             self._column = "completion" if is_an_answer else usual if usual in _KNOWN else reading.column
             asked_for[reading.column] = self._column
         self.columns = Columns(_KNOWN, asked_for, reading.ignore_columns)
+
+    def plain_text(self, record: Any) -> str | None:
+        """Returns the text of a record that has the same harmless columns as an earlier text, or else None.
+
+        Most records are one short text. Without this shortcut, the tokenizer would have to wait for `read`.
+        """
+        if type(record) is dict and record.keys() == self._plain_columns and type(text := record["text"]) is str:
+            return text
+        return None
 
     def read(self, given: Any) -> ReadRecord | None:
         """Returns None for an empty record."""
@@ -88,6 +99,9 @@ class RecordReader:
         refuse_passing_over(record, unread, content, stands_alone)
         if self._column and not stands_alone and isinstance(content.documents[0], str):
             refuse_a_lone_answer(unread, self._column)
+        is_plain = content.form == "text" and record is given and not self._value_columns
+        if is_plain and not any(name in _KNOWN or may_matter(name) for name in unread):
+            self._plain_columns = set(record)
         values = values_in(record, self._value_columns, content.documents) if self._value_columns else None
         return ReadRecord(content, unread, values)
 
@@ -105,9 +119,6 @@ class RecordReader:
 
 def _content_of(record: Fields, column: str | None) -> Content | None:
     candidates = _candidates(tuple(record), column)
-    # Most records are one short text. Without this shortcut, the tokenizer would have to wait for the code below.
-    if candidates == ("text",) and isinstance(text := record["text"], str):
-        return None if is_blank(text) else Content("text", [text], candidates)
     # A table gives each row every column, with nulls in those that it does not use.
     filled = [name for name in candidates if not is_blank(record[name])]
     if not filled or (column is None and _lacks_its_answer(record, filled[0])):

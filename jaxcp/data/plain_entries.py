@@ -12,7 +12,7 @@ import numpy as np
 from jaxcp._remote import File
 from jaxcp.data.columns import may_matter
 from jaxcp.data.corpus import Corpus, ids_of
-from jaxcp.data.drafts import special_token_at_an_edge
+from jaxcp.data.drafts import SpecialTokens
 from jaxcp.data.listing import Listing
 from jaxcp.data.preparation import MOST_UNREAD
 from jaxcp.data.records import kind_of, opened, read_records
@@ -46,12 +46,12 @@ def _is_read_as_before(path: File) -> bool:
 
 
 def _has_a_special_token_at_an_edge(corpus: Corpus, tokenizer: Tokenizer) -> bool:
-    spellings = tuple(tokenizer.spelled_out.values())
+    specials = SpecialTokens(tokenizer)
     ends = corpus.documents["end"]
-    for start, end in zip(ends - corpus.lengths, ends, strict=True) if spellings else ():
+    for start, end in zip(ends - corpus.lengths, ends, strict=True) if tokenizer.spelled_out else ():
         ids = corpus.tokens[start:end]
         for edge in (ids[:_EDGE_TOKENS], ids[-_EDGE_TOKENS:]):
             ordinary = [token for token in ids_of(edge).tolist() if token not in tokenizer.spelled_out]
-            if special_token_at_an_edge(tokenizer.decode(np.array(ordinary, int)), spellings):
+            if specials.at_an_edge(tokenizer.decode(np.array(ordinary, int))):
                 return True
     return False

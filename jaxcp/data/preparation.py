@@ -130,6 +130,9 @@ class Preparation:
             self._note("empty", (index, *Place()))
 
     def _samples_of(self, record: Any, origin: Origin) -> list[_Sample]:
+        if (text := self._reader.plain_text(record)) and (draft := self._drafter.as_it_stands(text)):
+            self._forms["text"] += 1
+            return [_Sample(origin, split_key(text), [draft], None, False)]
         read = self._reader.read(record)
         if read is None:
             self._note("empty", origin)

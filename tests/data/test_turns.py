@@ -100,6 +100,12 @@ def test_a_prompt_keeps_its_tokens_where_it_would_merge_with_the_answer(tmp_path
     prompt = "user: Hello? assistant: "
     assert context == core.encode(prompt).ids != core.encode(prompt + "One.").ids[: len(context)]
     assert "".join(map(core.id_to_token, answer)) == "One.</s>"
+    few, many = (write_lines(tmp_path / f"{n}.jsonl", {"messages": TWO_TURNS[:2] * n}) for n in (3, 70))
+    assert [trained_answers(*each)[-1][0] for each in documents(dataset(few, tokenizer))] == [
+        tokenizer.encode([f"{prompt}One.</s>" * n + prompt], parse=True)[0].tolist() for n in range(3)
+    ]
+    (document,) = documents(dataset(many, tokenizer))
+    assert [ids for _, ids in trained_answers(*document)] == [answer] * 70
 
 
 def test_only_the_turns_of_one_conversation_share_unless_more_is_asked_for(read):

@@ -46,6 +46,7 @@ class Answer(NamedTuple):
     end: int  # just after its stop token, if it has one
     stop: str | None
     spans: list[Span]  # the ranges of characters to train on, in order
+    merges: bool = False  # whether its first token would merge with its prompt's last, if they were tokenised together
 
 
 class Rendered(NamedTuple):

@@ -144,8 +144,12 @@ class Markers:
         """Refuses a template from which a model could not learn whose turn it is."""
         if not ((opening := self._opening("user")) and opening.header):
             raise RecordError(f"the chat template does not set the assistant's turns apart; {ADD_TAGS}.")
-        if opening.header == self._after(_ANSWER, _QUESTION):
+        if opening.header == self._before_a_question:
             raise RecordError(UNCLEAR)
+
+    @cached_property
+    def _before_a_question(self) -> str | None:
+        return self._after(_ANSWER, _QUESTION)
 
     def ends_generation(self, stop: str) -> bool:
         """A stop token does not end generation if it also separates the reasoning from the rest of an answer."""

@@ -24,6 +24,7 @@ from jaxcp.data.messages import REASONING
 from jaxcp.hf.tokenizer import Tokenizer
 
 MAX_IN_TURNS = 2**28  # the characters of all the texts that one conversation may become
+_MOST_MERGES = 64  # up to this many answers get a text of their own only because they merge with their prompts
 _CHARACTERS_PER_MESSAGE = 256  # stands for the time that a message takes to render, apart from its text
 
 _OPENS_REASONING = re.compile(r"<(\w*(?:think|thought|reason)\w*)>\s*$")
@@ -35,7 +36,7 @@ class Marked(NamedTuple):
 
     text: str
     spans: list[Span]  # the ranges of characters to train on, in order
-    cut: int | None = None  # where a prompt ends whose last token would merge with the answer's first
+    cuts: Sequence[int] = ()  # no token may reach across these, since each ends a generation prompt
 
 
 class Turns:
@@ -90,12 +91,12 @@ class Turns:
 
         common = _common_length(text, rendered.text)
         unmoved = [index for index in earlier if index in rendered.answers and rendered.answers[index].end <= common]
-        trained = self._as_written(rendered._replace(text=text), unmoved) | {last: answer}
-        merges = prompt is not None and not self._keeps_boundary(text, len(prompt))
+        trained = self._as_written(rendered._replace(text=text), unmoved)
+        trained[last] = answer._replace(merges=prompt is not None and self._merges(text, answer.start))
         is_the_first_of_several = len(trained) > len(earlier) and rendered is not self._whole
         if is_the_first_of_several and "cut_by_template" not in rendered.remarks:
             self.remarks.discard("cut_by_template")  # the whole conversation lacks only what the shorter texts train
-        return self._marked(text, trained)._replace(cut=answer.start if merges else None), trained
+        return self._marked(text, trained), trained
 
     def _render(self, index: int, answer: Fields) -> Rendered:
         if index == len(self._messages) - 1 and answer is self._messages[index]:
@@ -119,7 +120,20 @@ class Turns:
                 shift = first.start - rendered.answers[group[0]].start
                 answers = {index: rendered.answers[index] for index in group[:-1]}
                 found |= {index: _starting_at(answer, answer.start + shift) for index, answer in answers.items()}
-        return {index: each for index, each in found.items() if self._is_clean(rendered.text, each)}
+        must_stop = self._template.markers.ending(is_call=False) is not None
+        return self._without_merges(rendered.text, {at: x for at, x in found.items() if x.stop or not must_stop})
+
+    def _without_merges(self, text: str, answers: dict[int, Answer]) -> dict[int, Answer]:
+        """Leaves out the answers whose first token is another once they are part of a later prompt.
+
+        That is so for one that starts with white space. If there are many, each is kept with the tokens that the model
+        would write, since a text for each would take quadratic time.
+        """
+        merging = {index for index, answer in answers.items() if self._merges(text, answer.start)}
+        if len(merging) <= _MOST_MERGES:
+            return {index: answer for index, answer in answers.items() if index not in merging}
+        self.remarks.add("many_merges")
+        return {index: answer._replace(merges=index in merging) for index, answer in answers.items()}
 
     def _kinds(self, rendered: Rendered, indices: Sequence[int]) -> Iterator[list[int]]:
         """Groups the answers by everything that a template's treatment of one is known to depend on."""
@@ -150,15 +164,10 @@ class Turns:
                 return None
         return answer if prompt is None else _starting_at(answer, len(prompt))
 
-    def _is_clean(self, text: str, answer: Answer) -> bool:
-        """Returns whether an answer starts with a token of its own, and has a stop token if there is any."""
-        markers = self._template.markers
-        if markers.gives_prompts and not self._keeps_boundary(text, answer.start):
+    def _merges(self, text: str, at: int) -> bool:
+        if not self._template.markers.gives_prompts:
             return False
-        return answer.stop is not None or markers.ending(is_call=False) is None
-
-    def _keeps_boundary(self, text: str, at: int) -> bool:
-        return self._tokenizer.keeps_boundary(text[max(at - 256, 0) : at], text[at : at + 256])
+        return not self._tokenizer.keeps_boundary(text[max(at - 256, 0) : at], text[at : at + 256])
 
     def _prompt(self, rendered: Rendered, index: int) -> str | None:
         """Returns the generation prompt of an answer, or None if the template has none to give."""
@@ -191,7 +200,8 @@ class Turns:
                 self.remarks.add("no_stop")
             elif answer.stop and self._template.markers.ends_generation(answer.stop):
                 self.stops.add(answer.stop)
-        return Marked(text, sorted(span for answer in answers.values() for span in answer.spans))
+        spans = sorted(span for answer in answers.values() for span in answer.spans)
+        return Marked(text, spans, sorted(answer.start for answer in answers.values() if answer.merges))
 
     def _check_size(self, texts: Sequence[Marked], pending: Sequence[int]) -> None:
         """Refuses too much text. It expects one more text for each `pending` answer that a question follows."""
