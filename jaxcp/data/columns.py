@@ -57,11 +57,7 @@ class Columns:
         self._ignored = set(map(snake_case, ignored))
         self._known = {*known, *self._asked_for}
         self._renamings = lru_cache(self._renaming)
-
-    @property
-    def wanted(self) -> frozenset[str]:
-        """The columns whose cells a table's reader must supply."""
-        return frozenset(self._known - self._ignored)
+        self.wanted = frozenset(self._known - self._ignored)  # the columns whose cells a table's reader must supply
 
     def renamed(self, record: Fields) -> Fields:
         renaming = self._renamings(tuple(record))

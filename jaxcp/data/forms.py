@@ -60,13 +60,12 @@ class RecordReader:
         self._prompt_column = reading.prompt_column
         self._column = reading.column
         self._plain_columns: set[str] | None = None
+        self._unchecked: Fields = {}
         asked_for = {name: name for name in value_columns}
         if reading.prompt_column:
             asked_for[reading.prompt_column] = "prompt"
         if reading.column:
-            usual = snake_case(reading.column)
-            is_an_answer = reading.prompt_column and usual not in preferences.ANSWERS
-            self._column = "completion" if is_an_answer else usual if usual in _KNOWN else reading.column
+            self._column = _name_to_read_as(reading.column, has_prompt=bool(reading.prompt_column))
             asked_for[reading.column] = self._column
         self.columns = Columns(_KNOWN, asked_for, reading.ignore_columns)
 
@@ -84,6 +83,9 @@ class RecordReader:
         if given is None or (isinstance(given, str) and is_blank(given)):
             return None
         record = self._as_fields(given)
+        # Only a table's first row names the columns that are not read. If it is left out, the next is checked for them.
+        record = self._unchecked | record if self._unchecked else record
+        self._unchecked = {name: None for name, x in record.items() if x is None and name not in self.columns.wanted}
         if self._prompt_column and record and "prompt" not in record:
             raise RecordError(f"no column {self._prompt_column!r}; correct prompt_column, or remove it.")
         content = preferences.pair_in(record) if self._on_pairs else _content_of(record, self._column)
@@ -95,6 +97,7 @@ class RecordReader:
             unread.difference_update(content.read)
         if not content.documents:
             return ReadRecord(content, unread)
+        self._unchecked = {}
         stands_alone = self._column in ("text", "input_ids")
         refuse_passing_over(record, unread, content, stands_alone)
         if self._column and not stands_alone and isinstance(content.documents[0], str):
@@ -115,6 +118,13 @@ class RecordReader:
                 f"a plain text, so column={self._column!r} does not apply; remove that, or use data.sources."
             )
         return {"text": record}
+
+
+def _name_to_read_as(column: str, has_prompt: bool) -> str:
+    usual = snake_case(column)
+    if has_prompt and usual not in preferences.ANSWERS:
+        return "completion"
+    return usual if usual in _KNOWN else column
 
 
 def _content_of(record: Fields, column: str | None) -> Content | None:

@@ -254,6 +254,13 @@ def test_a_prompt_in_another_models_template_is_refused(read):
         read({"prompt": "<|begin_of_text|>Where?<|eot_id|>", "completion": "Paris."})
 
 
+@pytest.mark.parametrize("kind", ["parquet", "csv"])
+def test_a_tables_columns_are_checked_though_its_first_row_is_left_out(read, kind):
+    rows = ({"prompt": "Where?", "completion": answer, "span_mask": "[0, 1]"} for answer in ("", "Paris."))
+    with pytest.raises(InputError, match="the column 'span_mask' may say what is trained"):
+        read(*rows, kind=kind)
+
+
 def test_a_text_that_is_named_stands_alone(read):
     record = {"text": "The ferry", "prompt": "Write.", "image_url": "a.png"}
     assert marked(read(record, column="text")) == ["The⟦ ferry</s>⟧"]
