@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import tokenizers
 
 from jaxcp._errors import InputError
 from jaxcp.data import cache, preparation
 from jaxcp.hf.tokenizer import Bytes, open_tokenizer
 from tests.data.helpers import dataset, documents, texts, write_lines
-from tests.hf.helpers import tiny_tokenizer
 
 
 @pytest.fixture(autouse=True)
@@ -120,8 +120,13 @@ def test_format_1_opens_and_a_newer_one_is_left_alone(tmp_path, made):
     ],
 )
 def test_an_entry_of_earlier_rules_is_used_only_if_the_present_ones_agree(tmp_path, made, record, is_reused):
-    tiny_tokenizer().save_pretrained("tokenizer")
-    tokenizer, path = open_tokenizer("tokenizer"), write_lines(tmp_path / "b.jsonl", record)
+    core = tokenizers.ByteLevelBPETokenizer()
+    core.train_from_iterator(["a b"], special_tokens=["</s>", "<s>"], show_progress=False)
+    core.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    core.save("tokenizer.json")
+    (tmp_path / "tokenizer_config.json").write_text('{"bos_token": "<s>", "eos_token": "</s>"}')
+    tokenizer = open_tokenizer(str(tmp_path))
+    path = write_lines(tmp_path / "b.jsonl", record)
     entry = dataset(path, tokenizer, parse_special_tokens=False, ignore_columns="image").training[0].cache
     # The rules of commit 7e9f2e5 gave these tokens by default, under this key, and with no `samples.bin`.
     key = cache.key_of(["jsonl"], entry.file_digests, None, False, tokenizer.behaviour, {}, 2)
