@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from jaxcp._errors import InputError
 from jaxcp.hf.tokenizer import open_tokenizer
 from tests.data.helpers import dataset, documents, trained_answers, write_lines
 from tests.data.real_templates import FOLDER, NAMES, TOOLS, conversations, tokenizer_for
@@ -23,8 +24,8 @@ IN_CI = [
     "phi3",
     "inkling",
 ]
-# These print only lists of parts, as for images, so a text would be lost. jaxcp refuses them.
-NEED_PARTS = {"idefics2", "idefics3", "smolvlm"}
+# These print only lists of parts, as for images, so a text would be lost.
+NEED_PARTS = [name for name in NAMES if re.fullmatch(r"(idefics[23]|llava_next|smolvlm)(_training)?", name)]
 # These print a call only beside a null content, which transformers deletes, and they garble a second call.
 GARBLE_CALLS = ("deepseek_r1_distill", "deepseekv3_v3")
 
@@ -66,6 +67,14 @@ def test_each_answer_follows_its_generation_prompt(tmp_path, name):
             assert sorted(trained) in (answers, plain)  # some templates have no way to print a call
             checked += len(trained)
     assert checked >= 2
+
+
+@pytest.mark.parametrize("name", NEED_PARTS)
+def test_a_template_that_would_lose_every_text_is_refused(tmp_path, name):
+    tokenizer_for((FOLDER / f"{name}.jinja").read_text()).save_pretrained(tmp_path)
+    path = write_lines(tmp_path / "a.jsonl", {"messages": conversations(reasons=False, uses_tools=False)[0]})
+    with pytest.raises(InputError, match="the chat template (leaves out its text|does not set|refuses it)"):
+        dataset(path, open_tokenizer(str(tmp_path)))
 
 
 def takes(oracle, messages, tools):
