@@ -73,7 +73,7 @@ def test_each_answer_follows_its_generation_prompt(tmp_path, name):
 def test_a_template_that_would_lose_every_text_is_refused(tmp_path, name):
     tokenizer_for((FOLDER / f"{name}.jinja").read_text()).save_pretrained(tmp_path)
     path = write_lines(tmp_path / "a.jsonl", {"messages": conversations(reasons=False, uses_tools=False)[0]})
-    with pytest.raises(InputError, match="the chat template (leaves out its text|does not set|refuses it)"):
+    with pytest.raises(InputError, match=r"the chat template (leaves out its text|does not set|refuses it)"):
         dataset(path, open_tokenizer(str(tmp_path)))
 
 
