@@ -1,4 +1,4 @@
-# Tunes SmolLM2-135M-Instruct on preferences with DPO. It runs on a CPU.
+# Tunes SmolLM2-135M-Instruct with DPO to prefer a plain, right answer to a wrong guess. It runs on a CPU.
 output_dir: runs/smollm2_dpo
 
 model:

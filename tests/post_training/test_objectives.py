@@ -147,13 +147,28 @@ def test_the_adapter_in_peft_the_merged_export_and_the_callbacks_model_agree(var
     base, tokens, last = saved_model(tmp_path, variant), random_tokens(1, 20), []
     documents(tmp_path)
     before = logits_of(base, tokens)
-    lora = "lora={rank: 2, alpha: 16, also_train: [norms, embeddings]}"
+    also_train = "[embeddings]" if variant == "gemma4_moe" else "[norms, embeddings]"  # The next test says why.
+    lora = f"lora={{rank: 2, alpha: 16, also_train: {also_train}}}"
     train(tmp_path, lora, "train.steps=2", callbacks=[lambda step: last.append(np.asarray(step.model(tokens)))])
     export(str(tmp_path / "run"), str(tmp_path / "merged"))
     export(str(tmp_path / "run"), str(tmp_path / "adapter"), adapter=True)
     assert np.abs(last[-1] - before).max() > 0.01
     for model in (from_folder(tmp_path / "merged"), peft.PeftModel.from_pretrained(base, tmp_path / "adapter")):
         np.testing.assert_allclose(logits_of(model, tokens), last[-1], atol=2e-4)
+
+
+@pytest.mark.exhaustive
+def test_a_trained_norm_that_is_no_module_in_transformers_is_exported_only_merged(tmp_path):
+    saved_model(tmp_path, "gemma4_moe")
+    documents(tmp_path)
+    tokens, last = random_tokens(1, 20), []
+    lora = "lora={rank: 2, alpha: 16, also_train: [norms]}"
+    train(tmp_path, lora, "train.steps=2", callbacks=[lambda step: last.append(np.asarray(step.model(tokens)))])
+    with pytest.raises(InputError, match=r"router\.scale, which is no module of its own"):
+        export(str(tmp_path / "run"), str(tmp_path / "adapter"), adapter=True)
+    assert not (tmp_path / "adapter").exists()
+    export(str(tmp_path / "run"), str(tmp_path / "merged"))
+    np.testing.assert_allclose(logits_of(from_folder(tmp_path / "merged"), tokens), last[-1], atol=2e-4)
 
 
 @pytest.mark.slow
