@@ -15,11 +15,12 @@ from jaxcp._arrays import divisors_of
 from jaxcp._errors import InputError
 from jaxcp._schema import Section, validate
 from jaxcp.models.context import LayerKind
-from jaxcp.models.layers.attention import Attention, AttentionConfig, MlaConfig
 from jaxcp.models.layers.basic import Activation, Init, Mlp, Norm
-from jaxcp.models.layers.deltanet import DeltaNetConfig
 from jaxcp.models.layers.moe import Moe, MoeConfig
 from jaxcp.models.layers.stack import DecoderLayer
+from jaxcp.models.mixers.attention import Attention, AttentionConfig
+from jaxcp.models.mixers.deltanet import DeltaNetConfig
+from jaxcp.models.mixers.mla import MlaConfig
 from jaxcp.models.rope import CosSin, Rope, RopeScaling
 
 MAX_LAYERS = 1024

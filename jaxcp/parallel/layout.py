@@ -27,7 +27,7 @@ from jaxcp.attn.run import Operands, TokenInfo, run, schedules_for
 from jaxcp.attn.strategies.base import Job
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.context import LayerKind
-from jaxcp.models.layers.attention import AttentionConfig
+from jaxcp.models.mixers.attention import AttentionConfig
 from jaxcp.ops.expert_parallel import ExpertGroup
 from jaxcp.ops.grouped_matmul import GroupedKernel, grouped_kernel_for
 from jaxcp.parallel.batch import Batch, Row, TreeLabels

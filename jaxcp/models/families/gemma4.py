@@ -8,18 +8,16 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from jaxcp.models.architecture import Fused, LayerSpec, TensorNames, Theta
 from jaxcp.models.context import LayerKind
 from jaxcp.models.families.common import TwoRopes
-from jaxcp.models.layers.attention import AttentionConfig
 from jaxcp.models.layers.basic import Activation, Init, Mlp
 from jaxcp.models.layers.gemma4 import (
-    REUSES_KV,
-    STORES_KV,
     Gemma4Layer,
     InputsOfLayers,
     LayerEmbedding,
     ScaledRouter,
-    SharingAttention,
 )
 from jaxcp.models.layers.moe import Moe, MoeConfig
+from jaxcp.models.mixers.attention import AttentionConfig
+from jaxcp.models.mixers.sharing import REUSES_KV, STORES_KV, SharingAttention
 from jaxcp.models.rope import Rope
 
 _THETA = 1_000_000.0

@@ -7,8 +7,8 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from jaxcp.models.architecture import LayerSpec
 from jaxcp.models.families.common import PartialRope
 from jaxcp.models.families.deepseek_v3 import DeepseekMoe
-from jaxcp.models.layers.attention import Attention
 from jaxcp.models.layers.basic import Init
+from jaxcp.models.mixers.attention import Attention
 
 
 class Glm4Moe(DeepseekMoe, PartialRope):

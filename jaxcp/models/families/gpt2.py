@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Self
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from jaxcp.models.architecture import Architecture, Depth, Fused, LayerSpec, TensorNames
-from jaxcp.models.layers.attention import Attention
 from jaxcp.models.layers.basic import Activation, Init, Mlp, Norm
+from jaxcp.models.mixers.attention import Attention
 
 
 class Gpt2(Architecture):

@@ -11,9 +11,9 @@ from pydantic import PositiveFloat, PositiveInt
 from jaxcp.models.architecture import Fused, LayerSpec, TensorNames, Theta
 from jaxcp.models.context import Hidden
 from jaxcp.models.families.common import Alternating, LocalExperts
-from jaxcp.models.layers.attention import Attention
 from jaxcp.models.layers.basic import Activation, Init, param
 from jaxcp.models.layers.moe import ByExpert, Experts, Moe, MoeConfig, SoftmaxRouter
+from jaxcp.models.mixers.attention import Attention
 
 _YARN = {
     "rope_type": "yarn",

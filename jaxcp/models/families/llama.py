@@ -4,8 +4,8 @@ from typing import ClassVar
 
 from jaxcp.models.architecture import LayerSpec
 from jaxcp.models.families.common import LlamaLike
-from jaxcp.models.layers.attention import Attention
 from jaxcp.models.layers.basic import Init, Mlp
+from jaxcp.models.mixers.attention import Attention
 
 
 class Llama(LlamaLike):

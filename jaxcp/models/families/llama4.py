@@ -14,9 +14,9 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from jaxcp.models.architecture import Fused, LayerSpec, TensorNames, Theta
 from jaxcp.models.context import Context, LayerKind
 from jaxcp.models.families.common import LlamaLike, LocalExperts, SomeWithoutRope
-from jaxcp.models.layers.attention import Attention, AttentionConfig, Temperature
 from jaxcp.models.layers.basic import Init, Mlp, rms_normalised
 from jaxcp.models.layers.moe import ByExpert, Experts, Moe, MoeConfig, SoftmaxRouter
+from jaxcp.models.mixers.attention import Attention, AttentionConfig, Temperature
 from jaxcp.ops.grouped_matmul import Groups
 
 

@@ -6,7 +6,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validat
 
 from jaxcp.models.context import LayerKind
 from jaxcp.models.families.mistral import Mistral
-from jaxcp.models.layers.attention import AttentionConfig, Temperature
+from jaxcp.models.mixers.attention import AttentionConfig, Temperature
 
 _BETA = "llama_4_scaling_beta"
 _ROPE = {

@@ -12,9 +12,9 @@ from pydantic import PositiveFloat
 from jaxcp.models.architecture import LayerSpec, Theta
 from jaxcp.models.context import Context, Hidden
 from jaxcp.models.families.common import LlamaLike, TwoRopes
-from jaxcp.models.layers.attention import Attention, AttentionConfig
 from jaxcp.models.layers.basic import Init, Linear, Norm, fused, param
 from jaxcp.models.layers.stack import DecoderLayer
+from jaxcp.models.mixers.attention import Attention, AttentionConfig
 
 _THETA = 500_000.0
 

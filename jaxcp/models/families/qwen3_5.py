@@ -8,8 +8,8 @@ from jaxcp.models.architecture import Fused
 from jaxcp.models.families.common import RouterLoss
 from jaxcp.models.families.qwen3_next import QwenHybrid
 from jaxcp.models.layers.basic import Init
-from jaxcp.models.layers.deltanet import UnfusedDeltaNet
 from jaxcp.models.layers.moe import Moe, MoeConfig, SoftmaxRouter
+from jaxcp.models.mixers.deltanet import UnfusedDeltaNet
 
 
 class Qwen35(QwenHybrid):

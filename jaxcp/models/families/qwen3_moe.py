@@ -6,8 +6,8 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from jaxcp.models.architecture import LayerSpec
 from jaxcp.models.families.qwen import QwenMoe
-from jaxcp.models.layers.attention import Attention
 from jaxcp.models.layers.basic import Init
+from jaxcp.models.mixers.attention import Attention
 
 
 class Qwen3Moe(QwenMoe):
