@@ -16,10 +16,10 @@ from jaxcp.data.config import DataConfig
 from jaxcp.data.corpus import Corpus
 from jaxcp.parallel.batch import Batch
 from jaxcp.parallel.mesh import make_mesh
+from jaxcp.runs.source import open_source
 from jaxcp.tools.timing import race
 from jaxcp.train.config import load_config
 from jaxcp.train.layouts import sharded_model_of
-from jaxcp.train.source import open_source
 from jaxcp.train.step import Trainer
 
 MODEL, RATE = "HuggingFaceTB/SmolLM2-135M", 1e-5

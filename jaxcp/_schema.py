@@ -13,7 +13,7 @@ import pydantic
 import yaml
 
 from jaxcp._errors import InputError
-from jaxcp._files import read_text
+from jaxcp.storage.files import read_text
 
 MAX_NESTING = 32
 _MAX_YAML_CHARACTERS = 2**22

@@ -7,7 +7,7 @@ import fsspec
 import pytest
 
 from jaxcp._errors import InputError, UnreachableError
-from jaxcp._files import check_bucket, clear_partials, location, read_text, whole_or_nothing
+from jaxcp.storage.files import check_bucket, clear_partials, location, read_text, whole_or_nothing
 from tests.buckets import DROP, give_up_at_once
 
 

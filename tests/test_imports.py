@@ -32,7 +32,9 @@ def test_each_part_imports_only_from_those_above_it_in_the_manual():
     entries = {("jaxcp/__init__.py", part) for part in ("attn", "ops", "parallel")} | {
         ("jaxcp/train/__main__.py", "cli")
     }
-    assert upward == entries | {("jaxcp/__main__.py", "cli"), ("jaxcp/hf/loading.py", "train")}  # to load a run
+    entries.add(("jaxcp/_schema.py", "storage"))  # to read a YAML file
+    entries.add(("jaxcp/runs/settings.py", "train"))
+    assert upward == entries | {("jaxcp/__main__.py", "cli"), ("jaxcp/hf/loading.py", "runs")}  # to load a run
 
 
 def test_every_public_name_is_there():

@@ -87,7 +87,7 @@ def export(
         import jax
 
         jax.config.update("jax_platforms", "cpu")
-        from jaxcp.train.export import export
+        from jaxcp.runs.export import export
         from jaxcp.train.stop import Signals
 
         try:

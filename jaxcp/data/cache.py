@@ -25,9 +25,7 @@ import filelock
 import numpy as np
 
 from jaxcp._errors import InputError, RunError
-from jaxcp._files import cache_home, clear_partials, read_json, user_path, whole_or_nothing, write_json
 from jaxcp._progress import byte_progress
-from jaxcp._remote import File, RemoteFile
 from jaxcp._terminal import say
 from jaxcp.data.config import DataConfig, Reading
 from jaxcp.data.corpus import DOCUMENT, SAMPLE, TOKEN, VALUE, Corpus, Digest
@@ -36,6 +34,8 @@ from jaxcp.data.plain_entries import still_holds
 from jaxcp.data.preparation import Extras, Preparation
 from jaxcp.data.records import kind_of, opened
 from jaxcp.hf.tokenizer import Tokenizer
+from jaxcp.storage.files import cache_home, clear_partials, read_json, user_path, whole_or_nothing, write_json
+from jaxcp.storage.remote import File, RemoteFile
 
 FORMAT = 1
 # The version of the rules by which records become tokens. Every version but 1 is part of an entry's key.

@@ -6,7 +6,7 @@ import re
 import reprlib
 from typing import Any, NamedTuple
 
-from jaxcp._remote import File
+from jaxcp.storage.remote import File
 
 Fields = dict[str, Any]
 

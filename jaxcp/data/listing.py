@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxcp._errors import InputError
-from jaxcp._files import is_url, read_text, shipped_samples, user_path
-from jaxcp._remote import File, RemoteFile, RemoteFolder, bucket_file, bucket_folder
 from jaxcp.data.records import opened
 from jaxcp.data.splits import Choice, choose_split
 from jaxcp.hf.hub import dataset_folder, split_dataset_url
+from jaxcp.storage.files import is_url, read_text, shipped_samples, user_path
+from jaxcp.storage.remote import File, RemoteFile, RemoteFolder, bucket_file, bucket_folder
 
 FileOrFolder = File | RemoteFolder
 

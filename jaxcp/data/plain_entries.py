@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxcp._remote import File
 from jaxcp.data.columns import may_matter
 from jaxcp.data.corpus import Corpus, ids_of
 from jaxcp.data.drafts import SpecialTokens
@@ -17,6 +16,7 @@ from jaxcp.data.listing import Listing
 from jaxcp.data.preparation import MOST_UNREAD
 from jaxcp.data.records import kind_of, opened, read_records
 from jaxcp.hf.tokenizer import Tokenizer
+from jaxcp.storage.remote import File
 
 _EDGE_TOKENS = 48  # enough to spell a special token, with some white space
 

@@ -14,7 +14,6 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from jaxcp._errors import InputError
-from jaxcp._remote import File
 from jaxcp.data.config import Reading
 from jaxcp.data.corpus import DOCUMENT, SAMPLE, TOKEN, VALUE, Corpus, Digest, ids_of
 from jaxcp.data.documents import split_key
@@ -24,6 +23,7 @@ from jaxcp.data.fields import Fields, Place, RecordError
 from jaxcp.data.forms import RecordReader
 from jaxcp.data.records import opened, read_records
 from jaxcp.hf.tokenizer import Tokenizer
+from jaxcp.storage.remote import File
 
 Origin = tuple[int, int, int]  # the file's index in the listing, and the record's `Place` in the file
 

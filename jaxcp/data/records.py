@@ -9,13 +9,13 @@ from typing import BinaryIO, Literal
 import pyarrow as pa
 
 from jaxcp._errors import InputError
-from jaxcp._remote import File
 from jaxcp._text import text_blocks, whole_text
 from jaxcp.data import compression
 from jaxcp.data.csv_records import csv_records
 from jaxcp.data.fields import Place, Record
 from jaxcp.data.json_records import json_records
 from jaxcp.data.table_records import arrow_records, parquet_records
+from jaxcp.storage.remote import File
 
 FileKind = Literal["text", "json", "jsonl", "csv", "tsv", "parquet", "arrow"]
 

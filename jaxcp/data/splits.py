@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from jaxcp._remote import File
 from jaxcp.data.records import RECORD_SUFFIXES, content_suffix
+from jaxcp.storage.remote import File
 
 _WORDS = {
     **dict.fromkeys(("train", "training"), "train"),

@@ -15,7 +15,6 @@ import numpy as np
 
 from jaxcp._arrays import ceil_div
 from jaxcp._errors import InputError, RunError
-from jaxcp._files import make_writable, output_files, write_json
 from jaxcp._terminal import say
 from jaxcp.data.listing import list_files
 from jaxcp.data.records import read_document
@@ -26,6 +25,7 @@ from jaxcp.eval.subject import Scorer, Subject, SubjectConfig
 from jaxcp.eval.tasks import PROBLEMS, check_task_fits, make_task_trial
 from jaxcp.parallel.config import ParallelConfig
 from jaxcp.parallel.mesh import make_mesh
+from jaxcp.storage.files import make_writable, output_files, write_json
 
 _BUCKETS = 8
 _HEADINGS = {  # by task

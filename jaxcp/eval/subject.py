@@ -22,7 +22,7 @@ from jaxcp.parallel.mesh import explaining_lack_of_memory
 from jaxcp.parallel.sharded_model import ShardedModel
 from jaxcp.parallel.sharding import placed
 from jaxcp.parallel.static import static_layout
-from jaxcp.train.source import is_file_of_sizes, open_source
+from jaxcp.runs.source import is_file_of_sizes, open_source
 
 Scorer = Callable[[np.ndarray], Scores]  # from a row of n tokens to the scores of its n - 1 targets
 

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from jaxcp._errors import InputError
-from jaxcp._files import write_json
 from jaxcp.hf.export import save_tensors
 from jaxcp.hf.repository import ADAPTER_CONFIG
 from jaxcp.hf.tensors import Tensor
@@ -17,6 +16,7 @@ from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Weights
 from jaxcp.models.families import TEXT_TOWERS
 from jaxcp.models.lora import ADAPTERS, LoraConfig, select
+from jaxcp.storage.files import write_json
 
 OWN_BASE = "base"  # the folder inside an adapter's that holds its base model, if it has its own
 _PREFIX = "base_model.model."

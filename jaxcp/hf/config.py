@@ -5,12 +5,12 @@ import warnings
 from typing import Any
 
 from jaxcp._errors import InputError
-from jaxcp._files import read_json
 from jaxcp.hf.quantization import check_quantization, modelopt_quantization
 from jaxcp.hf.repository import ADAPTER_CONFIG, Repository
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.families import TEXT_TOWERS
 from jaxcp.models.parsing import family_of, in_usual_spelling, parse_architecture
+from jaxcp.storage.files import read_json
 
 HfConfig = dict[str, Any]
 

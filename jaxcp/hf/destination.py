@@ -10,10 +10,10 @@ from pathlib import Path
 import filelock
 
 from jaxcp._errors import InputError, RunError, UnreachableError
-from jaxcp._files import Location, files_under, location, reaching, whole_or_nothing
 from jaxcp.hf.adapter import OWN_BASE
 from jaxcp.hf.export import was_exported
 from jaxcp.hf.repository import ADAPTER_CONFIG, GENERATION_CONFIG, TOKENIZER_FILES
+from jaxcp.storage.files import Location, files_under, location, reaching, whole_or_nothing
 
 _BESIDE_WEIGHTS = (
     "config.json",

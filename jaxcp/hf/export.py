@@ -11,7 +11,6 @@ import numpy as np
 from huggingface_hub import split_state_dict_into_shards_factory
 
 from jaxcp._errors import InputError
-from jaxcp._files import Location, read_json, write_json
 from jaxcp.hf.config import HfConfig, architecture_of, config_of, read_config
 from jaxcp.hf.repository import GENERATION_CONFIG, Repository
 from jaxcp.hf.tensors import SAFETENSORS, Tensor
@@ -19,6 +18,7 @@ from jaxcp.hf.tokenizer import Tokenizer
 from jaxcp.hf.weights import named_tensors, stored_type
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Weights
+from jaxcp.storage.files import Location, read_json, write_json
 
 SHARD_BYTES = 5 * 10**9
 _MARK = {"exported_by": "jaxcp"}

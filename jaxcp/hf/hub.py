@@ -15,7 +15,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, filter_repo_objects
 
 from jaxcp._errors import InputError, UnreachableError
-from jaxcp._remote import RemoteFile, RemoteFolder
+from jaxcp.storage.remote import RemoteFile, RemoteFolder
 
 # Where the cache has no list of a model's files, these are taken to exist unless it knows that they do not.
 _USUAL_FILES = ("config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")

@@ -69,7 +69,7 @@ def load(
 
 def _opened(source: str | os.PathLike[str], revision: str | None) -> tuple[Repository, Architecture, Read]:
     if revision is None and isinstance(source, str | os.PathLike) and is_run(name := os.fspath(source)):
-        from jaxcp.train.source import open_source  # only a run needs the trainer, and with it Orbax
+        from jaxcp.runs.source import open_source  # only a run needs Orbax
 
         run = open_source(name)
         assert run.files

@@ -17,9 +17,9 @@ import numpy as np
 
 from jaxcp._arrays import ceil_div
 from jaxcp._errors import InputError
-from jaxcp._files import read_json
 from jaxcp.hf.repository import MODELOPT_CONFIG, Repository
 from jaxcp.hf.tensors import Tensor
+from jaxcp.storage.files import read_json
 
 _METHODS = "fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "mxfp4"
 _MODELOPT_ALGORITHMS = "FP8", "NONE"  # with none, only the KV cache is quantised

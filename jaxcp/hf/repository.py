@@ -12,7 +12,8 @@ from pathlib import Path
 import filelock
 
 from jaxcp._errors import InputError
-from jaxcp._files import (
+from jaxcp.hf.hub import open_snapshot
+from jaxcp.storage.files import (
     cache_home,
     check_bucket,
     clear_partials,
@@ -22,8 +23,7 @@ from jaxcp._files import (
     user_path,
     whole_or_nothing,
 )
-from jaxcp._remote import RemoteFile, RemoteFolder, bucket_folder
-from jaxcp.hf.hub import open_snapshot
+from jaxcp.storage.remote import RemoteFile, RemoteFolder, bucket_folder
 
 TOKENIZER_FILES = (
     "tokenizer.json",

@@ -13,8 +13,8 @@ import numpy as np
 import safetensors
 
 from jaxcp._errors import InputError
-from jaxcp._files import read_json
 from jaxcp.hf.repository import Repository
+from jaxcp.storage.files import read_json
 
 SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
 _FLOATS = {"F64", "F32", "F16", "BF16", "torch.float64", "torch.float32", "torch.float16", "torch.bfloat16"}

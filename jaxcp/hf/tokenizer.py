@@ -23,8 +23,8 @@ import numpy as np
 import tokenizers
 
 from jaxcp._errors import InputError
-from jaxcp._files import read_json, read_text, user_path, write_json
 from jaxcp.hf.repository import TOKENIZER_ESSENTIALS, TOKENIZER_FILES, Repository, open_repository
+from jaxcp.storage.files import read_json, read_text, user_path, write_json
 
 Encode = Callable[[list[str]], list[list[int]]]
 

@@ -7,10 +7,10 @@ import warnings
 from typing import Any
 
 from jaxcp._errors import InputError
-from jaxcp._files import own_or_shipped
 from jaxcp._schema import read_mapping, validate
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.families import FAMILIES, TEXT_TOWERS
+from jaxcp.storage.files import own_or_shipped
 
 _KINDS = {"full_attention", "sliding_attention"}
 

@@ -19,7 +19,6 @@ from matplotlib.patches import Patch
 
 from jaxcp._arrays import divisors_of
 from jaxcp._errors import InputError, RunError
-from jaxcp._files import make_writable, output_files
 from jaxcp._terminal import say, table
 from jaxcp.data.dataset import list_sources
 from jaxcp.models.decoder import Decoder
@@ -30,6 +29,7 @@ from jaxcp.parallel.dynamic.schedule import Group, seconds_by_device
 from jaxcp.parallel.dynamic.scheduler import Scheduler
 from jaxcp.parallel.hardware import named_hardware
 from jaxcp.parallel.sharding import AXES, FSDP, POOL, SEQUENCE, TENSOR
+from jaxcp.storage.files import make_writable, output_files
 from jaxcp.train.config import Config
 from jaxcp.train.inputs import dataset_of, source_of, with_dtype_of_run
 from jaxcp.train.layouts import schedulers_of, training_costs

@@ -8,8 +8,8 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxcp._errors import InputError
-from jaxcp._files import Location, cache_home, check_bucket, is_url, location, reaching
 from jaxcp.distributed.hosts import Hosts
+from jaxcp.storage.files import Location, cache_home, check_bucket, is_url, location, reaching
 
 
 def use_compile_cache(choice: str | None, output_dir: str, hosts: Hosts) -> None:

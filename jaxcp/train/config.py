@@ -1,14 +1,12 @@
 """A run's settings, which come from a YAML file and then from `key=value` overrides."""
 
 import math
-import re
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from jaxcp._errors import InputError
-from jaxcp._files import is_url, own_or_shipped
 from jaxcp._schema import Section, parse_yaml, read_mapping, validate
 from jaxcp.attn.kernels.backend import nvidia_capability
 from jaxcp.attn.kernels.registry import Implementation
@@ -20,6 +18,8 @@ from jaxcp.models.context import Remat
 from jaxcp.models.context_extension import ModelConfig
 from jaxcp.models.lora import LoraConfig
 from jaxcp.parallel.config import ParallelConfig
+from jaxcp.runs.config import CheckpointConfig, fault_of_run_url
+from jaxcp.storage.files import own_or_shipped
 
 _MAX_STEPS = 2**31 - 1  # the optimizer counts in int32
 # In these sections, an override of one key of a pair replaces the other key too.
@@ -109,14 +109,6 @@ class OptimizerConfig(Section):
         return self
 
 
-class CheckpointConfig(Section):
-    every: PositiveInt = 1000
-    keep: PositiveInt = 2
-    keep_best: NonNegativeInt = 1
-    allow_changes: bool = False
-    timeout_seconds: int = Field(4 * 3600, ge=1, le=7 * 24 * 3600)
-
-
 class WatchConfig(Section):
     tensorboard: bool = True
     wandb: str | None = Field(None, min_length=1)
@@ -173,22 +165,6 @@ class Config(Section):
         whole = self.model_dump(mode="json")
         sections = {name: whole.pop(name) for name in list(whole) if isinstance(whole[name], dict)}
         return whole | {f"{name}.{key}": value for name, keys in sections.items() for key, value in keys.items()}
-
-
-def fault_of_run_url(text: str) -> str | None:
-    """Says why Orbax cannot keep checkpoints under this path and what to do, or returns None if it can."""
-    if not is_url(text):
-        return None
-    scheme, _, rest = text.rstrip("/").partition("://")
-    if scheme != "gs":
-        return (
-            f"cannot hold a run, since Orbax reads and writes checkpoints only on a disk or at a gs:// URL, and not at "
-            f"{scheme}://. Keep the run in one of those; `jaxcp export` can write to s3://."
-        )
-    # Orbax cuts a URL at the first two, and gcsfs expands the others when it deletes.
-    if re.search(r"[?#*\[\]]|::|//|/\.\.?(/|$)", rest):
-        return "cannot hold a run, since its URL has one of ? # * [ ] :: or an empty, . or .. part; choose another."
-    return None
 
 
 def load_config(file: str, overrides: Sequence[str] = ()) -> Config:

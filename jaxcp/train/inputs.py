@@ -4,7 +4,6 @@ import contextlib
 from typing import Any
 
 from jaxcp._errors import InputError
-from jaxcp._files import location
 from jaxcp._terminal import say
 from jaxcp.data.config import STANDARD_LIBRARY
 from jaxcp.data.dataset import Dataset, Sources
@@ -12,12 +11,13 @@ from jaxcp.hf.repository import is_run
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.context_extension import lengthened, rescaled
 from jaxcp.objectives import Objective
-from jaxcp.train.checkpoint import Checkpoint, DamagedError, checkpoints_in
+from jaxcp.runs.checkpoint import Checkpoint, DamagedError, checkpoints_in
+from jaxcp.runs.folder import CHECKPOINTS
+from jaxcp.runs.settings import data_changes, data_start, refuse_another_model
+from jaxcp.runs.source import Source, checkpoint_of_run, is_file_of_sizes, model_of_run, open_source
+from jaxcp.storage.files import location
 from jaxcp.train.config import Config, with_dtype, with_dtype_for, with_overrides
-from jaxcp.train.folder import CHECKPOINTS
 from jaxcp.train.layouts import purpose_of
-from jaxcp.train.settings import data_changes, data_start, refuse_another_model
-from jaxcp.train.source import Source, checkpoint_of_run, is_file_of_sizes, model_of_run, open_source
 
 
 def source_of(config: Config) -> Source:

@@ -26,13 +26,13 @@ from jaxcp.models.decoder import Weights
 from jaxcp.models.lora import merged, overlaid
 from jaxcp.parallel.language_model import LanguageModel
 from jaxcp.parallel.layout import Fetched
+from jaxcp.runs.checkpoint import Saver
+from jaxcp.runs.folder import METRICS
+from jaxcp.runs.retention import Standing
 from jaxcp.train import Callback, Result, Step
-from jaxcp.train.checkpoint import Saver
 from jaxcp.train.config import Config
-from jaxcp.train.folder import METRICS
 from jaxcp.train.metrics import Metrics, MetricsFile, mtp_and_moe_metrics, progress
 from jaxcp.train.optimizer import updates_made
-from jaxcp.train.retention import Standing
 from jaxcp.train.step import State, Trainer
 from jaxcp.train.stop import Signals
 from jaxcp.train.watch import Tracer, dashboards, peak_memory_bytes, peak_tflops

@@ -14,7 +14,6 @@ import jax
 from jax.sharding import Mesh
 
 from jaxcp._errors import Interrupted, RunError
-from jaxcp._files import Location, check_bucket, location, read_json, whole_or_nothing, write_json
 from jaxcp._terminal import say
 from jaxcp._xla_flags import asks_for_determinism
 from jaxcp.attn.kernels.contract import name_of
@@ -26,20 +25,21 @@ from jaxcp.hf.export import with_stops
 from jaxcp.hf.vllm import difference_in_vllm
 from jaxcp.objectives import Objective
 from jaxcp.parallel.mesh import describe, explaining_lack_of_memory, make_mesh
+from jaxcp.runs.base import base_metadata, read_base, save_base
+from jaxcp.runs.checkpoint import Checkpoint, Saver, checkpoints_in, restore
+from jaxcp.runs.folder import CHECKPOINTS, DIGESTS, MODEL, claim
+from jaxcp.runs.retention import Standings, best_step, held_out_digest
+from jaxcp.runs.settings import accepted_changes, settings_of
+from jaxcp.runs.source import Source
+from jaxcp.storage.files import Location, check_bucket, location, read_json, whole_or_nothing, write_json
 from jaxcp.train import Callback, Result
-from jaxcp.train.base import base_metadata, read_base, save_base
-from jaxcp.train.checkpoint import Checkpoint, Saver, checkpoints_in, restore
 from jaxcp.train.compile_cache import use_compile_cache
 from jaxcp.train.config import Config, with_dtype, with_overrides, with_steps
-from jaxcp.train.folder import CHECKPOINTS, DIGESTS, MODEL, claim
 from jaxcp.train.host_memory import check_host_memory, set_xlas_limit
 from jaxcp.train.inputs import dataset_of, source_of, with_dtype_of_run, with_sharing_of
 from jaxcp.train.kernel_check import checked_kernel
 from jaxcp.train.layouts import sharded_model_of
 from jaxcp.train.loop import Loop
-from jaxcp.train.retention import Standings, best_step, held_out_digest
-from jaxcp.train.settings import accepted_changes, settings_of
-from jaxcp.train.source import Source
 from jaxcp.train.step import Trainer
 from jaxcp.train.stop import Signals
 from jaxcp.train.watch import check_installed, peak_tflops

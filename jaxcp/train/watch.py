@@ -18,11 +18,11 @@ import jax
 from jax.sharding import Mesh
 
 from jaxcp._errors import InputError, RunError, UnreachableError
-from jaxcp._files import whole_or_nothing
 from jaxcp._terminal import say
 from jaxcp.parallel.hardware import card_of
+from jaxcp.runs.folder import WANDB_ID
+from jaxcp.storage.files import whole_or_nothing
 from jaxcp.train.config import Config, WatchConfig
-from jaxcp.train.folder import WANDB_ID
 
 Write = Callable[[dict[str, Any]], None]
 

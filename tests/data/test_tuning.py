@@ -10,7 +10,7 @@ import transformers
 
 import jaxcp.train
 from jaxcp._errors import InputError
-from jaxcp.train.export import export
+from jaxcp.runs.export import export
 from tests.data.helpers import write_lines
 from tests.data.templates import SPECIAL, STYLES, chat_tokenizer, untagged
 from tests.hf.helpers import from_folder, tiny_config

@@ -11,7 +11,7 @@ import transformers
 
 import jaxcp
 from jaxcp._errors import InputError
-from jaxcp.train.export import export
+from jaxcp.runs.export import export
 from tests.grids import grid
 from tests.hf.helpers import VARIANTS, edit_json, logits_of, random_tokens, randomised, tiny_config, tiny_tokenizer
 from tests.hf.test_load import edit_tensors

@@ -8,11 +8,11 @@ import torch
 from flax import nnx
 
 import jaxcp
-from jaxcp._files import own_or_shipped
 from jaxcp.hf.config import architecture_of
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.parsing import read_architecture
 from jaxcp.parallel import sharding
+from jaxcp.storage.files import own_or_shipped
 from tests.cases import cpu_mesh
 from tests.grids import grid
 from tests.hf.helpers import VARIANTS, from_folder, logits_of, random_tokens, tiny_model

@@ -12,8 +12,8 @@ import jaxcp
 from jaxcp._errors import InputError
 from jaxcp.models.decoder import Decoder
 from jaxcp.parallel.sharding import placed
-from jaxcp.train.export import export
-from jaxcp.train.source import open_source
+from jaxcp.runs.export import export
+from jaxcp.runs.source import open_source
 from tests.cases import cpu_mesh
 from tests.hf.helpers import TEXT, logits_of, random_tokens, tiny_model
 from tests.training.helpers import column, read_metrics

@@ -21,9 +21,9 @@ import jaxcp
 from jaxcp._errors import InputError, RunError
 from jaxcp.hf import export as writing
 from jaxcp.hf.destination import new_export
-from jaxcp.train.export import export
-from jaxcp.train.source import open_source
-from jaxcp.train.streaming import on_disk
+from jaxcp.runs.export import export
+from jaxcp.runs.source import open_source
+from jaxcp.runs.streaming import on_disk
 from tests.hf.helpers import (
     EXTEND_CONTEXT,
     LLAMA3,

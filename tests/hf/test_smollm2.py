@@ -9,7 +9,7 @@ import transformers
 
 import jaxcp
 from jaxcp.hf.tokenizer import open_tokenizer
-from jaxcp.train.source import open_run
+from jaxcp.runs.source import open_run
 from tests.cases import cpu_mesh
 from tests.hf.helpers import from_folder, logits_of, succeed
 from tests.training.helpers import read_metrics, users_environment

@@ -19,8 +19,8 @@ from jaxcp._errors import InputError
 from jaxcp.hf.adapter import write_adapter
 from jaxcp.models.lora import LoraConfig, select
 from jaxcp.objectives import Objective
-from jaxcp.train.checkpoint import checkpoints_in
-from jaxcp.train.export import export
+from jaxcp.runs.checkpoint import checkpoints_in
+from jaxcp.runs.export import export
 from tests.grids import grid
 from tests.hf.helpers import VARIANTS, from_folder, logits_of, random_tokens, tiny_model
 from tests.post_training.helpers import (

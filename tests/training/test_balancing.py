@@ -9,7 +9,7 @@ import torch
 from jaxcp._errors import InputError
 from jaxcp.models.families import FAMILIES
 from jaxcp.models.parsing import read_architecture
-from jaxcp.train import settings as stored_settings
+from jaxcp.runs import settings as stored_settings
 from jaxcp.train.balancing import (
     Balancing,
     balancing_of,

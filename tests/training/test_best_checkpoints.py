@@ -10,10 +10,11 @@ import jaxcp
 from jaxcp._errors import InputError
 from jaxcp.cli import app
 from jaxcp.data.dataset import list_sources
-from jaxcp.train.checkpoint import standings_in
-from jaxcp.train.config import CheckpointConfig, load_config
+from jaxcp.runs.checkpoint import standings_in
+from jaxcp.runs.config import CheckpointConfig
+from jaxcp.runs.retention import UNSCORED, Standing, best_step, held_out_digest, steps_to_keep
+from jaxcp.train.config import load_config
 from jaxcp.train.inputs import dataset_of, source_of
-from jaxcp.train.retention import UNSCORED, Standing, best_step, held_out_digest, steps_to_keep
 from tests.training.helpers import read_metrics
 from tests.training.test_buckets import FORMAT_1
 from tests.training.test_saving import folder, restored_step, saver_in, state_at, steps_in  # noqa: F401

@@ -18,7 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import jaxcp
 from jaxcp._errors import InputError, UnreachableError
 from jaxcp.hf import export as writing
-from jaxcp.train.export import export
+from jaxcp.runs.export import export
 from tests.buckets import DROP, give_up_at_once
 from tests.training.helpers import column, read_metrics
 from tests.training.test_hosts import ends, processes
@@ -129,7 +129,7 @@ def test_orbax_still_cannot_save_on_s3(s3):
 
 def trainer(*arguments, expiry=60):
     """The command line, but with a lease that is renewed often and may expire sooner."""
-    lease = f"from jaxcp.train import bucket; bucket.RENEW_SECONDS, bucket.EXPIRY_SECONDS = 0.5, {expiry}"
+    lease = f"from jaxcp.runs import bucket; bucket.RENEW_SECONDS, bucket.EXPIRY_SECONDS = 0.5, {expiry}"
     return "-c", f"{lease}; from jaxcp.cli import app; app()", *arguments
 
 

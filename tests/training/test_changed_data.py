@@ -10,8 +10,8 @@ import jaxcp.train
 from jaxcp._errors import InputError
 from jaxcp.data.dataset import list_sources
 from jaxcp.data.inspection import show
+from jaxcp.runs.export import export
 from jaxcp.train.config import load_config
-from jaxcp.train.export import export
 from jaxcp.train.inputs import dataset_of, source_of
 from tests.data.helpers import write_lines
 from tests.data.templates import STYLES, bot, untagged, user

@@ -10,9 +10,9 @@ import pytest
 import jaxcp
 from jaxcp._errors import InputError
 from jaxcp.distributed.hosts import Hosts
-from jaxcp.train.checkpoint import Checkpoint, Saver, checkpoints_in, restore
-from jaxcp.train.config import CheckpointConfig
-from jaxcp.train.export import export
+from jaxcp.runs.checkpoint import Checkpoint, Saver, checkpoints_in, restore
+from jaxcp.runs.config import CheckpointConfig
+from jaxcp.runs.export import export
 from tests.training.helpers import column, make_trainer, read_metrics
 
 FORMAT_1 = Path(__file__).parent / "format_1"

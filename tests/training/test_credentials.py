@@ -17,9 +17,9 @@ from google.auth.exceptions import TransportError
 from google.oauth2.credentials import Credentials
 
 from jaxcp._errors import InputError, UnreachableError
-from jaxcp._files import location, reaching
 from jaxcp.distributed.hosts import Hosts
-from jaxcp.train.folder import claim
+from jaxcp.runs.folder import claim
+from jaxcp.storage.files import location, reaching
 
 
 @contextlib.contextmanager
@@ -84,7 +84,7 @@ def test_a_missing_file_of_certificates_is_named(gcs):
     secure = os.environ["TENSORSTORE_GCS_HTTP_URL"].replace("http:", "https:")
     env = os.environ | {"TENSORSTORE_GCS_HTTP_URL": secure, "TENSORSTORE_CA_BUNDLE": "absent.pem"}
     program = (
-        "from jaxcp.train.checkpoint import check_arrays_can_be_written; from jaxcp._files import location; "
+        "from jaxcp.runs.checkpoint import check_arrays_can_be_written; from jaxcp.storage.files import location; "
         f"check_arrays_can_be_written(location('{gcs}/probe'))"
     )
     errors = subprocess.run(

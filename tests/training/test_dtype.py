@@ -13,8 +13,8 @@ import jaxcp.train
 from benchmarks.usage import absent_mesh
 from jaxcp.cli import app
 from jaxcp.parallel.hardware import CARDS, CPU, DeviceStandIn
+from jaxcp.runs.checkpoint import checkpoints_in
 from jaxcp.train import inputs, start
-from jaxcp.train.checkpoint import checkpoints_in
 from jaxcp.train.config import load_config, with_dtype_for
 from tests.cases import cpu_mesh
 from tests.training.helpers import column, make_trainer, read_metrics

@@ -9,8 +9,8 @@ import pytest
 
 from jaxcp._errors import InputError
 from jaxcp.models.parsing import read_architecture
+from jaxcp.runs.checkpoint import checksums
 from jaxcp.train import host_memory
-from jaxcp.train.checkpoint import checksums
 from jaxcp.train.config import TrainConfig
 from tests.post_training.helpers import random_pairs, saved_model, train, write
 from tests.training.helpers import column, make_trainer

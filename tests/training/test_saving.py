@@ -18,12 +18,12 @@ from jax import NamedSharding, P
 from orbax.checkpoint import v1 as orbax
 
 from jaxcp._errors import InputError, RunError, UnreachableError
-from jaxcp._files import location
 from jaxcp.distributed.hosts import Hosts
-from jaxcp.train import bucket as in_bucket
-from jaxcp.train.checkpoint import Saver, checkpoints_in, checksums, restore
-from jaxcp.train.config import CheckpointConfig
-from jaxcp.train.folder import claim
+from jaxcp.runs import bucket as in_bucket
+from jaxcp.runs.checkpoint import Saver, checkpoints_in, checksums, restore
+from jaxcp.runs.config import CheckpointConfig
+from jaxcp.runs.folder import claim
+from jaxcp.storage.files import location
 from jaxcp.train.step import State
 from tests.buckets import DROP, give_up_at_once
 

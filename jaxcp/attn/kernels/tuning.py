@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from jaxcp._compat import coordination_client
 from jaxcp._errors import InputError
-from jaxcp._files import cache_home, read_json, whole_or_nothing, write_json
 from jaxcp.attn.kernels.settings import Settings, settings_from
+from jaxcp.storage.files import cache_home, read_json, whole_or_nothing, write_json
 
 FORMAT = 1
 _PACKAGES = "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "jax-triton", "triton"

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxcp._errors import InputError, RunError
-from jaxcp._files import reaching
 from jaxcp._terminal import say
+from jaxcp.storage.files import reaching
 
 if TYPE_CHECKING:
     from upath import UPath

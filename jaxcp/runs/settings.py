@@ -9,7 +9,6 @@ from collections.abc import Collection
 from typing import Any
 
 from jaxcp._errors import InputError
-from jaxcp._files import Location, is_url, location, read_json
 from jaxcp.data.batches import Start
 from jaxcp.data.cache import RULES
 from jaxcp.data.dataset import HELD_OUT, Dataset
@@ -17,10 +16,11 @@ from jaxcp.models.architecture import Architecture
 from jaxcp.objectives import Objective
 from jaxcp.objectives.fingerprint import fingerprint
 from jaxcp.parallel.batch import sample_slots
+from jaxcp.runs.folder import DIGESTS
+from jaxcp.runs.source import is_file_of_sizes
+from jaxcp.storage.files import Location, is_url, location, read_json
 from jaxcp.train.balancing import balancing_settings, why_balancing_differs, with_stated_balancing
 from jaxcp.train.config import Config
-from jaxcp.train.folder import DIGESTS
-from jaxcp.train.source import is_file_of_sizes
 
 _FROZEN_DTYPE = "the frozen weights' train.dtype"
 _OF_THE_BASE = "lora", "objective.uses_reference", _FROZEN_DTYPE

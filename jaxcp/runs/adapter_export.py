@@ -10,7 +10,6 @@ from typing import Any
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxcp._errors import InputError, UnreachableError
-from jaxcp._files import Location, is_url, write_json
 from jaxcp.hf.adapter import OWN_BASE, BaseModel, check_adapter, write_adapter
 from jaxcp.hf.config import architecture_of, read_config
 from jaxcp.hf.export import write_weights
@@ -19,10 +18,11 @@ from jaxcp.hf.weights import holds_weights, stored_tensors
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Weights
 from jaxcp.models.lora import ADAPTERS, lazily_merged, overlaid, select
-from jaxcp.train.base import read_base
-from jaxcp.train.checkpoint import Checkpoint
-from jaxcp.train.source import Source, is_file_of_sizes, lora_of, on_host, stored_shapes
-from jaxcp.train.streaming import on_disk
+from jaxcp.runs.base import read_base
+from jaxcp.runs.checkpoint import Checkpoint
+from jaxcp.runs.source import Source, is_file_of_sizes, lora_of, on_host, stored_shapes
+from jaxcp.runs.streaming import on_disk
+from jaxcp.storage.files import Location, is_url, write_json
 
 # A run may change these keys of its source's config, and no logit depends on them.
 _WITHOUT_EFFECT = "max_position_embeddings", "mtp_depth", "bos_token_id", "eos_token_id", "output_router_logits"

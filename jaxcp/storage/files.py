@@ -27,7 +27,7 @@ _CREDENTIALS = {
     "s3": "run `aws configure` or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
 }
 _PASSING_OAUTH_ERRORS = r"server.error|internal.(error|failure)|unavailable|bad gateway"
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 # A wheel holds `configs/` and `models/` inside the package, and a checkout holds them beside it.
 _SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
 

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import filelock
 
 from jaxcp._errors import InputError, RunError, UnreachableError
-from jaxcp._files import Location, check_bucket, files_under, location, reaching
 from jaxcp._terminal import say
 from jaxcp.distributed.hosts import Hosts
 from jaxcp.hf.repository import CHECKPOINTS, LOCK, is_description
-from jaxcp.train.bucket import Lease, Mirror
-from jaxcp.train.checkpoint import check_arrays_can_be_written, checkpoints_in, clear_leftovers
+from jaxcp.runs.bucket import Lease, Mirror
+from jaxcp.runs.checkpoint import check_arrays_can_be_written, checkpoints_in, clear_leftovers
+from jaxcp.storage.files import Location, check_bucket, files_under, location, reaching
 
 if TYPE_CHECKING:
     from upath import UPath

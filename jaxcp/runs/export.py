@@ -6,15 +6,15 @@ from pathlib import Path
 from flax.traverse_util import unflatten_dict
 
 from jaxcp._errors import InputError
-from jaxcp._files import location, read_json
 from jaxcp.hf.destination import new_export
 from jaxcp.hf.export import write_weights
 from jaxcp.hf.repository import ADAPTER_CONFIG
 from jaxcp.models.lora import lazily_merged
-from jaxcp.train.adapter_export import export_adapter
-from jaxcp.train.folder import MODEL
-from jaxcp.train.source import StepOrBest, checkpoint_of_run, lora_of, open_run, read_stored, stored_shapes
-from jaxcp.train.streaming import on_disk
+from jaxcp.runs.adapter_export import export_adapter
+from jaxcp.runs.folder import MODEL
+from jaxcp.runs.source import StepOrBest, checkpoint_of_run, lora_of, open_run, read_stored, stored_shapes
+from jaxcp.runs.streaming import on_disk
+from jaxcp.storage.files import location, read_json
 
 
 def export(

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxcp._errors import InputError
-from jaxcp._files import Location, reaching
 from jaxcp.distributed.hosts import Hosts
 from jaxcp.models.decoder import Weights
-from jaxcp.train.checkpoint import FORMAT_WITH_BASE, Checkpoint, DamagedError, Saver, checksums
-from jaxcp.train.config import CheckpointConfig
+from jaxcp.runs.checkpoint import FORMAT_WITH_BASE, Checkpoint, DamagedError, Saver, checksums
+from jaxcp.runs.config import CheckpointConfig
+from jaxcp.storage.files import Location, reaching
 
 BASE = "base"  # it lies in the folder of the checkpoints, and holds one checkpoint of its own
 _STEP = 1

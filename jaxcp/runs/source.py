@@ -13,7 +13,6 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxcp._errors import InputError
-from jaxcp._files import location
 from jaxcp.hf.export import Description
 from jaxcp.hf.repository import Repository, is_run, open_repository, refuse_revision
 from jaxcp.hf.tokenizer import Bytes, Tokenizer, open_tokenizer, own_tokenizer
@@ -23,11 +22,12 @@ from jaxcp.models.decoder import Decoder, Weights
 from jaxcp.models.lora import LoraConfig, like, merged, overlaid
 from jaxcp.models.parsing import is_file_of_sizes, read_architecture
 from jaxcp.parallel.sharding import placed
-from jaxcp.train.base import read_base
-from jaxcp.train.checkpoint import Checkpoint, checkpoints_in, standings_in
-from jaxcp.train.config import fault_of_run_url
-from jaxcp.train.folder import CHECKPOINTS, MODEL
-from jaxcp.train.retention import best_step
+from jaxcp.runs.base import read_base
+from jaxcp.runs.checkpoint import Checkpoint, checkpoints_in, standings_in
+from jaxcp.runs.config import fault_of_run_url
+from jaxcp.runs.folder import CHECKPOINTS, MODEL
+from jaxcp.runs.retention import best_step
+from jaxcp.storage.files import location
 
 StepOrBest = int | Literal["best"]
 

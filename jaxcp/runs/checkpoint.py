@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -21,13 +21,12 @@ from orbax.checkpoint import v1 as orbax
 
 from jaxcp._arrays import to_host
 from jaxcp._errors import InputError, RunError, UnreachableError
-from jaxcp._files import Location, bucket_failure, files_under, reaching
 from jaxcp.distributed.hosts import Hosts
 from jaxcp.models.decoder import Weights
-from jaxcp.train.config import CheckpointConfig
-from jaxcp.train.retention import UNSCORED, Standing, ranked, steps_to_keep
-from jaxcp.train.step import State
-from jaxcp.train.streaming import DiskArray, copy_chunks
+from jaxcp.runs.config import CheckpointConfig
+from jaxcp.runs.retention import UNSCORED, Standing, ranked, steps_to_keep
+from jaxcp.runs.streaming import DiskArray, copy_chunks
+from jaxcp.storage.files import Location, bucket_failure, files_under, reaching
 
 FORMAT, FORMAT_WITH_BASE = 1, 2  # in the second, a checkpoint leaves out the frozen weights, which `base` stores
 # On a disk Orbax commits a checkpoint by renaming its folder. A bucket cannot do that, so there it writes this last.
@@ -35,6 +34,7 @@ _COMMIT_FILE = "commit_success.txt"
 _SAVED_FILES = ("_CHECKPOINT_METADATA", "orbax.checkpoint", "state")  # what else Orbax puts in a step's folder
 
 Value = TypeVar("Value")
+State = TypeVar("State", bound=NamedTuple)
 
 
 class DamagedError(InputError):
@@ -63,7 +63,7 @@ class Checkpoint:
 
     def state(self, like: State) -> State:
         """Loads the state without checking it. `check` is separate, because all processes must call it together."""
-        return State(**self._read(lambda path: orbax.load(path, like._asdict())))
+        return type(like)(**self._read(lambda path: orbax.load(path, like._asdict())))
 
     def weights(self, like: Weights) -> Weights:
         if isinstance(jax.tree.leaves(like)[0], DiskArray):
@@ -315,7 +315,7 @@ def _short_reason(error: Exception) -> str:
     return os.strerror(int(code[1])) if code else f"{type(error).__name__}: {text[:200]}"
 
 
-class Restored(NamedTuple):
+class Restored(NamedTuple, Generic[State]):
     step: int
     state: State
     changes: list[str]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxcp.data.batches import HeldOutBatches
-from jaxcp.train.config import CheckpointConfig
+from jaxcp.runs.config import CheckpointConfig
 
 
 class Standing(NamedTuple):

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 from jaxcp._errors import InputError
-from jaxcp._files import check_bucket, location, reaching
+from jaxcp.storage.files import check_bucket, location, reaching
 
 
 @dataclass(frozen=True)
