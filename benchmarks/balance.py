@@ -3,31 +3,11 @@
 python -m benchmarks.balance
 """
 
-import numpy as np
-
-from benchmarks.data import standard_library
 from jaxcp import TokenOrder
-from jaxcp.attn.block_map import block_map
-from jaxcp.attn.masks import Labels, Mask
+from tests.instruments.balance import imbalance
+from tests.instruments.corpus import standard_library_rows
 
 LENGTH, DEVICES, ROWS = 65_536, 8, 64
-
-
-def standard_library_rows(length: int, rows: int) -> np.ndarray:
-    return standard_library(seq_len=length, batch_size=rows).batches(seed=0).read(1).segment_ids
-
-
-def imbalance(order: TokenOrder, ids: np.ndarray, tile: int = 128) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each row: the busiest device's live tiles, and the sum over a ring's steps of the busiest device's, both
-    over the mean device's; and that mean."""
-    ordered, devices = order.reorder(ids, fill=-1), order.devices
-    labels = Labels(ordered.array, ordered.order.places)
-    tiles = block_map(Mask(right=0), labels, labels, tile, tile)
-    live = (tiles.partial | tiles.full).reshape(len(ids), devices, -1, devices, tiles.full.shape[-1] // devices)
-    by_block, device = live.sum((2, 4)), np.arange(devices)
-    mean = by_block.sum((1, 2)) / devices
-    in_a_ring = sum(by_block[:, device, device - step].max(1) for step in range(devices))
-    return by_block.sum(2).max(1) / mean, in_a_ring / mean, mean
 
 
 if __name__ == "__main__":

@@ -12,13 +12,10 @@ import time
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tokenizers
 
-from jaxcp.data.config import DataConfig
-from jaxcp.data.dataset import Dataset, list_sources
 from jaxcp.data.inspection import shares
 from jaxcp.data.listing import list_files
 from jaxcp.data.packing import pack
@@ -26,17 +23,9 @@ from jaxcp.data.prefetch import Prefetch
 from jaxcp.hf.repository import open_repository
 from jaxcp.hf.tokenizer import Bytes, Tokenizer, open_tokenizer
 from jaxcp.tools.timing import race
+from tests.instruments.corpus import open_data, standard_library
 
 MODEL, ROW = "HuggingFaceTB/SmolLM2-135M", 32_768
-
-
-def open_data(tokenizer: Tokenizer, **settings: Any) -> Dataset:
-    config = DataConfig(**settings)
-    return Dataset(config, list_sources(config), tokenizer, tokenizer.size)
-
-
-def standard_library(**settings: Any) -> Dataset:
-    return open_data(Bytes(), **settings)
 
 
 def library_texts() -> list[str]:

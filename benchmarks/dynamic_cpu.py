@@ -19,7 +19,6 @@ from itertools import product
 import jax
 import numpy as np
 
-from benchmarks.data import standard_library
 from jaxcp.distributed.hosts import Hosts, join
 from jaxcp.models.parsing import read_architecture
 from jaxcp.parallel.batch import Row
@@ -30,6 +29,7 @@ from jaxcp.tools.schedule import Static, dynamic_timeline
 from jaxcp.train.config import Config, load_config, with_dtype_for
 from jaxcp.train.layouts import sharded_model_of, training_costs
 from jaxcp.train.step import Trainer
+from tests.instruments.corpus import standard_library
 
 STEPS, ROUNDS = 4, 4
 SHARED = (

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from benchmarks.main_job import run
-from benchmarks.traffic import LAYOUTS, Shape, bytes_sent
 from jaxcp import attention
 from jaxcp.attn.agreement import random_inputs
 from jaxcp.tools.timing import forward_and_backward
+from tests.instruments.traffic import LAYOUTS, Shape, bytes_sent
 
 
 def main() -> None:

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.data import standard_library
 from jaxcp.data.corpus import ids_of
+from tests.instruments.corpus import standard_library
 
 
 def run(*overrides: str) -> tuple[float, np.ndarray]:

@@ -4,25 +4,10 @@ python -m benchmarks.memory
 """
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.sharding import Mesh
 
-from jaxcp import attention
+from tests.instruments.attention_memory import temporary_bytes
 
 LENGTH = 32_768
-
-
-def temporary_bytes(devices: int, length: int, strategy: str = "ring", heads: int = 8) -> int:
-    mesh = Mesh(np.array(jax.devices("cpu")[:devices]), ("sequence",))
-    sharding = jax.NamedSharding(mesh, jax.P(None, "sequence"))
-    x = jax.ShapeDtypeStruct((1, length, heads, 64), jnp.float32, sharding=sharding)
-
-    def both(q: jax.Array, k: jax.Array, v: jax.Array, dout: jax.Array) -> tuple:
-        out, pull_back = jax.vjp(lambda *qkv: attention(*qkv, is_causal=True, strategy=strategy), q, k, v)
-        return out, pull_back(dout)
-
-    return jax.jit(both).lower(x, x, x, x).compile().memory_analysis().temp_size_in_bytes
 
 
 def main() -> None:

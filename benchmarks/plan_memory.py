@@ -3,17 +3,7 @@
 JAX_PLATFORMS=cpu python -m benchmarks.plan_memory
 """
 
-from typing import Any
-
-from jax.sharding import AbstractMesh
-
-from jaxcp.models.decoder import Decoder
-from jaxcp.models.parsing import read_architecture
-from jaxcp.parallel.hardware import CARDS
-from jaxcp.parallel.sharding import AXES
-from jaxcp.tools.estimate import Estimate, MemoryPolicy, Model
-from jaxcp.tools.plan import Memory, compile_step, memory_of, trainer_for
-from jaxcp.train.config import load_config, with_dtype_for
+from tests.instruments.step_memory import estimated_and_compiled
 
 # The model, the length and number of rows, the keys under `parallel` and `train`, and any LoRA. The type is bfloat16.
 FITTED = [
@@ -63,23 +53,6 @@ HELD_OUT = [
     ("llama3_8b", 524_288, 1, "context: 1", "remat: offload_inputs, mlp_tile: 4096", "{rank: 16}"),
     ("llama3_70b", 8_388_608, 1, "context: 64", "remat: offload_inputs, mlp_tile: 4096, head_tile: 32"),
 ]
-
-
-def estimate_of(sizes: str, length: int, rows: int, parallel: str, train: str, lora: str = "null") -> Estimate:
-    overrides = f"data={{seq_len: {length}, batch_size: {rows}}}", f"parallel={{{parallel}}}", f"train={{{train}}}"
-    config = load_config("configs/llama3_8b_128k.yaml", ["parallel.context=1", *overrides, f"lora={lora}"])
-    config = with_dtype_for(config, CARDS["h100"].device)
-    model = Model(Decoder.blank(read_architecture(f"models/{sizes}.yaml"), config.train.dtype, lora=config.lora))
-    return Estimate(
-        config, model, CARDS["h100"], 8, AbstractMesh(config.parallel.shape(1), AXES), config.parallel.expert
-    )
-
-
-def estimated_and_compiled(*layout: Any) -> tuple[Memory, Memory]:
-    estimate = estimate_of(*layout)
-    config, trainer = estimate.config, trainer_for(estimate.config, estimate.model.architecture, estimate.card)
-    compiled = compile_step(trainer, config.data.batch_size, config.data.seq_len)
-    return estimate.memory(MemoryPolicy.of(config.train)), memory_of(compiled)
 
 
 if __name__ == "__main__":

@@ -16,24 +16,15 @@ import jax
 import numpy as np
 
 from jaxcp.data.dataset import list_sources
-from jaxcp.models.parsing import read_architecture
-from jaxcp.parallel.language_model import LanguageModel
 from jaxcp.parallel.mesh import make_mesh
 from jaxcp.tools.timing import race
 from jaxcp.train.config import load_config
 from jaxcp.train.inputs import dataset_of, source_of
 from jaxcp.train.layouts import sharded_model_of
 from jaxcp.train.step import Trainer
+from tests.instruments.step_memory import memory_over_logits
 
 MODEL, RATE = "HuggingFaceTB/SmolLM2-135M", 1e-7
-
-
-def memory_over_logits(length: int = 131_072, vocabulary: int = 32_000) -> float:
-    """The temporary memory of the gradient of `log_probs` for the tiny Llama, over the size of its logits."""
-    model = LanguageModel.blank(read_architecture("models/llama_tiny.yaml").changed(vocab_size=vocabulary))
-    gradient = jax.jit(jax.grad(lambda model, tokens: model.log_probs(tokens).sum()))
-    analysis: Any = gradient.lower(model, jax.ShapeDtypeStruct((1, length), "int32")).compile().memory_analysis()
-    return analysis.temp_size_in_bytes / (4 * length * vocabulary)
 
 
 def stepper(records: list[dict[str, Any]], losses: list[float], *overrides: str) -> Callable[[], None]:

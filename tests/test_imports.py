@@ -37,6 +37,12 @@ def test_each_part_imports_only_from_those_above_it_in_the_manual():
     assert upward == entries | {("jaxcp/__main__.py", "cli"), ("jaxcp/hf/loading.py", "runs")}  # to load a run
 
 
+def test_no_test_imports_a_benchmark():
+    """What both measure with is in tests/instruments. The pattern also finds code that a test hands to a process."""
+    pattern = re.compile(r"\b(from|import) benchmarks\b")
+    assert [path for path in (ROOT / "tests").rglob("*.py") if pattern.search(path.read_text("utf-8"))] == []
+
+
 def test_every_public_name_is_there():
     assert [getattr(jaxcp, name).__name__ for name in jaxcp.__all__] == jaxcp.__all__
 

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks.traffic import LAYOUTS, Shape, bytes_sent
 from jaxcp import Scheduler, attention, dynamic_attention
 from jaxcp.attn import plan
 from jaxcp.attn.kernels.pallas.launch import PallasKernel
 from tests.attention.test_kernels import INTERPRETED, SMALL_TILES, interpreted_mosaic
 from tests.cases import NAMES, TOLERANCE, Case, assert_close, cpu_mesh, outputs_and_gradients, relative_rms
 from tests.grids import grid
+from tests.instruments.traffic import LAYOUTS, Shape, bytes_sent
 
 CASE = Case(batch=2, length=128, dim=32, packed=True, window=(40, 0), soft_cap=20.0)
 slow = partial(pytest.param, marks=pytest.mark.slow)

@@ -10,7 +10,6 @@ import pytest
 from flax import linen
 from jax import P
 
-from benchmarks.masks import examples
 from jaxcp import Scheduler, TokenOrder, attention, dynamic_attention, flax_attention_fn, masks, varlen_attention
 from jaxcp.attn.block_map import block_map
 from jaxcp.attn.checks import whole_row_labels
@@ -18,6 +17,7 @@ from jaxcp.attn.live_tiles import count_live_tiles
 from jaxcp.attn.masks import Mask
 from jaxcp.attn.ranges import INVALID
 from tests.cases import cpu_mesh, in_ranges
+from tests.instruments.masks import examples
 
 NOT_CAUSAL = "prefix_lm", "bidirectional_spans", "block_causal", "block_diffusion"
 X = np.zeros((1, 64, 1, 4), np.float32)

@@ -10,13 +10,15 @@ import pytest
 from jax import P
 from jax.sharding import AxisType
 
-from benchmarks.masks import busiest_over_mean, examples, temporary_bytes
 from jaxcp import Scheduler, TokenOrder, attention, dynamic_attention, masks, ring_attention, varlen_attention
 from jaxcp.attn.balance import tile_size
 from jaxcp.attn.block_map import block_map
 from jaxcp.attn.checks import whole_row_labels
 from jaxcp.attn.masks import Mask
 from tests.cases import Case, assert_close, cpu_mesh, in_ranges, outputs_and_gradients
+from tests.instruments.attention_memory import masked_temporary_bytes
+from tests.instruments.balance import busiest_over_mean
+from tests.instruments.masks import examples
 
 LENGTH = 48
 IDS = np.repeat([[0, 1, 2, -1], [5, 5, 3, 4]], [14, 2, 26, 6], axis=1)
@@ -239,7 +241,7 @@ def test_the_parents_of_padding_are_ignored():
 
 @pytest.mark.slow
 def test_block_causal_takes_the_memory_of_causal():
-    assert temporary_bytes(masks.block_causal(512, length=32_768)) <= 1.1 * temporary_bytes({})
+    assert masked_temporary_bytes(masks.block_causal(512, length=32_768)) <= 1.1 * masked_temporary_bytes({})
 
 
 def test_the_picture_shows_each_kind_of_tile(tmp_path):

@@ -3,9 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks.balance import imbalance, standard_library_rows
 from jaxcp import TokenOrder, attention
 from tests.cases import Case, cpu_mesh
+from tests.instruments.balance import imbalance
+from tests.instruments.corpus import standard_library_rows
 
 IDS = np.array([[0] * 3 + [1] * 10, [0] * 9 + [1] * 4])
 X = np.ones((2, 13, 1, 4), np.float32)

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks.memory import temporary_bytes
 from jaxcp import ring_attention
 from jaxcp.attn import plan
 from jaxcp.attn import run as sharded
@@ -15,6 +14,7 @@ from jaxcp.attn.orders import zigzag_order
 from tests.attention.adding_kernel import AddingKernel
 from tests.cases import Case, cpu_mesh
 from tests.grids import grid
+from tests.instruments.attention_memory import temporary_bytes
 
 
 @pytest.mark.parametrize("devices", [3, 6])

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks.masks import split_kv_bytes
 from jaxcp import TokenOrder, attention, choose_strategy, merge_attention, ring_attention
 from jaxcp.attn.kernels.xla.kernel import XlaKernel
 from tests.cases import Case, assert_close, cpu_mesh, outputs_and_gradients
+from tests.instruments.traffic import split_kv_bytes
 
 
 def test_auto_takes_split_kv_for_few_queries_and_only_then():

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks.memory import temporary_bytes
 from jaxcp import TokenOrder, attention
 from tests.cases import NAMES, Case, assert_close, cpu_mesh, outputs_and_gradients
 from tests.grids import grid
+from tests.instruments.attention_memory import temporary_bytes
 
 STRATEGIES = ["ring", "all_gather", "ulysses", "hierarchical", "halo", "split_kv"]
 ORDERS = ["natural", "contiguous", "zigzag", "striped", "dealt"]

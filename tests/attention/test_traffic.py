@@ -7,12 +7,12 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks.layers import deltanet_bytes, ring_bytes
-from benchmarks.traffic import LAYOUTS, Shape, bytes_sent, formula, leaving_groups
 from jaxcp import TokenOrder, choose_strategy
 from jaxcp.attn.placement import Placement
 from jaxcp.attn.strategies.choice import Problem, choose
 from tests.cases import cpu_mesh
+from tests.instruments.layer_traffic import deltanet_bytes, ring_bytes
+from tests.instruments.traffic import LAYOUTS, Shape, bytes_sent, formula, leaving_groups
 
 
 @pytest.mark.parametrize("shape", [Shape(), Shape(heads=9, kv_heads=3, dtype="float32")], ids=["32/8", "9/3"])

@@ -7,8 +7,6 @@ import pytest
 from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 from typer.testing import CliRunner
 
-from benchmarks.plan_memory import HELD_OUT, estimated_and_compiled
-from benchmarks.usage import absent_mesh
 from jaxcp.cli import app
 from jaxcp.models.parsing import read_architecture
 from jaxcp.parallel.hardware import CARDS
@@ -16,6 +14,8 @@ from jaxcp.tools.plan import trainer_for, usable_gib
 from jaxcp.train.config import load_config
 from jaxcp.train.step import compiler_options
 from tests.cases import cpu_mesh
+from tests.instruments.absent import absent_mesh
+from tests.instruments.step_memory import estimated_and_compiled
 
 LLAMA = "configs/llama3_8b_128k.yaml", "model.source=models/llama3_8b.yaml"
 
@@ -107,7 +107,7 @@ def test_compiling_confirms_the_memory():
 
 @pytest.mark.exhaustive
 def test_the_memory_of_a_layout_that_was_not_fitted_to():
-    estimated, compiled = estimated_and_compiled(*HELD_OUT[1])
+    estimated, compiled = estimated_and_compiled("llama2_13b", 16_384, 32, "fsdp: 16", "microbatches: 2")
     assert estimated.state == pytest.approx(compiled.state, rel=0.001)
     assert estimated.gib == pytest.approx(compiled.gib, rel=0.15)
 

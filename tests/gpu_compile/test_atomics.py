@@ -13,7 +13,6 @@ import pytest
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from benchmarks.usage import absent_mesh
 from jaxcp._compat import load_in_layout, mosaic_call
 from jaxcp.attn.kernels.mosaic.atomics import add_square, from_register_order
 from jaxcp.attn.kernels.mosaic.block import MATRIX, WARPGROUP, Block, Side
@@ -22,6 +21,7 @@ from jaxcp.attn.kernels.mosaic.settings import for_fused
 from jaxcp.tools.absent import compile_for
 from tests.gpu_compile.ptx import atomic_additions
 from tests.grids import grid
+from tests.instruments.absent import absent_mesh
 
 pytestmark = pytest.mark.every_jax
 # The kernels' arguments lie at these addresses. The matrices' addresses fit the 32 bits of a float.

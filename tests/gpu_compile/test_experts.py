@@ -5,12 +5,13 @@ import re
 import jax
 import pytest
 
-from benchmarks.experts import RUNS, compile_run
-from benchmarks.usage import CARDS, absent_mesh, kernel_usage
 from jaxcp.models.parsing import read_architecture
 from jaxcp.ops.grouped_matmul import Groups, grouped_kernel_for
 from jaxcp.tools.plan import compile_step
 from tests.grids import grid
+from tests.instruments.absent import CARDS, absent_mesh
+from tests.instruments.experts import RUNS, compile_run
+from tests.instruments.usage import kernel_usage
 from tests.training.helpers import make_trainer
 
 

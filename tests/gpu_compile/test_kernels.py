@@ -9,17 +9,17 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, Mesh
 
-from benchmarks.gpu_compile import training_call, usage_on
-from benchmarks.ring_hop import compiled_ring, writes_in
-from benchmarks.schedule import exchanges
-from benchmarks.usage import CARDS as HARDWARE
-from benchmarks.usage import absent_mesh
 from jaxcp import attention, ring_attention, varlen_attention
 from jaxcp.attn.kernels.mosaic import HAS_MMA_SYNC
 from jaxcp.attn.kernels.settings import Setting, Settings
 from jaxcp.attn.kernels.triton import obstacle_to_jax_triton
 from jaxcp.tools.absent import compile_for
 from tests.grids import grid
+from tests.instruments.absent import CARDS as HARDWARE
+from tests.instruments.absent import absent_mesh
+from tests.instruments.overlap import exchanges
+from tests.instruments.ring_hop import compiled_ring, writes_in
+from tests.instruments.usage import training_call, usage_on
 
 CARDS = ["a100", "l4", "h100"]
 slow = pytest.mark.slow

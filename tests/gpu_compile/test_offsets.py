@@ -11,8 +11,6 @@ import jax.numpy as jnp
 import pytest
 from jax.experimental import pallas as pl
 
-from benchmarks.gpu_compile import usage_on
-from benchmarks.usage import absent_mesh
 from jaxcp.attn.kernels.contract import BackwardInputs, Keys, Queries, Scoring
 from jaxcp.attn.kernels.mosaic import HAS_MMA_SYNC
 from jaxcp.attn.kernels.registry import make_kernel
@@ -21,6 +19,8 @@ from jaxcp.attn.kernels.triton import obstacle_to_jax_triton
 from jaxcp.attn.masks import Labels, Mask
 from jaxcp.attn.schedule import MOST_CHANGES
 from tests import grids
+from tests.instruments.absent import absent_mesh
+from tests.instruments.usage import usage_on
 
 pytestmark = pytest.mark.every_jax
 

@@ -4,15 +4,15 @@ from collections import Counter
 import jax
 import pytest
 
-from benchmarks.full_size import compile_run, whole_rows_gathered
-from benchmarks.long_rows import CASES, MILLION, temporary_gib
-from benchmarks.schedule import exchanges, kernel_calls, weight_transfers
-from benchmarks.usage import absent_mesh
 from jaxcp.models.families.llama import Llama
 from jaxcp.models.parsing import read_architecture
 from jaxcp.tools.absent import compile_for
 from jaxcp.tools.plan import compile_step
 from tests.grids import grid
+from tests.instruments.absent import absent_mesh
+from tests.instruments.long_rows import CASES, MILLION, temporary_gib
+from tests.instruments.overlap import exchanges, kernel_calls, weight_transfers
+from tests.instruments.step_memory import compile_run, whole_rows_gathered
 from tests.training.helpers import SIZES, make_trainer
 
 WIDE = Llama(**SIZES | {"hidden_size": 1024, "num_attention_heads": 8, "intermediate_size": 4096})

@@ -14,14 +14,14 @@ import pytest
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from benchmarks.schedule import kernel_calls
-from benchmarks.usage import absent_mesh
 from jaxcp import _compat, attention
 from jaxcp.attn.kernels.triton import obstacle_to_jax_triton
 from jaxcp.tools import plan
 from jaxcp.tools.absent import compile_for
 from tests.gpu_compile.test_train_step import TINY
 from tests.grids import grid
+from tests.instruments.absent import absent_mesh
+from tests.instruments.overlap import kernel_calls
 from tests.training.helpers import make_trainer
 
 KERNELS = ["mosaic_fused", "mosaic", "pallas", *["triton"] * (not obstacle_to_jax_triton())]

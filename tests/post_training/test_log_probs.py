@@ -10,7 +10,6 @@ import torch
 from jax.sharding import AxisType, Mesh
 
 import jaxcp
-from benchmarks.post_training import memory_over_logits
 from jaxcp import TokenOrder, masks, token_log_probs
 from jaxcp.attn.trees import parents_of, subtree_stops
 from jaxcp.models.families.gpt2 import Gpt2
@@ -20,6 +19,7 @@ from jaxcp.parallel.model_inputs import checked_inputs
 from tests.cases import cpu_mesh, in_ranges
 from tests.grids import grid
 from tests.hf.helpers import VARIANTS, from_folder, logits_of, random_tokens, tiny_model, tiny_tokenizer
+from tests.instruments.step_memory import memory_over_logits
 from tests.post_training.helpers import torch_log_probs
 from tests.test_docs import examples
 from tests.training.helpers import SIZES

@@ -14,7 +14,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import jaxcp
-from benchmarks.full_size import compile_run
 from jaxcp._errors import InputError
 from jaxcp.hf.adapter import write_adapter
 from jaxcp.models.lora import LoraConfig, select
@@ -23,6 +22,7 @@ from jaxcp.runs.checkpoint import checkpoints_in
 from jaxcp.runs.export import export
 from tests.grids import grid
 from tests.hf.helpers import VARIANTS, from_folder, logits_of, random_tokens, tiny_model
+from tests.instruments.step_memory import compile_run
 from tests.post_training.helpers import (
     assert_same_weights,
     random_pairs,

@@ -10,13 +10,13 @@ import pytest
 from typer.testing import CliRunner
 
 import jaxcp.train
-from benchmarks.usage import absent_mesh
 from jaxcp.cli import app
 from jaxcp.parallel.hardware import CARDS, CPU, DeviceStandIn
 from jaxcp.runs.checkpoint import checkpoints_in
 from jaxcp.train import inputs, start
 from jaxcp.train.config import load_config, with_dtype_for
 from tests.cases import cpu_mesh
+from tests.instruments.absent import absent_mesh
 from tests.training.helpers import column, make_trainer, read_metrics
 
 FLOAT32_RUN = Path(__file__).parent / "format_1"  # its run.yaml names no type, and its run stands at step 2 of 4

@@ -10,7 +10,6 @@ import torch
 import yaml
 
 import jaxcp
-from benchmarks.experts import routed
 from jaxcp._errors import InputError, RunError
 from jaxcp.eval.verify import verify
 from jaxcp.hf.weights import named_arrays
@@ -21,6 +20,7 @@ from jaxcp.parallel.batch import Row
 from jaxcp.train.config import load_config
 from tests.cluster.test_plan import plan
 from tests.hf.helpers import tiny_model
+from tests.instruments.experts import routed
 from tests.post_training.helpers import saved_model, train, write
 from tests.training.helpers import column, make_trainer
 from tests.training.test_dynamic import LENGTH

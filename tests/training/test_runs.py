@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 import yaml
 
-from benchmarks import faults
 from jaxcp._errors import InputError
 from jaxcp.distributed.hosts import Hosts
 from jaxcp.runs.folder import claim
 from jaxcp.train.metrics import MetricsFile
 from tests.grids import grid
+from tests.instruments import faults
 from tests.training.helpers import SIZES, column, read_metrics, run_trainer, train_command, users_environment
 
 SHORT = (

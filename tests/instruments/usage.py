@@ -1,36 +1,32 @@
 """Compiles the kernels for cards that are not there, and reads what `ptxas` makes of them."""
 
 import importlib.util
+import multiprocessing
 import os
 import re
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import numpy as np
+import jax
 from jax.sharding import Mesh
 
-from jaxcp.parallel import hardware
-from jaxcp.tools.absent import absent_devices, compile_for
+from jaxcp import ring_attention
+from jaxcp.tools.absent import compile_for
+from tests.instruments.absent import absent_mesh
 
-# The cards that `jaxcp plan` knows, and one of sm_120 whose rates nothing reads.
-CARDS = hardware.CARDS | {
-    "rtx-pro-6000": hardware.Hardware("NVIDIA RTX PRO 6000 Blackwell", 0, 0, 0, 95, (12, 0), 188, 102_400)
-}
 PROGRAMS = (
     *("forward", "query_gradient", "key_gradients", "all_gradients"),
     *("grouped_product", "grouped_transposed_product", "grouped_weight_gradient"),
 )
-
-
-def absent_mesh(card: str, count: int = 1) -> Mesh:
-    return Mesh(np.array(absent_devices(CARDS[card], count)), ("sequence",))
 
 
 @dataclass(frozen=True)
@@ -90,3 +86,49 @@ def _shared_bytes(ptx: Path, kernel: str, entry: str) -> int:
         )
     thunks = "".join(path.read_text() for path in ptx.parent.glob("*thunk_sequence*"))
     return int(re.findall(rf"{entry}\b.*?(?:shared|shmem)[_ a-z]*[:=] ?(\d+)", thunks)[0])
+
+
+def training_call(
+    mesh: Mesh,
+    dim: int,
+    value_dim: int,
+    dtype: str,
+    *,
+    every_option: bool,
+    rows: int = 2,
+    tokens: int = 8192,
+    ranges: bool = False,
+    **more: Any,
+) -> tuple[Any, ...]:
+    """Causal attention with its gradients, and the shapes of its arguments. Each device has `tokens` of a row."""
+    kv_heads = 2 if every_option else 8
+    options = more | ({"local_window_size": (1000, 0), "logits_soft_cap": 30.0} if every_option else {})
+
+    def shape(*rest: int, dtype: str = dtype) -> jax.ShapeDtypeStruct:
+        sharding = jax.NamedSharding(mesh, jax.P(None, "sequence"))
+        return jax.ShapeDtypeStruct((rows, tokens * mesh.size, *rest), dtype, sharding=sharding)
+
+    def call(q: jax.Array, k: jax.Array, v: jax.Array, target: jax.Array, ids: jax.Array, *ends: jax.Array) -> Any:
+        mask = {"is_causal": True, "segment_ids": ids, "key_range": ends[:2] or None, "query_range": ends[2:] or None}
+        out, pull_back = jax.vjp(lambda *qkv: ring_attention(*qkv, mesh=mesh, **mask, **options), q, k, v)
+        return out, pull_back(out - target)  # as in training, the backward pass waits for the output
+
+    keys = shape(kv_heads, dim), shape(kv_heads, value_dim)
+    return call, shape(8, dim), *keys, shape(8, value_dim), *[shape(dtype="int32")] * (5 if ranges else 1)
+
+
+def usage_on(kernel: str, card: str, *problem: Any, devices: int = 1, **options: Any) -> list[Usage]:
+    """`problem` and `options` are those of `training_call`.
+
+    Mosaic compiles for only one kind of card in a process, so any other than the H100 gets a process of its own.
+    """
+    measure = partial(_usage_on, kernel, card, devices, *problem, **options)
+    if kernel != "mosaic" or card == "h100":
+        return measure()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(measure).result()
+
+
+def _usage_on(kernel: str, card: str, devices: int, *problem: Any, **options: Any) -> list[Usage]:
+    mesh = absent_mesh(card, devices)
+    return kernel_usage(kernel, mesh, *training_call(mesh, *problem, implementation=kernel, **options))

@@ -1,0 +1,1 @@
+"""What tests and benchmarks both measure with. This package imports nothing, since some of its users lack Flax."""

@@ -1,0 +1,68 @@
+"""Counts the bytes that Gated DeltaNet and latent attention send, at the sizes of released models."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh
+
+from jaxcp import TokenOrder, gated_deltanet
+from jaxcp.attn.api import call
+from jaxcp.attn.checks import Options
+from jaxcp.attn.kernels.wrappers import Latent
+from jaxcp.models.parsing import read_architecture
+from tests.instruments.traffic import bytes_in
+
+QWEN, DEEPSEEK = "models/qwen3_next_80b.yaml", "models/deepseek_v3.yaml"
+
+
+def both_passes(function: Callable[..., jax.Array]) -> Any:
+    def run(*inputs: Any) -> Any:
+        out, pull_back = jax.vjp(function, *inputs)
+        return out, pull_back(out)
+
+    return jax.jit(run)
+
+
+def delta_shapes(length: int) -> list[tuple[int, ...]]:
+    heads, kv_heads, dim, value_dim, _ = read_architecture(QWEN).deltanet
+    return [(1, length, *each) for each in [(kv_heads, dim)] * 2 + [(heads, value_dim), (heads,), (heads,)]]
+
+
+def most_sent(function: Callable[..., jax.Array], shapes: Any, devices: int) -> float:
+    """`function` takes the mesh, a way to mark arrays as in zigzag order, and bfloat16 arrays of these shapes."""
+    mesh, length = AbstractMesh((devices,), ("sequence",)), shapes[0][1]
+    tokens = TokenOrder.zigzag(length, devices).reorder(np.zeros((1, length)))
+
+    def abstract(shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+        spec = jax.P(None, "sequence") if shape[:2] == (1, length) else jax.P()
+        return jax.ShapeDtypeStruct(shape, "bfloat16", sharding=jax.NamedSharding(mesh, spec))
+
+    traced = both_passes(partial(function, mesh, tokens.with_array)).trace(*map(abstract, shapes))
+    return bytes_in(traced.lower(lowering_platforms=("cpu",)), devices).sum(1).max()
+
+
+def deltanet_bytes(length: int, devices: int = 8) -> float:
+    shapes = delta_shapes(length)
+    taps = [jnp.ones((4, *shape[2:])) for shape in shapes[:3]]
+
+    def recur(mesh: AbstractMesh, ordered: Any, *inputs: jax.Array) -> jax.Array:
+        return gated_deltanet(*map(ordered, inputs), mesh=mesh, convolution=taps).array
+
+    return most_sent(recur, shapes, devices)
+
+
+def ring_bytes(strategy: str, length: int, devices: int) -> float:
+    """At DeepSeek-V3's sizes. The sum of the expansion's gradient is left out, as any weight's is."""
+    model = read_architecture(DEEPSEEK)
+    heads, (rank, rotary_dim, *_) = model.num_attention_heads, model.mla
+
+    def attend(mesh: AbstractMesh, ordered: Any, q: jax.Array, values: jax.Array, shared: jax.Array) -> jax.Array:
+        latent = Latent(values, shared, jnp.ones((rank, heads, model.dim - rotary_dim + model.value_dim), q.dtype))
+        options = Options(mesh, strategy=strategy, is_causal=True, implementation="xla", latent=latent)
+        return call(*map(ordered, (q, *latent.heads(model.dim))), options).array
+
+    return most_sent(attend, [(1, length, *each) for each in [(heads, model.dim), (1, rank), (1, rotary_dim)]], devices)

@@ -1,0 +1,70 @@
+"""The memory of a model's step by the compiler's count, beside the estimate of `jaxcp plan`."""
+
+import re
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import AbstractMesh
+
+from jaxcp.models.context_extension import rescaled
+from jaxcp.models.decoder import Decoder
+from jaxcp.models.parsing import read_architecture
+from jaxcp.parallel.hardware import CARDS
+from jaxcp.parallel.language_model import LanguageModel
+from jaxcp.parallel.sharding import AXES
+from jaxcp.tools.estimate import Estimate, MemoryPolicy, Model
+from jaxcp.tools.plan import Memory, compile_step, memory_of, trainer_for
+from jaxcp.train.config import load_config, with_dtype_for
+
+
+class Compiled(NamedTuple):
+    strategy: str
+    state_gib: float
+    temporary_gib: float
+    host_gib: float
+    estimated_gib: float  # by `jaxcp plan`
+    program: str
+    whole_rows_gathered: list[str]  # the shapes of all-gathers that have an axis as long as a row
+
+
+def whole_rows_gathered(program: str, length: int) -> list[str]:
+    """Of floats. Ulysses gathers the tokens' labels, which are two integers each."""
+    results = re.findall(r"= (.*) all-gather(?:-start)?\(", program)
+    shapes = (shape for result in results for shape in re.findall(r"\bb?f\d+\[[\d,]+\]", result))
+    return [shape for shape in shapes if str(length) in re.split(r"[][,]", shape)]
+
+
+def compile_run(name: str, sizes: str, *overrides: str) -> Compiled:
+    config = with_dtype_for(load_config(f"configs/{name}.yaml", overrides), CARDS["h100"].device)
+    trainer = trainer_for(config, rescaled(read_architecture(f"models/{sizes}.yaml"), config.model), CARDS["h100"])
+    compiled = compile_step(trainer, config.data.batch_size, config.data.seq_len)
+    estimate = Estimate(config, Model(trainer.model), CARDS["h100"], 8, trainer.layout.mesh.abstract_mesh)
+    estimated, program = estimate.memory(MemoryPolicy.of(config.train)).gib, compiled.as_text()
+    gib = (size / 2**30 for size in (*memory_of(compiled), compiled.memory_analysis().host_temp_size_in_bytes))
+    gathered = whole_rows_gathered(program, config.data.seq_len)
+    return Compiled(trainer.layout.describe_strategy(), *gib, estimated, program, gathered)
+
+
+def estimate_of(sizes: str, length: int, rows: int, parallel: str, train: str, lora: str = "null") -> Estimate:
+    overrides = f"data={{seq_len: {length}, batch_size: {rows}}}", f"parallel={{{parallel}}}", f"train={{{train}}}"
+    config = load_config("configs/llama3_8b_128k.yaml", ["parallel.context=1", *overrides, f"lora={lora}"])
+    config = with_dtype_for(config, CARDS["h100"].device)
+    model = Model(Decoder.blank(read_architecture(f"models/{sizes}.yaml"), config.train.dtype, lora=config.lora))
+    return Estimate(
+        config, model, CARDS["h100"], 8, AbstractMesh(config.parallel.shape(1), AXES), config.parallel.expert
+    )
+
+
+def estimated_and_compiled(*layout: Any) -> tuple[Memory, Memory]:
+    estimate = estimate_of(*layout)
+    config, trainer = estimate.config, trainer_for(estimate.config, estimate.model.architecture, estimate.card)
+    compiled = compile_step(trainer, config.data.batch_size, config.data.seq_len)
+    return estimate.memory(MemoryPolicy.of(config.train)), memory_of(compiled)
+
+
+def memory_over_logits(length: int = 131_072, vocabulary: int = 32_000) -> float:
+    """The temporary memory of the gradient of `log_probs` for the tiny Llama, over the size of its logits."""
+    model = LanguageModel.blank(read_architecture("models/llama_tiny.yaml").changed(vocab_size=vocabulary))
+    gradient = jax.jit(jax.grad(lambda model, tokens: model.log_probs(tokens).sum()))
+    analysis: Any = gradient.lower(model, jax.ShapeDtypeStruct((1, length), "int32")).compile().memory_analysis()
+    return analysis.temp_size_in_bytes / (4 * length * vocabulary)
