@@ -13,9 +13,9 @@ from jaxcp._errors import InputError
 from jaxcp._schema import parse_yaml, validate
 from jaxcp.attn.masks import PADDING
 from jaxcp.models.context_extension import ModelConfig, rescaled
+from jaxcp.models.execution import Execution
 from jaxcp.ops.cross_entropy import Scores
 from jaxcp.parallel.batch import Batch
-from jaxcp.parallel.config import ParallelConfig
 from jaxcp.parallel.language_model import LanguageModel
 from jaxcp.parallel.layout import kernel_for
 from jaxcp.parallel.mesh import explaining_lack_of_memory
@@ -93,7 +93,7 @@ class Subject:
     def scorer(self, model: LanguageModel, length: int) -> Scorer:
         """The scorer compiles once, for `length` tokens, and pads a row that is shorter."""
         kernel = kernel_for(self.architecture, self._mesh, self._dtype)
-        layout = static_layout(self.architecture, self._mesh, ParallelConfig(), length, self._dtype, kernel)
+        layout = static_layout(self.architecture, self._mesh, Execution(), length, self._dtype, kernel)
         score_batch = jax.jit(ShardedModel(LanguageModel.blank(self.architecture, self._dtype), layout).scores)
 
         def score(tokens: np.ndarray) -> Scores:

@@ -23,13 +23,14 @@ from jaxcp.eval.reference import Problem, Solution, random_problem, solved
 from jaxcp.eval.shrink import shrunk, with_all_experts_active
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder, Weights
+from jaxcp.models.execution import Execution
 from jaxcp.parallel.batch import Batch
 from jaxcp.parallel.layout import kernel_for
 from jaxcp.parallel.mesh import describe, explaining_lack_of_memory
 from jaxcp.parallel.sharded_model import ShardedModel
 from jaxcp.train.config import Config
 from jaxcp.train.inputs import source_of
-from jaxcp.train.layouts import has_trees, purpose_of, sharded_model_of
+from jaxcp.train.layouts import purpose_of, sharded_model_of
 from jaxcp.train.start import join_with_one_config, mesh_with_one_tuning, with_one_dtype
 from jaxcp.train.stop import Signals
 
@@ -71,14 +72,12 @@ def verify(config: Config) -> None:
     with hosts.explaining_a_loss(), explaining_lack_of_memory("lower data.seq_len or data.batch_size"):
         for layout in sharded.layout.variants(full.layout):
             hosts.say(f"strategy: {layout.describe_strategy()}")
-            for dtype, gradient_dtype, implementation, quantize in _precisions(config):
-                kernel = kernel_for(
-                    architecture, mesh, dtype, implementation, quantize, has_trees(config, architecture)
-                )
+            for dtype, execution in _precisions(small):
+                quantize = execution.quantize
+                kernel = kernel_for(architecture, mesh, dtype, execution.implementation, quantize, layout.has_trees)
                 routed = architecture if dtype == "float32" and not quantize else with_all_experts_active(architecture)
                 model = Decoder.blank(routed, dtype, lora=config.lora)
-                with_kernel = replace(layout, kernel=kernel, quantize=quantize)
-                typed = replace(sharded, layout=with_kernel, model=model, gradient_dtype=gradient_dtype)
+                typed = replace(sharded, model=model, layout=replace(layout, kernel=kernel, execution=execution))
                 failures += _compare(typed, partial(reference, routed), hosts)
     if failures:
         raise RunError(
@@ -88,17 +87,20 @@ def verify(config: Config) -> None:
     hosts.say("this layout matches one device")
 
 
-def _precisions(config: Config) -> list[tuple[str, str, str, str | None]]:
-    """Lists each check's types, kernel and quantization: float32 in a kernel that takes it, and then the config's."""
-    train = config.train
-    exact = "float32", "float32", train.implementation if train.implementation in ("xla", "pallas") else "auto", None
-    return list(dict.fromkeys([exact, (train.dtype, train.gradient_dtype, train.implementation, train.quantize)]))
+def _precisions(config: Config) -> list[tuple[str, Execution]]:
+    """Lists each check's type and options: first float32 in a kernel that takes it, and then the config's own."""
+    execution = config.execution
+    implementation = execution.implementation if execution.implementation in ("xla", "pallas") else "auto"
+    exact = execution.model_copy(
+        update={"gradient_dtype": "float32", "implementation": implementation, "quantize": None}
+    )
+    return list(dict.fromkeys([("float32", exact), (config.train.dtype, execution)]))
 
 
 def _compare(sharded: ShardedModel, reference: Callable[[int], tuple[Problem, Solution]], hosts: Hosts) -> list[str]:
     """Prints how close the layout is to the reference, and returns the names of the results that differ."""
-    loosest = sharded.gradient_dtype if sharded.model.dtype == "float32" else sharded.model.dtype.name
-    loosest = sharded.layout.quantize or loosest
+    loosest = sharded.layout.execution.gradient_dtype if sharded.model.dtype == "float32" else sharded.model.dtype.name
+    loosest = sharded.layout.execution.quantize or loosest
 
     @jax.jit
     def run(weights: Weights, batch: Batch, base: Weights | None) -> Solution:

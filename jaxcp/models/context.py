@@ -7,7 +7,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from jaxcp.attn.api import call
 from jaxcp.attn.checks import Options
 from jaxcp.attn.orders import Ordered
 from jaxcp.attn.strategies.base import SAVED_NAMES
+from jaxcp.models.execution import Execution, Remat
 from jaxcp.models.rope import CosSin
 from jaxcp.ops.cross_entropy import Head
 from jaxcp.ops.deltanet import gated_deltanet
@@ -27,8 +28,6 @@ from jaxcp.ops.moe import Expert, routed_experts
 
 AttentionKind = Literal["full_attention", "sliding_attention"]
 LayerKind = Literal[AttentionKind, "chunked_attention", "linear_attention"]
-Remat = Literal["none", "layer", "full", "offload", "offload_inputs"]
-OFFLOADING: tuple[Remat, ...] = "offload", "offload_inputs"
 Hidden = Float[Array, "batch seq width"]
 # From a layer, its input and `Context.shared` to its output, its router's statistics and what it adds to `shared`.
 RunLayer = Callable[[Any, Any, dict[str, Any]], tuple[Array, Any, dict[str, Any]]]
@@ -46,9 +45,7 @@ class Context:
     is_token: Array  # [batch, seq]; false on padding
     positions: Any = None  # [batch, seq]
     copies: Array | None = None  # [batch, seq]; where prefixes are shared, how many documents each token stands for
-    remat: Remat = "layer"
-    mlp_tile: int | None = None
-    head_tile: int | None = None  # how many of this device's query heads attention takes at a time
+    execution: Execution = field(default_factory=Execution)
     # Arrays of [batch, ...] that later layers read, such as shared K and V. A layer that repeats must not add any.
     shared: dict[str, Any] = field(default_factory=dict)
 
@@ -93,16 +90,16 @@ class Context:
 
     def in_tiles(self, block: Callable[[Array], Array], x: Array) -> Array:
         """Runs a block that treats each token alone. With `mlp_tile`, both passes take that many tokens at a time."""
-        if not self.mlp_tile:
+        if not self.execution.mlp_tile:
             return block(x)
         tokens = x.reshape(-1, x.shape[-1])
-        count = ceil_div(len(tokens), self.mlp_tile)
+        count = ceil_div(len(tokens), self.execution.mlp_tile)
         tiles = pad_to_multiple(tokens, count, axis=0).reshape(count, 1, -1, x.shape[-1])
         return lax.collapse(lax.map(jax.checkpoint(block), tiles), 0, 3)[: len(tokens)].reshape(*x.shape[:2], -1)
 
     def stream_in_tiles(self, block: Callable[[Array, "Context"], Array], x: Array) -> Array:
         """Is `in_tiles` for a block that takes the residual stream and returns it, with its norms and its sum."""
-        return self.in_tiles(lambda tile: block(tile, replace(self, mlp_tile=None)), x)
+        return self.in_tiles(lambda tile: block(tile, self._with_mlp_tile(None)), x)
 
     def run_layers(self, x: Any, layers: Sequence[Any]) -> tuple[Array, list[Any]]:
         """Runs the layers one after another. It also returns the router statistics of those that have experts."""
@@ -128,7 +125,10 @@ class Context:
             x, stats = self.gather(layer)(x, context)
             return x, stats, {name: each for name, each in context.shared.items() if name not in shared}
 
-        return _rematerialised(run, self.remat)
+        return _rematerialised(run, self.execution.remat)
+
+    def _with_mlp_tile(self, size: int | None) -> Self:
+        return replace(self, execution=self.execution.model_copy(update={"mlp_tile": size}))
 
     def _in_token_order(self, function: Callable[..., Any], *arrays: Array, **options: Any) -> Array:
         """Calls one of the public functions, and tells it the order of the arrays' tokens."""

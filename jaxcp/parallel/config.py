@@ -8,10 +8,9 @@ from pydantic import BeforeValidator, PositiveInt, model_validator
 
 from jaxcp._arrays import divisors_of, one_of, power_of_two_from
 from jaxcp._errors import InputError
-from jaxcp._schema import Section
 from jaxcp.attn.orders import OrderKind
-from jaxcp.attn.strategies.choice import StrategyName
 from jaxcp.models.architecture import Architecture
+from jaxcp.models.execution import ParallelOptions
 from jaxcp.models.layers.stack import find_pattern
 
 SIZES = "data", "pipeline", "fsdp", "tensor", "context"  # in the order of the mesh's axes
@@ -24,15 +23,12 @@ def _auto_as_none(value: Any) -> Any:
 Size = Annotated[PositiveInt | None, BeforeValidator(_auto_as_none)]
 
 
-class ParallelConfig(Section):
+class ParallelConfig(ParallelOptions):
     data: Size = 1
     pipeline: Size = 1
     fsdp: Size = 1
     tensor: Size = 1
     context: Size = 1
-    expert: PositiveInt = 1
-    strategy: Literal[StrategyName, "latent_ring"] = "auto"
-    ulysses_size: PositiveInt | None = None
     order: Literal["auto", OrderKind] = "auto"
     dynamic: bool = False
     tokens_per_device: PositiveInt | None = None

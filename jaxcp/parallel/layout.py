@@ -27,6 +27,7 @@ from jaxcp.attn.run import Operands, TokenInfo, run, schedules_for
 from jaxcp.attn.strategies.base import Job
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.context import LayerKind
+from jaxcp.models.execution import Execution
 from jaxcp.models.mixers.attention import AttentionConfig
 from jaxcp.ops.expert_parallel import ExpertGroup
 from jaxcp.ops.grouped_matmul import GroupedKernel, grouped_kernel_for
@@ -56,11 +57,9 @@ class Layout(ABC):
     architecture: Architecture
     seq_len: int
     kernel: Kernel
-    quantize: str | None = None
+    execution: Execution
     has_trees: bool = False  # whether the batches share prefixes
     microbatches: int = 1  # into how many a device's rows are cut, where that number is fixed
-    head_tile: int | None = None  # how many of a device's query heads attention takes at a time
-    expert: int = 1  # how many devices share out a layer's experts
 
     axis: ClassVar[tuple[str, ...]]  # the mesh axes whose devices may share a document
     batch_spec: ClassVar[P]  # how a batch is split
@@ -108,7 +107,7 @@ class Layout(ABC):
     @property
     def expert_group(self) -> ExpertGroup | None:
         moe = self.architecture.moe
-        return moe and expert_group(self.mesh, self.expert, moe.num_experts)
+        return moe and expert_group(self.mesh, self.execution.expert, moe.num_experts)
 
     @property
     def grouped_kernel(self) -> GroupedKernel | None:
@@ -151,7 +150,7 @@ class Layout(ABC):
     def schedules(self, kind: LayerKind, labels: RowLabels, dtype: Any) -> Any:
         """Builds the kernel's schedules, which all layers of this kind share."""
         config = self.architecture.attention_config(kind)
-        heads, kv_heads = heads_at_once(config, self.mesh.shape[TENSOR], self.head_tile)
+        heads, kv_heads = heads_at_once(config, self.mesh.shape[TENSOR], self.execution.head_tile)
         shapes = (heads, config.dim), (kv_heads, config.dim), (kv_heads, config.value_dim)
         q, k, v = (jnp.zeros((*labels.ids.array.shape, *shape), dtype) for shape in shapes)
         options = {"local_window_size": config.window, "logits_soft_cap": config.soft_cap}
@@ -168,7 +167,7 @@ class Layout(ABC):
                 queries = queries._replace(start=indices - tree.window.array)
         elif kind == "chunked_attention":
             queries = queries._replace(start=indices - positions % (options["local_window_size"][0] + 1))
-        scoring = checked_scoring(Options(is_causal=True, quantize=self.quantize, **options), dim)
+        scoring = checked_scoring(Options(is_causal=True, quantize=self.execution.quantize, **options), dim)
         return self.plan(kind, Job(self.axis, self.kernel, scoring)), queries, keys
 
 

@@ -38,7 +38,6 @@ class ShardedContext(Context):
     rows_of_all_stages: Batch
     reshard: Reshard | None  # the way to contiguous order, if a recurrent layer needs one
     schedules: dict[LayerKind, Any]
-    prefetches: bool
 
     def gather(self, module: Tree) -> Tree:
         return gather(module)
@@ -89,14 +88,16 @@ class ShardedContext(Context):
 
     def stream_in_tiles(self, block: Callable[[Array, Context], Array], x: Array) -> Array:
         """Each device of a tensor group brings its share of a tile's tokens."""
-        if not self.mlp_tile:
+        if not self.execution.mlp_tile:
             return block(x, self)
         devices = lax.axis_size(TENSOR)
 
         def of_tile(tile: Array) -> Array:
-            return block(tile, replace(self, mlp_tile=None, is_token=jnp.ones((1, devices * tile.shape[1]), bool)))
+            return block(
+                tile, replace(self._with_mlp_tile(None), is_token=jnp.ones((1, devices * tile.shape[1]), bool))
+            )
 
-        return replace(self, mlp_tile=ceil_div(self.mlp_tile, devices)).in_tiles(of_tile, x)
+        return self._with_mlp_tile(ceil_div(self.execution.mlp_tile, devices)).in_tiles(of_tile, x)
 
     def scan_layers(self, x: Array, layers: Sequence[Any]) -> tuple[Array, list[Any]]:
         if lax.axis_size(PIPELINE) == 1:
@@ -110,7 +111,7 @@ class ShardedContext(Context):
         return through_stages(run_stage, x, labels, self.layout.microbatches)
 
     def _scan_own_layers(self, x: Array, layers: Sequence[Any]) -> tuple[Array, list[Any]]:
-        if not (self.prefetches and is_gathered(layers) and len(jax.tree.leaves(layers)[0]) > 1):
+        if not (self.execution.prefetch_weights and is_gathered(layers) and len(jax.tree.leaves(layers)[0]) > 1):
             return super().scan_layers(x, layers)
         return scan_prefetching(lambda x, layer: self.run_layers(x, [layer]), x, layers)
 

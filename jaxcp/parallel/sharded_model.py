@@ -20,7 +20,6 @@ from jax import Array, P, lax
 
 from jaxcp._arrays import ceil_div
 from jaxcp.attn.orders import Ordered
-from jaxcp.models.context import Remat
 from jaxcp.models.decoder import Decoder, Output, Weights
 from jaxcp.models.lora import like, overlaid
 from jaxcp.objectives import Objective, Targets, evaluate
@@ -62,17 +61,13 @@ class ShardedModel:
 
     model: Decoder  # a blank one
     layout: Layout
-    remat: Remat = "none"
-    mlp_tile: int | None = None
-    gradient_dtype: str = "float32"
     loss_weights: LossWeights = field(default_factory=LossWeights)
     split_all: bool = False
     objective: Objective | None = None  # None is the next token's cross-entropy
-    prefetches: bool = True  # whether a layer's weights are gathered while the layer before it runs
 
     @cached_property
     def all_shapes(self) -> Weights:
-        return placed(self.model, self.layout.mesh, self.split_all, expert=self.layout.expert)
+        return placed(self.model, self.layout.mesh, self.split_all, expert=self.layout.execution.expert)
 
     @cached_property
     def shapes(self) -> Weights:
@@ -202,16 +197,15 @@ class ShardedModel:
         return self.loss_weights.balancing * total / tokens / max(self.model.architecture.expert_layers, 1)
 
     def _rounded(self, gradients: Weights) -> Weights:
-        return jax.tree.map(lambda x: x.astype(self.gradient_dtype), gradients)
+        return jax.tree.map(lambda x: x.astype(self.layout.execution.gradient_dtype), gradients)
 
     def _forward(self, model: Decoder, weights: Weights, part: Batch) -> tuple[Output, Batch]:
         """Returns the model's output for this pipeline stage's rows, and those rows."""
         specs = _specs(like(self.all_shapes, weights))
-        shards = as_shards(model, weights, specs, self.gradient_dtype, self.layout.expert_group)
+        shards = as_shards(model, weights, specs, self.layout.execution.gradient_dtype, self.layout.expert_group)
         rows = rows_of_stage(part)
         fields: dict[str, Any] = describing(rows, self.layout, model.dtype)
-        fields |= {"remat": self.remat, "mlp_tile": self.mlp_tile, "head_tile": self.layout.head_tile}
-        context = ShardedContext(layout=self.layout, rows_of_all_stages=part, prefetches=self.prefetches, **fields)
+        context = ShardedContext(layout=self.layout, rows_of_all_stages=part, execution=self.layout.execution, **fields)
         later = [each.tokens.array for each in rows.ahead]
         return model.with_weights(shards).forward(context, rows.tokens.array, rows.positions.array, later), rows
 

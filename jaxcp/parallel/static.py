@@ -23,8 +23,8 @@ from jaxcp.attn.strategies.base import Job
 from jaxcp.attn.strategies.choice import LATENT_RING, Choice, Problem, choose
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.context import LayerKind
+from jaxcp.models.execution import Execution
 from jaxcp.parallel.batch import Batch, Row
-from jaxcp.parallel.config import ParallelConfig
 from jaxcp.parallel.layout import Fetched, Layout, Overrides, heads_at_once
 from jaxcp.parallel.mesh import neighbours_along
 from jaxcp.parallel.pipeline import in_parts
@@ -181,34 +181,33 @@ class StaticLayout(Layout):
 def static_layout(
     architecture: Architecture,
     mesh: Mesh,
-    parallel: ParallelConfig,
+    execution: Execution,
     length: int,
     dtype: str,
     kernel: Kernel,
-    quantize: str | None = None,
+    order: str = "auto",
     machines: Sequence[str] | None = None,
     has_trees: bool = False,
-    head_tile: int | None = None,
 ) -> StaticLayout:
     """`machines` names the machine of each process, which tells which devices share a host."""
-    neighbours, asked = neighbours_along((SEQUENCE,), mesh, machines), (parallel.strategy, parallel.ulysses_size)
+    neighbours, asked = neighbours_along((SEQUENCE,), mesh, machines), (execution.strategy, execution.ulysses_size)
     devices = mesh.shape[SEQUENCE], neighbours, mesh.shape[TENSOR]
-    workload = Workload(architecture, length, dtype, *devices, quantize, has_trees, head_tile)
-    if has_trees and parallel.strategy == "halo":
+    workload = Workload(architecture, length, dtype, *devices, execution.quantize, has_trees, execution.head_tile)
+    if has_trees and execution.strategy == "halo":
         raise InputError(
             "parallel.strategy='halo' fetches only nearby tokens, but with data.share_prefixes=true a token's prompt "
             "may lie anywhere before it; use parallel.strategy='auto'."
         )
-    order = workload.best_order(*asked) if parallel.order == "auto" else parallel.order
+    order = workload.best_order(*asked) if order == "auto" else order
     problems = {kind: workload.problem(kind, order) for kind in architecture.attention_kinds}
     for problem in problems.values():
-        _check_strategy(parallel, problem, order)
+        _check_strategy(execution, problem, order)
     return StaticLayout(
         mesh=mesh,
         architecture=architecture,
         seq_len=length,
         kernel=kernel,
-        quantize=quantize,
+        execution=execution,
         has_trees=has_trees,
         order=order,
         problems=problems,
@@ -216,8 +215,8 @@ def static_layout(
     )
 
 
-def _check_strategy(parallel: ParallelConfig, problem: Problem, order: str) -> None:
-    strategy, size = parallel.strategy, parallel.ulysses_size
+def _check_strategy(execution: Execution, problem: Problem, order: str) -> None:
+    strategy, size = execution.strategy, execution.ulysses_size
     if size and strategy != "hierarchical":
         raise InputError(
             f"parallel.ulysses_size={size} has no effect with parallel.strategy={strategy!r}; "

@@ -14,8 +14,8 @@ from jax.sharding import AbstractMesh
 
 from jaxcp.attn.kernels.registry import usable_kernels
 from jaxcp.attn.strategies.choice import LATENT_RING, Choice
-from jaxcp.models.context import OFFLOADING, Remat
 from jaxcp.models.decoder import Decoder
+from jaxcp.models.execution import OFFLOADING, Remat
 from jaxcp.models.layers.basic import ParamSpec
 from jaxcp.models.layers.stack import find_pattern
 from jaxcp.ops.delta_rule import CHUNK

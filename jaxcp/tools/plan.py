@@ -21,8 +21,8 @@ from jaxcp._errors import InputError
 from jaxcp._terminal import say, table
 from jaxcp._xla_flags import memory_fraction
 from jaxcp.models.architecture import Architecture
-from jaxcp.models.context import Remat
 from jaxcp.models.decoder import Decoder
+from jaxcp.models.execution import Remat
 from jaxcp.parallel.batch import Batch, TreeLabels
 from jaxcp.parallel.config import SIZES, check_batch_fits, check_model_fits, expert_sizes, head_tiles
 from jaxcp.parallel.hardware import Hardware

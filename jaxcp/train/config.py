@@ -9,13 +9,12 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from jaxcp._errors import InputError
 from jaxcp._schema import Section, parse_yaml, read_mapping, validate
 from jaxcp.attn.kernels.backend import nvidia_capability
-from jaxcp.attn.kernels.registry import Implementation
 from jaxcp.attn.kernels.settings import AMPERE
 from jaxcp.data.config import DataConfig
 from jaxcp.distributed.launch import DistributedConfig
 from jaxcp.models.architecture import MtpDepth
-from jaxcp.models.context import Remat
 from jaxcp.models.context_extension import ModelConfig
+from jaxcp.models.execution import Execution, TrainOptions
 from jaxcp.models.lora import LoraConfig
 from jaxcp.parallel.config import ParallelConfig
 from jaxcp.runs.config import CheckpointConfig, fault_of_run_url
@@ -30,21 +29,14 @@ class TrainedModel(ModelConfig):
     mtp_depth: MtpDepth | None = None
 
 
-class TrainConfig(Section):
+class TrainConfig(TrainOptions):
     steps: int | None = Field(None, ge=1, le=_MAX_STEPS)
     epochs: PositiveFloat | None = None
     stop_after: PositiveInt | None = None
     skip_bad_steps: int = Field(0, ge=0, le=_MAX_STEPS)
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    implementation: Implementation = "auto"
-    quantize: Literal["fp8"] | None = None
     microbatches: PositiveInt | None = None
-    gradient_dtype: Literal["float32", "bfloat16"] = "float32"
-    remat: Remat = "layer"
-    mlp_tile: PositiveInt | None = None
-    head_tile: PositiveInt | None = None
     offload_optimizer: bool = False
-    prefetch_weights: bool = True
     mtp_weight: NonNegativeFloat | None = None
     expert_balancing: NonNegativeFloat | None = None
     compile_cache: str | None = Field("auto", min_length=1)
@@ -159,6 +151,10 @@ class Config(Section):
                 "ranks the checkpoints; set that, or remove it."
             )
         return self
+
+    @property
+    def execution(self) -> Execution:
+        return Execution.of(self.train, self.parallel)
 
     def flat(self) -> dict[str, Any]:
         """Returns the settings as JSON values, under dotted keys such as `train.steps`."""

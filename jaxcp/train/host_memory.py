@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh, Mesh
 from jaxcp._errors import InputError
 from jaxcp.distributed.launch import visible_gpus
 from jaxcp.models.architecture import Architecture
-from jaxcp.models.context import OFFLOADING, Remat
+from jaxcp.models.execution import OFFLOADING, Remat
 from jaxcp.parallel.sharding import PIPELINE, TENSOR
 from jaxcp.train.config import TrainConfig
 from jaxcp.train.step import Trainer
@@ -82,7 +82,7 @@ def during_a_save(trainer: Trainer, devices: int = 1) -> int:
 
 def on_host(trainer: Trainer, batch_size: int) -> float:
     """Returns the bytes that one device keeps on its host during a step."""
-    layout, remat, architecture = trainer.layout, trainer.sharded.remat, trainer.model.architecture
+    layout, remat, architecture = trainer.layout, trainer.sharded.layout.execution.remat, trainer.model.architecture
     moments = _moments_on_host(trainer)
     if remat not in OFFLOADING:
         return moments
@@ -94,7 +94,7 @@ def on_host(trainer: Trainer, batch_size: int) -> float:
 def check_host_memory(trainer: Trainer, batch_size: int, machines: Sequence[str]) -> None:
     """`machines` names the machine of each process. Steps go on during a save, so their needs add up."""
     offloaded = on_host(trainer, batch_size)
-    remat = trainer.sharded.remat
+    remat = trainer.sharded.layout.execution.remat
     by_machine = Counter(machines[device.process_index] for device in trainer.layout.mesh.devices.flat)
     devices = by_machine[machines[jax.process_index()]]
     needed = devices * offloaded + during_a_save(trainer, devices)

@@ -63,9 +63,7 @@ def sharded_model_of(
     _check_latent_ring(config, architecture)
     check_experts_fit(architecture, config.parallel.expert, mesh.shape[FSDP], mesh.shape[SEQUENCE])
     layout = (_dynamic_layout if config.parallel.dynamic else _static_layout)(config, model, mesh, machines)
-    layout = replace(layout, expert=config.parallel.expert, head_tile=train.head_tile)
-    memory = train.remat, train.mlp_tile, train.gradient_dtype
-    return ShardedModel(model, layout, *memory, loss_weights, objective=objective, prefetches=train.prefetch_weights)
+    return ShardedModel(model, layout, loss_weights, objective=objective)
 
 
 def purpose_of(config: Config, architecture: Architecture, own: Objective | None = None) -> Purpose:
@@ -100,8 +98,8 @@ def _static_layout(config: Config, model: Decoder, mesh: Mesh, machines: Sequenc
     check_head_tile(architecture, sizes[TENSOR], train.head_tile)
     trees = has_trees(config, architecture)
     kernel = kernel_for(architecture, mesh, train.dtype, train.implementation, train.quantize, trees)
-    rest = train.quantize, machines, trees, train.head_tile
-    layout = static_layout(architecture, mesh, config.parallel, data.seq_len, train.dtype, kernel, *rest)
+    rest = config.parallel.order, machines, trees
+    layout = static_layout(architecture, mesh, config.execution, data.seq_len, train.dtype, kernel, *rest)
     microbatches = train.microbatches or sizes[PIPELINE]
     check_batch_fits(data.batch_size, sizes[DATA], sizes[FSDP], sizes[PIPELINE], microbatches)
     if budget := config.parallel.tokens_per_device:
@@ -119,7 +117,7 @@ def _dynamic_layout(config: Config, model: Decoder, mesh: Mesh, machines: Sequen
         seq_len=config.data.seq_len,
         schedulers=schedulers_of(config, architecture, mesh.shape, costs),
         kernel=kernel_for(architecture, mesh, train.dtype, train.implementation, train.quantize, trees),
-        quantize=train.quantize,
+        execution=config.execution,
         has_trees=trees,
         may_send_latent=_may_send_latent(config, architecture),
     )

@@ -203,7 +203,7 @@ def _describe(source: Source, trainer: Trainer, dataset: Dataset) -> list[str]:
     return [
         f"mesh:     {describe(layout.mesh)}",
         f"strategy: {layout.describe_strategy()}",
-        f"kernel:   {name_of(layout.kernel)}" + (", with FP8" if layout.quantize else ""),
+        f"kernel:   {name_of(layout.kernel)}" + (", with FP8" if layout.execution.quantize else ""),
         f"model:    {architecture.model_type}, {weights}, {layers}, {trainer.model.dtype}{rope}",
         *([f"LoRA:     rank {lora.rank}, with {trained:,} weights to train"] if (lora := trainer.model.lora) else []),
         *dataset.describe(),

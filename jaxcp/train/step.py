@@ -17,8 +17,9 @@ from jax import Array, NamedSharding, P, lax
 from jax.sharding import Mesh
 
 from jaxcp._xla_flags import xla_flags
-from jaxcp.models.context import OFFLOADING, LayerKind, Remat
+from jaxcp.models.context import LayerKind
 from jaxcp.models.decoder import Decoder, Weights
+from jaxcp.models.execution import OFFLOADING, Remat
 from jaxcp.models.lora import ADAPTERS, like, overlaid, select
 from jaxcp.parallel.batch import Batch
 from jaxcp.parallel.sharded_model import ShardedModel, StepMetrics, count_real
@@ -103,7 +104,7 @@ class Trainer:
         )
         self._shardings = _shardings(self.abstract_state)
         shardings = (self._shardings, everywhere)
-        options = compiler_options(mesh, sharded.remat, config.parallel.dynamic)
+        options = compiler_options(mesh, sharded.layout.execution.remat, config.parallel.dynamic)
         self.step = jax.jit(self._step, out_shardings=shardings, donate_argnums=0, compiler_options=options)
         self.score = jax.jit(self._score, out_shardings=everywhere)
 

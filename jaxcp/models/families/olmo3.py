@@ -31,7 +31,9 @@ class _NormOverHeads(nnx.Module):
 
     def __call__(self, x: Array, context: Context) -> Array:
         flat = lax.collapse(x, 2)
-        mean_square = context.mean_over_features(context.shared[self.name] if context.head_tile else _mean_square(flat))
+        mean_square = context.mean_over_features(
+            context.shared[self.name] if context.execution.head_tile else _mean_square(flat)
+        )
         return (flat * lax.rsqrt(mean_square + self.epsilon) * self.scale[...]).astype(x.dtype).reshape(x.shape)
 
 
@@ -45,7 +47,7 @@ class _Attention(Attention):
         def mean_square_of(projection: Linear) -> Array:
             return context.in_tiles(fused(lambda x: _mean_square(projection(x))), x)
 
-        if context.head_tile:
+        if context.execution.head_tile:
             context = replace(context, shared={"q": mean_square_of(self.q_proj), "k": mean_square_of(self.k_proj)})
         return super().__call__(x, context)
 

@@ -56,10 +56,10 @@ class HeadTile(NamedTuple):
 
 
 def in_head_tiles(block: Any, x: Hidden, context: Context) -> Hidden:
-    """Sums `block.attend` over the tiles of `context.head_tile` query heads."""
+    """Sums `block.attend` over the tiles of `context.execution.head_tile` query heads."""
     config = block.config
     heads = block.o_proj.kernel.shape[0] // config.value_dim  # tensor parallelism leaves this device fewer than all
-    if (count := heads // (context.head_tile or heads)) <= 1:
+    if (count := heads // (context.execution.head_tile or heads)) <= 1:
         return block.attend(x, context, HeadTile())
 
     def of_tile(number: Array) -> Array:
