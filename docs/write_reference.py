@@ -9,12 +9,12 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 import jaxcp
 from jaxcp.train.config import Config
 
-_KINDS = {"integer": "whole number", "string": "text", "boolean": "true or false"}
+_KINDS = {"string": "text"}
 _BOUNDS = {"minimum": "from", "exclusiveMinimum": "above", "maximum": "to", "exclusiveMaximum": "below"}
 
 
@@ -23,8 +23,8 @@ def _call(name: str, function: Any) -> str:
         return parameter.replace(annotation=parameter.empty)
 
     given = inspect.signature(function).parameters.values()
-    own = [plain(each) for each in given if each.name != "self" and not each.name.startswith("_")]
-    return f"`{name}{inspect.Signature(own)}`"
+    public = [plain(each) for each in given if each.name != "self" and not each.name.startswith("_")]
+    return f"`{name}{inspect.Signature(public)}`"
 
 
 def _summary(member: Any) -> str:
@@ -47,6 +47,15 @@ def _names(module: Any) -> Iterator[str]:
         for key, value in vars(member).items():
             if key[0] != "_" and (inspect.isfunction(value) or isinstance(value, classmethod)):
                 yield f"  - {_call(f'.{key}', getattr(member, key))} {_summary(getattr(member, key))}".rstrip()
+
+
+def _model_methods() -> Iterator[str]:
+    """Lists the methods of the model that `load` returns, whose class has no public name."""
+    model_class = get_type_hints(jaxcp.hf.load)["return"]
+    for key, method in vars(model_class).items():
+        if inspect.isfunction(method) and (key == "__call__" or key[0] != "_"):
+            name = "model" if key == "__call__" else f"model.{key}"
+            yield f"- {_call(name, method)}  \n  {_summary(method)}"
 
 
 def _values(schema: dict[str, Any]) -> str:
@@ -77,10 +86,13 @@ def page() -> str:
     lines = [
         "# Reference",
         "",
-        "All that is public, but for the commands' options. `docs/write_reference.py` writes it.",
+        "`docs/write_reference.py` writes this page from the source. `jaxcp COMMAND --help` lists a command's options.",
     ]
     for module in (jaxcp, jaxcp.masks, jaxcp.objectives, jaxcp.hf, jaxcp.train):
         lines += ["", f"## `{module.__name__}`", "", *_names(module)]
+        if module is jaxcp.hf:
+            lines += ["", "### The loaded model", "", "[Models](models.md#the-loaded-model) explains its arguments."]
+            lines += ["", *_model_methods()]
     schema = Config.model_json_schema()
     lines += ["", "## Config keys", "", "[Training](training.md#settings) says what they mean.", ""]
     return "\n".join([*lines, "| Key | Values | Default |", "|---|---|---|", *_keys(schema, schema["$defs"]), ""])

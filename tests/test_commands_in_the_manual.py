@@ -21,4 +21,5 @@ def test_the_readme_activates_the_environment_before_it_runs_the_bare_command():
 def test_nothing_says_to_install_the_project_by_name():
     """It is on no index, so that would fail, or fetch a stranger's package."""
     files = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("train/*"), *ROOT.glob("jaxcp/**/*.py")]
+    files.append(ROOT / "benchmarks/README.md")
     assert [file.name for file in files if re.search(r"jaxcp\[|install '?jaxcp\b", file.read_text("utf-8"))] == []

@@ -17,8 +17,12 @@ from tests.training.helpers import column, read_metrics
 ROOT = Path(__file__).parents[1]
 
 
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+def examples(page, heading=None):
+    """Returns the Python examples of a page, or only those of the section with this heading."""
+    text = (ROOT / page).read_text("utf-8")
+    if heading:
+        text = text.partition(f"# {heading}\n")[2].partition("\n## ")[0]
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
 
 
 def test_the_reference_is_current():
@@ -26,8 +30,19 @@ def test_the_reference_is_current():
     assert (ROOT / "docs/reference.md").read_text("utf-8") == page, "run python docs/write_reference.py"
 
 
+def test_the_reference_lists_the_loaded_models_methods():
+    reference = (ROOT / "docs/reference.md").read_text("utf-8")
+    for call in ("`model(tokens, ", "`model.hidden_states(tokens, ", "`model.log_probs(tokens, "):
+        assert call in reference
+
+
+def test_the_manual_stays_short_enough_to_be_read():
+    words = {page.name: len(page.read_text("utf-8").split()) for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+    assert sum(words.values()) < 31_000, words
+
+
 def test_every_link_between_pages_leads_somewhere():
-    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("train/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("train/*.md"), *ROOT.glob("benchmarks/*.md")):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
             target = page.parent / file if file else page
             assert target.exists(), (page, file)
@@ -104,12 +119,12 @@ def test_each_example_of_the_masks_page_is_dense_attention_under_its_mask(monkey
     np.testing.assert_allclose(names["out"][:, path], alone, atol=1e-5)
 
 
-def test_the_models_pages_example_is_the_recurrence():
+def test_the_deltanet_example_is_the_recurrence():
     inputs, ids = random_inputs(1, 10, [0.1], taps=0), np.repeat([[0, 1]], [3, 7], axis=1)
     q, k = (x / np.linalg.norm(x, axis=-1, keepdims=True) for x in inputs[:2])
     names = {"jaxcp": jaxcp, "mesh": cpu_mesh(2), "segment_ids": ids}
     exec(
-        *examples("docs/models.md"),
+        *examples("docs/models.md", "Gated DeltaNet"),
         names := names | dict(zip(["q", "k", "v", "log_decay", "beta"], inputs, strict=False)),
     )
     np.testing.assert_allclose(
@@ -117,23 +132,23 @@ def test_the_models_pages_example_is_the_recurrence():
     )
 
 
-def test_the_long_context_pages_example_goes_there_and_back(tmp_path):
+def test_the_loaded_models_example_goes_there_and_back(tmp_path):
     (original := tiny_model()).save_pretrained(tmp_path)
     names = {"jaxcp": jaxcp, "source": tmp_path, "mesh": cpu_mesh(2), "tokens": random_tokens(1, 20)}
-    (example,) = examples("docs/long-context.md")
+    (example,) = examples("docs/models.md", "The loaded model")
     exec(example, names)
     np.testing.assert_allclose(names["logits"], logits_of(original, names["tokens"]), atol=1e-4)
     np.testing.assert_array_equal(names["back"](names["tokens"]), names["logits"])
 
 
-def test_the_dynamic_pages_example_gives_one_devices_loss_and_gradients():
+def test_the_example_of_dynamic_groups_gives_one_devices_loss_and_gradients():
     lengths, rng = [40, 3, 20, 9, 11], np.random.default_rng(0)
     weights, (tokens, targets) = rng.standard_normal((50, 2, 4), np.float32), rng.integers(-1, 10, (2, sum(lengths)))
     given = {"jax": jax, "jaxcp": jaxcp, "lengths": lengths, "weights": weights, "tokens": tokens, "targets": targets}
     given["mesh"] = jax.sharding.Mesh(cpu_mesh(4).devices.reshape(2, 2), ("data", "sequence"))
     given["project"] = lambda weights, tokens, positions: [weights[tokens] + weights[10 + positions]] * 3
     given["token_losses"] = lambda weights, out, targets: jax.numpy.square(out - weights[targets]).sum((2, 3))
-    exec(*examples("docs/dynamic-cp.md"), given)
+    exec(*examples("docs/scaling.md"), given)
 
     def plain(weights):
         ids, positions = np.repeat(range(5), lengths), np.concatenate([np.arange(length) for length in lengths])
@@ -149,9 +164,9 @@ def test_the_dynamic_pages_example_gives_one_devices_loss_and_gradients():
 
 
 @pytest.mark.slow
-def test_the_scaling_pages_callback_stops_the_run(tmp_path):
+def test_the_training_pages_callback_stops_the_run(tmp_path):
     names = {"jaxcp": jaxcp, "overrides": [f"output_dir={tmp_path}", "data.seq_len=64", "parallel.context=1"]}
-    exec(*examples("docs/scaling.md"), names)
+    exec(*examples("docs/training.md"), names)
     *earlier, last = column(read_metrics(tmp_path), "loss")
     assert (names["outcome"], names["last_step"]) == ("stopped", len(earlier) + 1)
     assert min(earlier) >= 5.5 > last
