@@ -2,10 +2,12 @@
 
 import contextlib
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import reprlib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from jaxcp._errors import InputError
 from jaxcp.data.documents import Completion, Content, Conversation, Document, TokenIds
 from jaxcp.data.fields import Fields, RecordError, is_blank, list_in
 from jaxcp.data.token_records import MASKS
@@ -37,6 +39,15 @@ _WORD_BREAK = re.compile(r"[\s-]+|(?<=[a-z])(?=[A-Z])")
 def snake_case(name: str) -> str:
     """Returns the one spelling of `Input IDs`, `inputIds` and `input_ids`."""
     return _WORD_BREAK.sub("_", name.strip()).casefold()
+
+
+def present_columns(names: Sequence[str], name: str, columns: Collection[str]) -> list[str]:
+    """Returns those of a table's `names` that are among `columns`, as the table spells them."""
+    wanted = set(map(snake_case, columns))
+    present = [column for column in names if snake_case(column) in wanted]
+    if len(set(present)) < len(present):
+        raise InputError(f"{name!r} repeats a name among its columns {reprlib.repr(present)}; rename one.")
+    return present
 
 
 def is_mask(name: str) -> bool:

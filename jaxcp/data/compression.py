@@ -9,32 +9,36 @@ import io
 import re
 import zlib
 from collections.abc import Callable
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
 SUFFIXES = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
 DAMAGE = (OSError, EOFError, zlib.error)  # what reading an unpacked file may raise
 
-_PACKED_BLOCK = 2**16
+_BLOCK = 2**16
 
 
-def unpacked(file: BinaryIO) -> BinaryIO:
+def unpacked(file: BinaryIO) -> io.BufferedReader:
+    return io.BufferedReader(_decompressing(file), _BLOCK)
+
+
+def _decompressing(file: BinaryIO) -> Any:
     """A browser may unpack a download and keep its name, so the first bytes decide whether a file is compressed."""
     start = file.read(16)
     file.seek(0)
     if start.startswith(b"\x1f\x8b"):
-        return cast(BinaryIO, gzip.GzipFile(fileobj=file, mode="rb"))
+        return gzip.GzipFile(fileobj=file, mode="rb")
     if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", start):  # the second is a frame that holds no data
-        return pa.CompressedInputStream(_Unclosable(file), "zstd")
+        return pa.CompressedInputStream(file, "zstd")
     if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", start):
         import bz2  # some builds of Python lack this module and the next
 
-        return io.BufferedReader(_Streams(file, bz2.BZ2Decompressor, OSError))
+        return _Streams(file, bz2.BZ2Decompressor, OSError)
     if start.startswith(b"\xfd7zXZ\x00"):
         import lzma
 
-        return io.BufferedReader(_Streams(file, lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ), lzma.LZMAError))
+        return _Streams(file, lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ), lzma.LZMAError)
     return file
 
 
@@ -61,7 +65,7 @@ class _Streams(io.RawIOBase):
                 if not (packed := self._start_of_next_stream()):
                     return 0
                 self._decompressor = self._new_decompressor()
-            elif self._decompressor.needs_input and not (packed := self._file.read(_PACKED_BLOCK)):
+            elif self._decompressor.needs_input and not (packed := self._file.read(_BLOCK)):
                 raise OSError("it ends inside a compressed stream")
             try:
                 content = self._decompressor.decompress(packed, len(buffer))
@@ -72,18 +76,6 @@ class _Streams(io.RawIOBase):
 
     def _start_of_next_stream(self) -> bytes:
         packed = self._decompressor.unused_data.lstrip(b"\0")
-        while not packed and (block := self._file.read(_PACKED_BLOCK)):
+        while not packed and (block := self._file.read(_BLOCK)):
             packed = block.lstrip(b"\0")
         return packed
-
-
-class _Unclosable:
-    """Keeps a file open, since Arrow closes the file under a stream when it releases the stream."""
-
-    closed = False
-
-    def __init__(self, file: BinaryIO) -> None:
-        self.read = file.read
-
-    def close(self) -> None:
-        pass

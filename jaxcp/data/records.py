@@ -9,13 +9,13 @@ from typing import BinaryIO, Literal
 import pyarrow as pa
 
 from jaxcp._errors import InputError
-from jaxcp._text import text_blocks, whole_text
 from jaxcp.data import compression
 from jaxcp.data.csv_records import csv_records
 from jaxcp.data.fields import Place, Record
 from jaxcp.data.json_records import json_records
 from jaxcp.data.table_records import arrow_records, parquet_records
 from jaxcp.storage.remote import File
+from jaxcp.storage.text import as_text, whole_text
 
 FileKind = Literal["text", "json", "jsonl", "csv", "tsv", "parquet", "arrow"]
 
@@ -69,22 +69,27 @@ def opened(path: File) -> Iterator[BinaryIO]:
 
 def read_records(path: File, file: BinaryIO, columns: Collection[str]) -> Iterator[Record]:
     """Yields the file's records. From a table it reads only the named `columns`, whatever their letter case."""
-    kind, start = kind_of(path), file.read(64)
+    name = str(path)
+    kind = kind_of(path)
+    start = file.read(64)
     file.seek(0)
     if start.startswith(b"version https://git-lfs"):
-        raise InputError(f"{str(path)!r} is a Git LFS pointer and not the data; run `git lfs pull`.")
+        raise InputError(f"{name!r} is a Git LFS pointer and not the data; run `git lfs pull`.")
     if not start:
         yield Place(), None
-    elif kind in ("parquet", "arrow"):
-        yield from (parquet_records if kind == "parquet" else arrow_records)(file, str(path), columns)
+    elif kind == "parquet":
+        yield from parquet_records(file, name, columns)
+    elif kind == "arrow":
+        yield from arrow_records(file, name, columns)
     else:
-        blocks = text_blocks(compression.unpacked(file), str(path))
-        if kind == "text":
-            yield Place(), _plain(whole_text(blocks, str(path)), path)
-        elif kind in ("csv", "tsv"):
-            yield from csv_records(blocks, str(path), columns, usual_delimiter="," if kind == "csv" else "\t")
-        else:
-            yield from json_records(blocks, str(path), one_per_line=kind == "jsonl")
+        content = compression.unpacked(file)
+        with as_text(content) as stream:
+            if kind == "text":
+                yield Place(), _plain(whole_text(stream, name), path)
+            elif kind in ("csv", "tsv"):
+                yield from csv_records(stream, name, columns, usual_delimiter="," if kind == "csv" else "\t")
+            else:
+                yield from json_records(stream, name, content.peek())
 
 
 def read_document(path: File) -> str:

@@ -3,17 +3,16 @@
 import io
 import itertools
 import json
-import reprlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from jaxcp._errors import InputError
-from jaxcp._text import BLOCK, MAX_CHARACTERS
-from jaxcp.data.columns import snake_case
+from jaxcp.data.columns import present_columns
 from jaxcp.data.fields import Place, Record
+from jaxcp.storage.text import BLOCK, MAX_CHARACTERS
 
 _MOST_ROWS = 256
 _LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType
@@ -69,15 +68,6 @@ def _refuse_joined(file: BinaryIO, name: str, end_of_data: int, magic: bytes) ->
 
 def _joined(name: str) -> InputError:
     return InputError(f"{name!r} is several files joined into one, which its format does not allow; give them apart.")
-
-
-def present_columns(names: Sequence[str], name: str, columns: Collection[str]) -> list[str]:
-    """Returns those of a table's `names` that are among `columns`, as the table spells them."""
-    wanted = set(map(snake_case, columns))
-    present = [column for column in names if snake_case(column) in wanted]
-    if len(set(present)) < len(present):
-        raise InputError(f"{name!r} repeats a name among its columns {reprlib.repr(present)}; rename one.")
-    return present
 
 
 def _batch_records(

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 from jaxcp._errors import InputError, UnreachableError
-from jaxcp._text import MAX_CHARACTERS, text_blocks, whole_text
+from jaxcp.storage.text import MAX_CHARACTERS, as_text, whole_text
 
 if TYPE_CHECKING:  # the attention library imports this module, and needs only JAX and NumPy
     from upath import UPath
@@ -290,7 +290,7 @@ def files_under(folder: Location) -> list[str]:
 
 def read_text(path: Location, limit: int = MAX_CHARACTERS) -> str:
     try:
-        with reaching(path), path.open("rb") as file:
-            return whole_text(text_blocks(file, str(path)), str(path), limit)
+        with reaching(path), path.open("rb") as file, as_text(file) as stream:
+            return whole_text(stream, str(path), limit)
     except OSError as error:
         raise InputError(f"{str(path)!r} cannot be read: {error.strerror}; give a readable file.") from None

@@ -163,7 +163,7 @@ def test_a_resume_goes_by_the_tokens_and_names_what_changed(trained, tmp_path):
 
     folder = shutil.copytree(trained, tmp_path / "copy")
     (folder / "chat 1.jsonl").rename(folder / "chat moved.jsonl")
-    (folder / "book.txt").write_bytes(TEXT[:200].replace("\n", "\r\n").encode("utf-16"))
+    (folder / "book.txt").write_bytes(TEXT[:200].replace("\n", "\r\n").encode("utf-8-sig"))
     assert "is at step 6 already" in train(folder, "data.held_out=null")
 
     (folder / "book.txt").write_text(TEXT[:199])

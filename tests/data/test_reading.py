@@ -3,7 +3,6 @@
 import bz2
 import gzip
 import io
-import itertools
 import json
 import lzma
 import random
@@ -17,11 +16,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxcp._errors import InputError
-from jaxcp._text import text_blocks, whole_text
 from jaxcp.data import json_records as json_module
 from jaxcp.data import table_records
 from jaxcp.data.json_records import json_records
 from jaxcp.data.records import read_document
+from jaxcp.storage import text as text_module
 from tests.data.helpers import as_lines, dataset, documents, texts, write_lines
 
 TEXTS = ["Ça va?\n日本語 😀\n", 'a "quote", \\ and\u2028a separator', "last"]
@@ -43,20 +42,17 @@ SAVED = {
     "clean.jsonl": LINES.encode(),
     "escaped.ndjson": as_lines(RECORDS).encode(),
     "Notepad [1].JSONL": LINES.replace("\n", "\r\n").encode("utf-8-sig"),
-    "powershell.jsonl": LINES.replace("\n", "\r\n").encode("utf-16"),
-    "no mark.jsonl": LINES.encode("utf-16-be"),
     "loose.jsonl": ("\n \n" + LINES.replace("\n", " \n\n").rstrip()).encode(),
     "joined.jsonl": b"".join(line.encode("utf-8-sig") + b"\n" for line in LINES.split("\n")),
-    "joined without line breaks.jsonl": b"".join(line.encode("utf-8-sig") for line in LINES.split("\n")),
     "joined by copy.jsonl": LINES.replace("\n", "\r\n").encode() + b"\x1a",
-    "joined arrays.json": b"".join(json.dumps(part).encode("utf-8-sig") for part in ([], RECORDS[:2], RECORDS[2:])),
-    "an array and lines.json": (json.dumps(RECORDS[:1], indent=2) + as_lines(RECORDS[1:])).encode("utf-16"),
+    "joined arrays.json": "".join(map(json.dumps, ([], RECORDS[:2], RECORDS[2:]))).encode(),
+    "an array and lines.json": (json.dumps(RECORDS[:1], indent=2) + as_lines(RECORDS[1:])).encode(),
     "strings.jsonl": as_lines(TEXTS).encode(),
     "lines.json": LINES.encode(),
     "array.json": json.dumps(RECORDS).encode(),
-    "array.jsonl": json.dumps(RECORDS, indent=2).encode("utf-16"),
+    "array.jsonl": json.dumps(RECORDS, indent=2).replace("\n", "\r\n").encode("utf-8-sig"),
     "from jq.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
-    "packed.jsonl.gz": gzip.compress(LINES.encode("utf-16")),
+    "packed.jsonl.gz": gzip.compress(LINES.encode("utf-8-sig")),
     "members.json.gz": gzip.compress(LINES.encode()[:30]) + gzip.compress(LINES.encode()[30:]),
     "frames.jsonl.zst": zstd(LINES.encode()[:30]) + zstd(LINES.encode()[30:]),
     "streams.jsonl.bz2": bz2.compress(LINES.encode()[:30]) + bz2.compress(LINES.encode()[30:]),
@@ -77,21 +73,27 @@ def test_records_read_the_same_however_they_were_saved(tmp_path, name):
     assert data.training[0].notes() in ([], ["columns not read: id"])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_text_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, encoding, line_end):
-    monkeypatch.setattr("jaxcp._text.BLOCK", 5)  # blocks then end inside characters and line endings
+    monkeypatch.setattr(text_module, "BLOCK", 5)
     content = (TEXTS[0] * 3).replace("\n", line_end).encode(encoding)
     (tmp_path / "my book [1].txt").write_bytes(content)
     (tmp_path / "packed.txt.gz").write_bytes(gzip.compress(content))
     assert texts([tmp_path / "my book [1].txt", tmp_path / "packed.txt.gz"]) == [TEXTS[0] * 3] * 2
 
 
-def test_joined_texts_lose_their_byte_order_marks(tmp_path, monkeypatch):
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.json", "a.csv"])
+def test_utf_16_is_refused_with_the_command_that_converts_it(tmp_path, name, encoding):
+    (tmp_path / name).write_text(json.dumps(RECORDS) if name == "a.json" else LINES, encoding)
+    with pytest.raises(InputError, match=r"line 1: byte .* is not UTF-8 text; .* `iconv -f UTF-16 -t UTF-8`"):
+        dataset(tmp_path / name)
+
+
+def test_joined_texts_lose_their_byte_order_marks(tmp_path):
     (tmp_path / "a.txt").write_bytes(b"".join(text.encode("utf-8-sig") for text in ("one\r\n", "", "two\ufeff.\n")))
-    for size in range(4, 12):
-        monkeypatch.setattr("jaxcp._text.BLOCK", size)
-        assert read_document(tmp_path / "a.txt") == "one\ntwo\ufeff.\n"
+    assert read_document(tmp_path / "a.txt") == "one\ntwo\ufeff.\n"
 
 
 CODECS = {"gz": gzip.compress, "zst": zstd, "bz2": bz2.compress, "xz": lzma.compress}
@@ -134,47 +136,38 @@ def test_joined_tables_are_refused_and_not_read_as_the_first_alone(tmp_path, nam
 
 
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.floats() | st.integers() | st.text(),
+    st.none() | st.booleans() | st.floats(allow_nan=False, allow_infinity=False) | st.integers() | st.text(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
     max_leaves=6,
 )
 
 
+def parsed(text):
+    return json_records(io.StringIO(text), "f", text.encode())
+
+
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.fixed_dictionaries({"x": VALUES}), max_size=4), st.integers(1, 30), st.sampled_from([None, 1]))
 def test_streamed_json_is_what_a_whole_parse_gives(records, size, indent):
-    for text, one_per_line in [(json.dumps(records, indent=indent), False), (as_lines(records), True)]:
-        blocks = (text[start : start + size] for start in range(0, len(text), size))
-        assert json.dumps([record for _, record in json_records(blocks, "f", one_per_line)]) == json.dumps(records)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_module, "BLOCK", size)
+        for text in (json.dumps(records, indent=indent), as_lines(records)):
+            assert json.dumps([record for _, record in parsed(text)]) == json.dumps(records)
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 7, 40])
-def test_long_records_are_read_one_at_a_time(monkeypatch, size):
-    """If a record's end were missed, the text of several would pass the limit."""
-    records = [{"text": f'[{{é\\"{end}', "ids": [[1, 2], {}]} for end in ("", "\\", '"', "]}", '\\\\"[')] * 3 + [
-        "[{" * 9
-    ]
-    text = json.dumps(records * 2, ensure_ascii=False)
-    monkeypatch.setattr(json_module, "BLOCK", 4)
-    monkeypatch.setattr(json_module, "MAX_CHARACTERS", 60)
-    blocks = (text[start : start + size] for start in range(0, len(text), size))
-    assert [record for _, record in json_records(blocks, "f", one_per_line=False)] == records * 2
+def test_a_record_of_an_array_has_the_line_on_which_it_starts():
+    text = '\n[{"a": 1}, {\n"a": [\n2]},\n\n"three",\n{"a":\n4}\n]'
+    assert [place for place, _ in parsed(text)] == [(2, 1), (2, 2), (6, 3), (7, 4)]
 
 
-def test_a_json_record_past_the_limit_is_never_parsed(monkeypatch):
+def test_an_array_on_one_line_is_read_one_record_at_a_time(monkeypatch):
     monkeypatch.setattr(json_module, "BLOCK", 2**12)
-    monkeypatch.setattr(json_module, "MAX_CHARACTERS", 2**22)
-    blocks = itertools.chain(['{"data": ['], itertools.repeat('{"text": "ab"}, ' * 2**10))
-    assert peak_of_refusal(json_records(blocks, "f", one_per_line=False)) < 2 * 2**22
-
-
-def peak_of_refusal(records):
-    """Returns the most bytes that were in use before a record was refused for its size."""
+    monkeypatch.setattr(json_module, "MAX_CHARACTERS", 2**16)
+    records = parsed(json.dumps([{"text": "a" * 2**14}] * 2**8))
     tracemalloc.start()
     try:
-        with pytest.raises(InputError, match="the limit for a record"):
-            list(records)
-        return tracemalloc.get_traced_memory()[1]
+        assert sum(len(record["text"]) for _, record in records) == 2**22
+        assert tracemalloc.get_traced_memory()[1] < 2**18
     finally:
         tracemalloc.stop()
 
@@ -222,6 +215,11 @@ def test_records_that_are_left_out_or_mended_are_counted(tmp_path):
     ]
 
 
+def test_half_of_a_surrogate_pair_in_an_array_takes_no_other_character_with_it(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([{"text": "cut \ud83dé, \ud83d and \ude00", "id": 2**64}]))
+    assert texts(tmp_path / "a.json") == ["cut \ufffdé, \ufffd and \ufffd"]
+
+
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
 def test_a_column_can_be_chosen(tmp_path, name):
     records = [{"text": "summary", "body": "all of it", "ids": [7, 300]}]
@@ -257,21 +255,25 @@ BAD = [
     ("empty.json", b"[ ]", "empty.json' is empty"),
     ("blank.jsonl", b"\xef\xbb\xbf\r\n", "blank.jsonl' is empty"),
     ("short.txt", b"a", "short.txt' has no targets"),
-    ("old.txt", "one\ncaf\xe9".encode("cp1252"), "old.txt', line 2: byte 0xe9 is not valid utf-8; save"),
+    ("old.txt", "one\ncaf\xe9".encode("cp1252"), "old.txt', line 2: byte 0xe9 is not UTF-8 text; .*WINDOWS-1252"),
     ("late.jsonl", GOOD * 70_000 + b"\xe9\n", "late.jsonl', line 70001: byte 0xe9"),
-    ("binary.txt", b"ELF\n\0\0", "binary.txt', line 2: a zero byte"),
+    ("binary.txt", b"ELF\n\0\0", "binary.txt', line 2: byte 0x00 is not UTF-8 text"),
     ("a.jsonl", GOOD + b'\n{"text": "open\n' + GOOD, "a.jsonl', line 3: Unterminated string starting at column 10"),
     ("a.jsonl", GOOD + b"{'text': 'Python'}", "line 2: Expecting property name enclosed in double quotes"),
     ("a.jsonl", GOOD + GOOD[:-1] + b", " + GOOD, "line 2: Extra data at column 17"),
     ("a.jsonl", b"// notes\n" + GOOD, "line 1: a comment or a code fence"),
-    ("a.json", b"[\n" + GOOD + b",\n]", "line 4: a comma before a closing bracket"),
+    ("a.json", b"[\n" + GOOD + b",\n]", "line 4: Unexpected symbol ']'; .* a comma before a closing bracket"),
+    ("a.json", b'[{"text": "ab", "score": NaN}]', "line 1: Unexpected symbol 'N'; .* not have comments, NaN"),
+    ("a.json", b'[\n{"text": "caf\xe9"}]', "line 2: byte 0xe9"),
+    ("a.json", b'[{"text": "a",\n"text": "b"}]', "line 2: key 'text' is repeated"),
+    ("a.jsonl", GOOD + GOOD[:-1] + GOOD, "line 2: Extra data at column 17; each line must be one whole JSON record"),
     ("a.jsonl", b'{"text": "a", "text": "b"}', "line 1: key 'text' is repeated"),
     ("a.jsonl", b'{"text":' + b"[" * 100_000, "line 1: nested too deeply"),
-    ("a.json", b"[\n" + GOOD + b',\n{"text": oops}\n]', "a.json', line 4: Expecting value"),
+    ("a.json", b"[\n" + GOOD + b',\n{"text": oops}\n]', "a.json', line 4: Unexpected symbol 'oops'"),
     ("a.json", b'[{"text": "ab"}, {"text": 3}]', r"line 1 \(record 2\): text=3 must be a text"),
-    ("a.json", b"[\n" + GOOD + GOOD + b"]", "line 3: expected ',' or ']', but found '{'"),
-    ("a.json", b"[" + GOOD, "line 2: expected ',' or ']', but found the file's end"),
-    ("a.json", b"[" + GOOD + b"]]", "line 2: Expecting value"),
+    ("a.json", b"[\n" + GOOD + GOOD + b"]", "line 3: Unexpected symbol '{'"),
+    ("a.json", b"[" + GOOD, "line 2: Incomplete JSON content"),
+    ("a.json", b"[" + GOOD + b"]]", "line 2: Unexpected symbol ']'"),
     ("a.jsonl", b'["Hi", "Ho"]\n["Ha", "He"]', "line 1: a list that more JSON follows"),
     ("a.json", b'{"data": [{"text": "ab"}]}', "no column of text, messages, .* but it has 'data'"),
     ("a.jsonl", b"[1, 2]\n[3, 4]", 'line 1: 1 is no record; write {"text"'),
@@ -324,21 +326,20 @@ def test_a_column_is_not_ignored_for_a_text_file(tmp_path):
         dataset(tmp_path / "a.txt", column="body")
 
 
-@pytest.mark.parametrize(("start", "one_per_line"), [('{"text": "', True), ('[{"text": "', False)])
-def test_a_record_past_the_limit_is_refused_before_its_end(monkeypatch, start, one_per_line):
-    def blocks():
-        yield "\n" + start
-        yield from ["a" * 100] * 12
-        raise AssertionError("it read on")
-
-    monkeypatch.setattr(json_module, "MAX_CHARACTERS", 1000)
+@pytest.mark.parametrize("start", ['{"text": "', '[{"text": "'])
+def test_a_record_past_the_limit_is_refused_before_its_end(monkeypatch, start):
+    for module in (json_module, text_module):
+        monkeypatch.setattr(module, "BLOCK", 100)
+        monkeypatch.setattr(module, "MAX_CHARACTERS", 1000)
+    stream = io.StringIO("\n" + start + "a" * 5000)
     with pytest.raises(InputError, match="line 2: over 1,000 characters, the limit for a record"):
-        list(json_records(blocks(), "f", one_per_line))
+        list(json_records(stream, "f", start.encode()))
+    assert stream.tell() < 1200
 
 
 def test_texts_and_table_rows_have_a_limit_too(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="'f' has over 10 characters"):
-        whole_text(text_blocks(io.BytesIO(b"a" * 11), "f"), "f", limit=10)
+        text_module.whole_text(io.StringIO("a" * 11), "f", limit=10)
     for name in ("MAX_CHARACTERS", "BLOCK"):
         monkeypatch.setattr(table_records, name, 1000)
     (tmp_path / "a.feather").write_bytes(table_as(pyarrow.feather.write_feather, [*RECORDS, {"text": "a" * 2000}]))

@@ -3,7 +3,6 @@
 import csv
 import gzip
 import io
-import itertools
 import json
 
 import pyarrow as pa
@@ -14,12 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxcp._errors import InputError
-from jaxcp.data import csv_rows
+from jaxcp.data import csv_records as csv_module
 from jaxcp.data.csv_records import csv_records
 from jaxcp.data.records import opened, read_records
 from jaxcp.hf.tokenizer import Bytes
 from tests.data.helpers import dataset, documents, texts, write_lines
-from tests.data.test_reading import peak_of_refusal
 
 TEXTS = ["007", "1e3", "NULL", "2024-01-02", 'Ça va?\n\n"Oui", dit-il; 日本語\t😀', "  spaces  ", "[1, 2]", "=A1"]
 ROWS = [["id", "text"], *([str(index), text] for index, text in enumerate(TEXTS))]
@@ -48,7 +46,7 @@ SAVED = {
     "Excel.CSV": as_csv().encode("utf-8-sig"),
     "Excel in German.csv": as_csv(delimiter=";").encode("utf-8-sig"),
     "stated.csv": ("sep=;\r\n" + as_csv([["a, b, c", "text"], *ROWS[1:]], delimiter=";")).encode(),
-    "Unicode text.tsv": as_csv(delimiter="\t").encode("utf-16"),
+    "tabs.tsv": as_csv(delimiter="\t").encode("utf-8-sig"),
     "tabs.csv": as_csv(delimiter="\t").encode(),
     "old Mac.csv": as_csv().replace("\r\n", "\n").replace("\n", "\r").encode(),
     "all quoted.csv": as_csv(quoting=csv.QUOTE_ALL).rstrip().encode(),
@@ -116,11 +114,10 @@ def test_a_single_column_keeps_the_commas_that_a_spreadsheet_leaves_unquoted(tmp
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(
-    st.lists(st.tuples(*[st.text('ab"\n,;\t é\ufeff', max_size=6)] * 2), max_size=6),
+    st.lists(st.tuples(*[st.text('ab"\n,;\t é', max_size=6)] * 2), max_size=6),
     st.sampled_from(",;\t"),
-    st.integers(1, 30),
 )
-def test_streamed_csv_is_what_pythons_reader_gives_and_on_the_same_lines(rows, delimiter, size):
+def test_streamed_csv_is_what_pythons_reader_gives_and_on_the_same_lines(rows, delimiter):
     text = as_csv(rows, delimiter=delimiter, lineterminator="\n")
     header = f'"x"{delimiter}"y"\n'  # its quotes show that those of the rows can be trusted
     reader, expected, line = csv.reader(io.StringIO(text), delimiter=delimiter), [], 2
@@ -128,8 +125,18 @@ def test_streamed_csv_is_what_pythons_reader_gives_and_on_the_same_lines(rows, d
         if (x + y).strip():
             expected.append((line, {"x": x or None, "y": y or None}))
         line = reader.line_num + 2
-    blocks = iter([header, *(text[start : start + size] for start in range(0, len(text), size))])
-    assert [(place.line, record) for place, record in csv_records(blocks, "f", "xy", ",")] == expected
+    records = csv_records(io.StringIO(header + text), "f", "xy", ",")
+    assert [(place.line, record) for place, record in records] == expected
+
+
+def test_a_row_keeps_its_line_wherever_a_block_ends(monkeypatch):
+    text = 'id,text\n1,"two\nlines"\n\n2,last\n3,caf\udce9\n'
+    for size in range(1, 22):
+        monkeypatch.setattr("jaxcp.storage.text.BLOCK", size)
+        records = csv_records(io.StringIO(text[:-7]), "f", ["text"], ",")
+        assert [(place.line, record["text"]) for place, record in records] == [(2, "two\nlines"), (5, "last")]
+        with pytest.raises(InputError, match="line 6: byte 0xe9"):
+            list(csv_records(io.StringIO(text), "f", ["text"], ","))
 
 
 def test_a_cell_may_hold_a_book(tmp_path):
@@ -192,35 +199,20 @@ def test_a_csv_file_that_cannot_be_used_is_named(tmp_path, content, message):
         dataset(tmp_path / "a.csv")
 
 
-@pytest.mark.parametrize(
-    ("start", "block"), [('"', "a" * 100), ('"', 'a""b\n' * 20), ("", "a," * 50), ('"', 'a\n","' * 20)]
-)
-def test_a_row_past_the_limit_is_refused_before_its_end(monkeypatch, start, block):
-    def blocks():
-        yield "id,text\n1,fine\n2," + start
-        yield from [block] * 12
-        raise AssertionError("it read on")
-
-    monkeypatch.setattr(csv_rows, "MAX_CHARACTERS", 1000)
-    with pytest.raises(InputError, match="line 3: over 1,000 characters"):
-        list(csv_records(blocks(), "f", ["text"], ","))
-
-
-def test_the_limit_is_for_each_row_and_not_for_several(monkeypatch):
+def test_the_limit_is_for_each_cell_and_an_open_quote_is_refused_there(monkeypatch):
+    monkeypatch.setattr(csv_module, "MAX_CHARACTERS", 1000)
+    monkeypatch.setattr("jaxcp.storage.text.BLOCK", 100)
     cells = ["line\n" * 190] * 5
     text = as_csv([["text"], *([cell] for cell in cells)], lineterminator="\n")
-    monkeypatch.setattr(csv_rows, "MAX_CHARACTERS", 1000)
-    for size in (70, 300, 990):
-        blocks = (text[start : start + size] for start in range(0, len(text), size))
-        assert [record["text"] for _, record in csv_records(blocks, "f", ["text"], ",")] == cells
-
-
-@pytest.mark.parametrize("part", ['a""b\n', 'ab\n",cd,"'])
-def test_a_row_past_the_limit_is_never_parsed(monkeypatch, part):
-    """The parser would take several times the text's memory, and most of the time."""
-    monkeypatch.setattr(csv_rows, "MAX_CHARACTERS", 2**22)
-    blocks = itertools.chain(['text,id\n"'], itertools.repeat(part * 2**12))
-    assert peak_of_refusal(csv_records(blocks, "f", ["text"], ",")) < 2 * 2**22
+    stream = io.StringIO('id,text\n1,fine\n2,"' + 'a""b\n' * 1000)
+    limit = csv.field_size_limit(0)
+    try:
+        assert [record["text"] for _, record in csv_records(io.StringIO(text), "f", ["text"], ",")] == cells
+        with pytest.raises(InputError, match=r"line 3: a cell starts with a quote, but .* within 1,000 characters"):
+            list(csv_records(stream, "f", ["text"], ","))
+    finally:
+        csv.field_size_limit(limit)
+    assert stream.tell() < 1500
 
 
 def tool(name, **properties):

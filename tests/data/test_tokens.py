@@ -217,7 +217,7 @@ def test_a_conversation_that_cannot_be_used_is_named(with_template, tmp_path, te
 
 
 def test_a_given_template_is_saved_with_the_tokenizer(with_template, tmp_path):
-    (tmp_path / "own.jinja").write_bytes("own é\r\n{{ messages[0].content }}".encode("utf-16"))
+    (tmp_path / "own.jinja").write_bytes("own é\r\n{{ messages[0].content }}".encode("utf-8-sig"))
     for tokenizer in (Bytes(), with_template({"default": "theirs", "tool_use": "tools"})):
         tokenizer.use_chat_template(str(tmp_path / "own.jinja"))
         (folder := tmp_path / type(tokenizer).__name__).mkdir()

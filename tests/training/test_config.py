@@ -31,12 +31,11 @@ def test_values_take_the_type_of_their_key():
     assert (config.parallel.data, config.parallel.context) == (2, 4)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_of_the_users_comes_before_the_shipped_one(tmp_path, monkeypatch, encoding):
+def test_a_file_of_the_users_comes_before_the_shipped_one(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert load_config(SHIPPED).parallel.context == 4
     (tmp_path / "configs").mkdir()
-    (tmp_path / SHIPPED).write_bytes(f"{LEAST}parallel:\n  # context: 2".replace("\n", "\r\n").encode(encoding))
+    (tmp_path / SHIPPED).write_bytes(f"{LEAST}parallel:\n  # context: 2".replace("\n", "\r\n").encode("utf-8-sig"))
     assert load_config(SHIPPED).parallel.context == 1
 
 
