@@ -8,7 +8,8 @@ from functools import partial
 import jax
 
 from jaxcp import attention, masks
-from jaxcp.attn.agreement import largest_error, random_inputs
+from jaxcp.attn.agreement import random_inputs
+from jaxcp.kernels.accuracy import largest_error
 from jaxcp.tools.timing import forward_and_backward, in_pytorch, race
 from tests.instruments.attention_memory import masked_temporary_bytes
 from tests.instruments.balance import busiest_over_mean

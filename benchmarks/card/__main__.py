@@ -18,7 +18,7 @@ from typing import Any
 from benchmarks.card.parts import PARTS
 from benchmarks.card.runner import FAILURES, Part, records, run
 from jaxcp._terminal import table
-from jaxcp.attn.kernels.tuning import versions
+from jaxcp.kernels.tuning import versions
 from jaxcp.tools.trial import TrialError, in_a_subprocess
 
 

@@ -12,13 +12,14 @@ from jax.lax import axis_size
 
 from benchmarks.card.runner import wait_for_the_card
 from jaxcp import attention
-from jaxcp.attn.agreement import TOLERANCES, largest_error, random_inputs
+from jaxcp.attn.agreement import random_inputs
 from jaxcp.attn.kernels.backend import FP8, Needs
 from jaxcp.attn.kernels.contract import Keys, Queries, Scoring
 from jaxcp.attn.kernels.registry import KERNELS, choose_kernel, obstacle
 from jaxcp.attn.masks import Labels, Mask
 from jaxcp.attn.strategies import ring
 from jaxcp.attn.strategies.base import Job
+from jaxcp.kernels.accuracy import TOLERANCES, largest_error
 from jaxcp.tools.timing import BenchmarkMask, Compiled, attention_flops, forward_and_backward, peer_call, race
 
 Result = dict[str, Any]

@@ -14,8 +14,8 @@ from jax import Array
 
 from benchmarks.card.attention import Result
 from benchmarks.card.runner import wait_for_the_card
-from jaxcp.attn.agreement import most_apart
-from jaxcp.ops.grouped_matmul import GroupedKernel, Groups, grouped_kernel_for
+from jaxcp.kernels.accuracy import most_apart
+from jaxcp.ops.grouped_matmul import GroupedCall, GroupedKernel, Groups, choose_grouped_kernel
 from jaxcp.tools.timing import Compiled, race
 
 Product = Callable[[Array, Array], Array]
@@ -50,7 +50,7 @@ def grouped_products() -> Iterator[Result]:
     """A rehearsal on a CPU interprets the shipped kernel on small problems."""
     device = jax.devices()[0]
     is_rehearsal = device.platform == "cpu"
-    shipped = GroupedKernel(tile=16, interpret=True) if is_rehearsal else grouped_kernel_for(device)
+    shipped = choose_grouped_kernel("pallas", device, GroupedCall("bfloat16", 2048, 768))
     if shipped is None:
         yield {"name": "grouped products", "not_tried": "they cannot run on this card with this JAX"}
         return

@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.card.attention import Problem, Result
 from benchmarks.card.runner import wait_for_the_card
 from jaxcp import attention
-from jaxcp.attn.agreement import largest_error, most_apart
+from jaxcp.kernels.accuracy import largest_error, most_apart
 from jaxcp.tools.timing import attention_flops, forward_and_backward, race
 from tests.instruments.masks import dense, examples, labels_of
 

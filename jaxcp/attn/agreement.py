@@ -1,25 +1,24 @@
-"""Small attention problems, and measures of how far two results on them differ.
+"""Small attention problems, on which the trainer, `jaxcp doctor` and `jaxcp bench` check a kernel on a card."""
 
-The trainer, `jaxcp doctor` and `jaxcp bench` use them to check a kernel on the user's own card.
-"""
-
+import math
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcp._arrays import to_host
 from jaxcp.attn.fp8 import E4M3
-from jaxcp.attn.kernels.backend import RANGES, Needs
+from jaxcp.attn.kernels.backend import Needs
 from jaxcp.attn.kernels.contract import AttentionOutput, BackwardInputs, Kernel, Keys, Queries, Scoring
+from jaxcp.attn.kernels.xla import XlaKernel
 from jaxcp.attn.masks import PADDING, Labels
 from jaxcp.attn.message import Message
 from jaxcp.attn.strategies.base import Job, backward_inputs, nothing_seen, zero_sums
-
-# These are relative to each result's largest value.
-TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
+from jaxcp.kernels.accuracy import token_error
 
 
 def random_inputs(length: int, heads: int, kv_heads: int, dim: int, value_dim: int, dtype: str) -> list[jax.Array]:
@@ -27,11 +26,6 @@ def random_inputs(length: int, heads: int, kv_heads: int, dim: int, value_dim: i
     rng = np.random.default_rng(0)
     shapes = [(1, length, *each) for each in [(heads, dim), (kv_heads, dim), (kv_heads, value_dim), (heads, value_dim)]]
     return [jnp.asarray(rng.standard_normal(shape, np.float32), dtype) for shape in shapes]
-
-
-def most_apart(dtype: str) -> float:
-    """Returns the tolerance between two kernels. Both round, and a GPU rounds float32 operands to TF32."""
-    return 2 * max(TOLERANCES[dtype], TOLERANCES["float16"])
 
 
 class PackedRow(NamedTuple):
@@ -44,6 +38,9 @@ class PackedRow(NamedTuple):
         q, k, v, dout = random_inputs(len(ids), heads, kv_heads, needs.dim, needs.value_dim, needs.dtype)
         labels = Labels(jnp.asarray(ids, jnp.int32)[None], jnp.arange(len(ids), dtype=jnp.int32)[None])
         return cls(Queries(q, labels), Keys(k, v, labels), dout)
+
+    def with_labels(self, queries: Labels, keys: Labels) -> "PackedRow":
+        return PackedRow(self.queries._replace(labels=queries), self.keys._replace(labels=keys), self.dout)
 
 
 def packed_ids(length: int) -> np.ndarray:
@@ -81,37 +78,12 @@ def _backward_inputs(result: AttentionOutput, dout: Array) -> BackwardInputs:
     return backward_inputs(result, AttentionOutput(dout, jnp.zeros_like(result.lse)))
 
 
-def packed_row(needs: Needs, scoring: Scoring, group: int) -> PackedRow:
-    """Makes a problem with 1,024 tokens and two KV heads."""
-    row = PackedRow.random(needs, packed_ids(1024), heads=2 * group, kv_heads=2)
-    if RANGES in needs.options:  # as in a tree, each key is seen only by the queries up to the end of its branch
-        labels = row.keys.labels
-        row = row._replace(keys=row.keys._replace(labels=labels._replace(stop=labels.token_index // 200 * 200 + 200)))
-    if not scoring.fp8:
-        return row
-    # A kernel is given values that have been rounded already.
-    return jax.tree.map(lambda x: x.astype(E4M3).astype(x.dtype) if x.ndim == 4 else x, row)
-
-
-def token_error(found: Any, expected: Any) -> float:
-    """Returns the larger of `largest_error` and an error per token, which also detects a tile that was left out.
-
-    Such a tile changes late tokens by little, compared with the large values at the start of a document. So the error
-    of each token's head is divided by that head's norm, or by the median norm if that is larger. Rounding alone makes
-    this figure several times `largest_error`, so it is divided by 5.
-    """
-    errors = [largest_error(found, expected)]
-    for a, b in zip(_on_host(found), _on_host(expected), strict=True):
-        lengths = np.linalg.norm(b, axis=-1)
-        errors.append((np.linalg.norm(a - b, axis=-1) / np.maximum(lengths, np.median(lengths))).max() / 5)
-    return float(np.nan_to_num(np.max(errors), nan=1e30))
-
-
-def _on_host(tree: Any) -> list[np.ndarray]:
-    return [np.asarray(x, np.float32) for x in jax.tree.leaves(tree)]
-
-
-def largest_error(found: Any, expected: Any) -> float:
-    """Returns the largest difference relative to each array's largest value, or a huge number if there is a NaN."""
-    pairs = zip(_on_host(found), _on_host(expected), strict=True)
-    return float(np.nan_to_num(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]), nan=1e30))
+def against_xla(scoring: Scoring, row: PackedRow) -> Callable[[Kernel], float]:
+    """Runs the `xla` kernel, and returns a function that measures another's error, in one call and as in a ring."""
+    if scoring.fp8:  # a kernel is given values that have been rounded already
+        row = jax.tree.map(lambda x: x.astype(E4M3).astype(x.dtype) if x.ndim == 4 else x, row)
+    # Sharper logits than usual would magnify the rounding. A power of two leaves q's own rounding as it is.
+    softening = 2.0 ** round(-math.log2(scoring.scale * row.queries.q.shape[-1] ** 0.5))
+    row = row._replace(queries=row.queries._replace(q=softening * row.queries.q))
+    expected = to_host(both_passes(XlaKernel(), scoring, row))
+    return lambda kernel: max(token_error(both_passes(kernel, scoring, row, ring), expected) for ring in (False, True))

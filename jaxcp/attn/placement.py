@@ -14,8 +14,8 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jaxcp._arrays import Tree, pad_to_multiple
 from jaxcp._compat import axes_taken_by_vmap, explicit_axes_under_vmap
-from jaxcp.attn.kernels.backend import Replicas
 from jaxcp.attn.masks import PADDING
+from jaxcp.kernels.operation import Replicas
 
 Names = tuple[str, ...]
 

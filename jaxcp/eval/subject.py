@@ -16,8 +16,8 @@ from jaxcp.models.context_extension import ModelConfig, rescaled
 from jaxcp.models.execution import Execution
 from jaxcp.ops.cross_entropy import Scores
 from jaxcp.parallel.batch import Batch
+from jaxcp.parallel.kernels import choose_kernels
 from jaxcp.parallel.language_model import LanguageModel
-from jaxcp.parallel.layout import kernel_for
 from jaxcp.parallel.mesh import explaining_lack_of_memory
 from jaxcp.parallel.sharded_model import ShardedModel
 from jaxcp.parallel.sharding import placed
@@ -92,8 +92,8 @@ class Subject:
 
     def scorer(self, model: LanguageModel, length: int) -> Scorer:
         """The scorer compiles once, for `length` tokens, and pads a row that is shorter."""
-        kernel = kernel_for(self.architecture, self._mesh, self._dtype)
-        layout = static_layout(self.architecture, self._mesh, Execution(), length, self._dtype, kernel)
+        kernels = choose_kernels(self.architecture, self._mesh.devices.flat[0], self._dtype, Execution())
+        layout = static_layout(self.architecture, self._mesh, Execution(), length, self._dtype, kernels)
         score_batch = jax.jit(ShardedModel(LanguageModel.blank(self.architecture, self._dtype), layout).scores)
 
         def score(tokens: np.ndarray) -> Scores:

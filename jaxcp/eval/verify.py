@@ -17,7 +17,6 @@ import jax
 import numpy as np
 
 from jaxcp._errors import RunError
-from jaxcp.attn.kernels.contract import name_of
 from jaxcp.distributed.hosts import Hosts
 from jaxcp.eval.reference import Problem, Solution, random_problem, solved
 from jaxcp.eval.shrink import shrunk, with_all_experts_active
@@ -25,7 +24,7 @@ from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder, Weights
 from jaxcp.models.execution import Execution
 from jaxcp.parallel.batch import Batch
-from jaxcp.parallel.layout import kernel_for
+from jaxcp.parallel.kernels import choose_kernels
 from jaxcp.parallel.mesh import describe, explaining_lack_of_memory
 from jaxcp.parallel.sharded_model import ShardedModel
 from jaxcp.train.config import Config
@@ -50,7 +49,7 @@ def verify(config: Config) -> None:
     is_smaller = architecture.hidden_size < full_size.hidden_size
     sharded = replace(sharded_model_of(small, architecture, mesh, hosts.machines), split_all=is_smaller)
 
-    hosts.say(f"mesh:     {describe(mesh)}\nkernel:   {name_of(sharded.layout.kernel)}")
+    hosts.say(f"mesh:     {describe(mesh)}\nkernel:   {sharded.layout.kernels.describe()}")
     before, after = (c.flat() | a.as_json() for c, a in [(config, full_size), (small, architecture)])
     shown = (
         key
@@ -74,10 +73,10 @@ def verify(config: Config) -> None:
             hosts.say(f"strategy: {layout.describe_strategy()}")
             for dtype, execution in _precisions(small):
                 quantize = execution.quantize
-                kernel = kernel_for(architecture, mesh, dtype, execution.implementation, quantize, layout.has_trees)
+                kernels = choose_kernels(architecture, mesh.devices.flat[0], dtype, execution, layout.has_trees)
                 routed = architecture if dtype == "float32" and not quantize else with_all_experts_active(architecture)
                 model = Decoder.blank(routed, dtype, lora=config.lora)
-                typed = replace(sharded, model=model, layout=replace(layout, kernel=kernel, execution=execution))
+                typed = replace(sharded, model=model, layout=replace(layout, kernels=kernels, execution=execution))
                 failures += _compare(typed, partial(reference, routed), hosts)
     if failures:
         raise RunError(

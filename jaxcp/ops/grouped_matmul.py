@@ -11,9 +11,9 @@ supports.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,11 +21,11 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jaxcp._arrays import ceil_div, pad_to_multiple, vary_together
+from jaxcp._arrays import ceil_div, pad_to_multiple, to_host, vary_together
 from jaxcp._shapes import Float, Int
-from jaxcp.attn.agreement import largest_error
-from jaxcp.attn.kernels.backend import HAS_TRITON_LOWERING, nvidia_capability
-from jaxcp.attn.kernels.settings import AMPERE, HOPPER
+from jaxcp.kernels.accuracy import largest_error
+from jaxcp.kernels.cards import HOPPER, Capability, Device, needs_triton_lowering
+from jaxcp.kernels.operation import Backend, Operation, Replicas
 
 _SMALLEST_BLOCK = 16  # of each side of a product on the tensor cores
 
@@ -34,12 +34,14 @@ _SMALLEST_BLOCK = 16  # of each side of a product on the tensor cores
 class GroupedKernel:
     """The sizes of the blocks. They have been compiled and not timed, and the card command times others beside them."""
 
+    name: ClassVar[str] = "pallas"
     tile: int = 128  # rows
     block_n: int = 128  # columns of the result
     block_k: int = 64  # of the contracted axis, for 16-bit types
     warps: int = 8
     stages: int = 3
     interpret: bool = False
+    is_only_for_cuda: bool = False  # whether the plain loop takes its place if JAX lowers for another platform
 
     def launch(
         self, program: Callable[..., None], grid: tuple[int, ...], shape: tuple[int, ...], *inputs: Any
@@ -62,11 +64,36 @@ class GroupedKernel:
         return min(self.block_k * 2 // jnp.dtype(dtype).itemsize, size & -size)
 
 
-def grouped_kernel_for(device: Any) -> GroupedKernel | None:
-    """Returns the kernel for a card, or None if it cannot run there."""
-    if not HAS_TRITON_LOWERING or (capability := nvidia_capability(device) or (0, 0)) < AMPERE:
-        return None
+class GroupedCall(NamedTuple):
+    dtype: str
+    inputs: int
+    outputs: int
+    replicas: Replicas = Replicas()
+
+    @property
+    def problem(self) -> str:
+        return f"grouped {self.dtype} {self.inputs}/{self.outputs}"
+
+
+def _make(capability: Capability | None, _: None) -> GroupedKernel:
     return GroupedKernel(block_n=256) if capability == HOPPER else GroupedKernel()
+
+
+BACKENDS = {
+    "pallas": Backend(obstacle=lambda device, _: needs_triton_lowering(device), make=_make),
+    "xla": Backend(obstacle=lambda *_: None, make=lambda *_: None),  # without a kernel, `moe` runs its plain loop
+}
+GROUPED_PRODUCTS: Operation[GroupedKernel | None] = Operation(dict.fromkeys(BACKENDS, __name__), lambda _: ["pallas"])
+
+
+def choose_grouped_kernel(implementation: str, device: Device | None, call: GroupedCall) -> GroupedKernel | None:
+    """`implementation` names attention's kernel. With `xla` the experts take the plain loop, on any device."""
+    target = device or jax.devices()[0]
+    if implementation == "pallas" and target.platform == "cpu":
+        return GroupedKernel(tile=16, interpret=True)
+    name = "xla" if implementation == "xla" else GROUPED_PRODUCTS.usable(target, call)[0]
+    kernel = GROUPED_PRODUCTS.make(name, target, call)
+    return kernel and replace(kernel, is_only_for_cuda=device is None)
 
 
 class Groups(NamedTuple):
@@ -193,26 +220,27 @@ def _weight_gradient(kernel: GroupedKernel, first_tiles: Any, x: Any, dy: Any, o
     out[expert, inputs, outputs] = total.astype(out.dtype)
 
 
-def grouped_error(kernel: GroupedKernel, inputs: int, outputs: int, dtype: str) -> float:
-    """Compares a grouped product and its gradients with dense ones. One expert gets no token, and some tokens none."""
-    rng, rows = np.random.default_rng(0), 5 * kernel.tile
-    x, matrices, dout = (
-        jnp.asarray(rng.standard_normal(shape, np.float32), dtype)
-        for shape in [(rows, inputs), (4, inputs, outputs), (rows, outputs)]
-    )
-    ids = jnp.asarray(rng.choice([-1, 0, 1, 3], rows, p=[0.1, 0.6, 0.05, 0.25]))
+def against_dense_products(call: GroupedCall) -> Callable[[GroupedKernel], float]:
+    """Computes a product and its gradients densely, and returns a function that measures a kernel's error on them.
 
-    def grouped(x: Array, matrices: Array) -> Array:
+    One expert gets no token, and some tokens get no expert.
+    """
+    rng = np.random.default_rng(0)
+    ids = jnp.asarray(rng.choice([-1, 0, 1, 3], 640, p=[0.1, 0.6, 0.05, 0.25]))
+    shapes = (len(ids), call.inputs), (4, call.inputs, call.outputs), (len(ids), call.outputs)
+    inputs = [jnp.asarray(rng.standard_normal(shape, np.float32), call.dtype) for shape in shapes]
+
+    def product(kernel: GroupedKernel | None, x: Array, matrices: Array) -> Array:
+        if kernel is None:
+            return jnp.einsum("re,reo->ro", jax.nn.one_hot(ids, len(matrices), dtype=x.dtype), jnp.dot(x, matrices))
         groups, choices, rows = in_groups(kernel, ids, len(matrices))
         take = partial(jnp.take, axis=0, mode="fill", fill_value=0)
         return take(groups.matmul(take(x, choices), matrices), rows)
 
-    def plain(x: Array, matrices: Array) -> Array:
-        return jnp.einsum("re,reo->ro", jax.nn.one_hot(ids, len(matrices), dtype=dtype), jnp.dot(x, matrices))
-
     @partial(jax.jit, static_argnums=0)
-    def both_passes(function: Callable[..., Array], x: Array, matrices: Array, dout: Array) -> tuple[Array, ...]:
-        out, pull_back = jax.vjp(function, x, matrices)
+    def both_passes(kernel: GroupedKernel | None, x: Array, matrices: Array, dout: Array) -> tuple[Array, ...]:
+        out, pull_back = jax.vjp(partial(product, kernel), x, matrices)
         return out, *pull_back(dout)
 
-    return largest_error(*(both_passes(function, x, matrices, dout) for function in (grouped, plain)))
+    expected = to_host(both_passes(None, *inputs))
+    return lambda kernel: largest_error(both_passes(kernel, *inputs), expected)

@@ -8,6 +8,7 @@ adds the results to the output. `expert_parallel` sends the tokens to experts th
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from jaxcp._arrays import ceil_div, pad_to_multiple, power_of_two_from, vary_tog
 from jaxcp._shapes import Float, Int
 from jaxcp.attn.placement import find_device, find_mesh, place
 from jaxcp.ops.expert_parallel import ExpertGroup, in_rounds
-from jaxcp.ops.grouped_matmul import GroupedKernel, Groups, grouped_kernel_for, in_groups
+from jaxcp.ops.grouped_matmul import GroupedCall, GroupedKernel, Groups, choose_grouped_kernel, in_groups
 
 # (weights, [rows, width], top-k weights as [rows, 1], groups) -> [rows, width], weighted already. With `Groups` the
 # weights are those of all experts, and without they are one expert's.
@@ -41,6 +42,9 @@ def routed_experts(
 
     Each of `weights` has the experts along its first axis: all of them, or this device's share of those of `group`.
     """
+    if kernel and kernel.is_only_for_cuda:
+        run = partial(routed_experts, expert, weights, x, topk_weights, topk_ids, group=group)
+        return lax.platform_dependent(cuda=partial(run, replace(kernel, is_only_for_cuda=False)), default=run)
     tokens = (each.reshape(-1, each.shape[-1]) for each in (x, topk_weights, topk_ids))
     if kernel is None and group is None:
         return _in_a_loop(expert, weights, *tokens).reshape(x.shape)
@@ -155,17 +159,11 @@ def sharded_experts(
 ) -> Float[Array, "batch seq width"]:
     """Runs `routed_experts` on whole arrays, with the tokens split over the mesh as attention splits them."""
     mesh = find_mesh(None, x)
-    device = find_device(mesh, x)
-    kernel = grouped_kernel_for(device or jax.devices()[0])
+    kernel = choose_grouped_kernel("auto", find_device(mesh, x), GroupedCall(x.dtype.name, x.shape[-1], x.shape[-1]))
 
     def on_shards(*shards: Any) -> Array:
         weights, *tokens = vary_together(shards)
-        run: Callable[..., Array] = partial(
-            routed_experts, expert, jax.tree.map(lambda each: each[0, 0, 0], weights), *tokens
-        )
-        if kernel and device is None:  # the platform is known only when JAX lowers the program
-            return lax.platform_dependent(cuda=partial(run, kernel=kernel), default=run)
-        return run(kernel=kernel)
+        return routed_experts(expert, jax.tree.map(lambda each: each[0, 0, 0], weights), *tokens, kernel=kernel)
 
     # A placement takes arrays of [batch, seq, heads, ...], and replicates an axis of size 1.
     placement = place(mesh, axis, x[:, :, None])

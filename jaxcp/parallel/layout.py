@@ -16,11 +16,7 @@ from jax import Array, NamedSharding, P
 from jax.sharding import Mesh
 
 from jaxcp._arrays import ceil_div
-from jaxcp._errors import InputError
 from jaxcp.attn.checks import Options, checked_scoring
-from jaxcp.attn.kernels.backend import FP8, RANGES, Needs
-from jaxcp.attn.kernels.contract import Kernel
-from jaxcp.attn.kernels.registry import choose_kernel, obstacle, usable_kernels
 from jaxcp.attn.orders import Ordered
 from jaxcp.attn.plan import Plan
 from jaxcp.attn.run import Operands, TokenInfo, run, schedules_for
@@ -30,8 +26,8 @@ from jaxcp.models.context import LayerKind
 from jaxcp.models.execution import Execution
 from jaxcp.models.mixers.attention import AttentionConfig
 from jaxcp.ops.expert_parallel import ExpertGroup
-from jaxcp.ops.grouped_matmul import GroupedKernel, grouped_kernel_for
 from jaxcp.parallel.batch import Batch, Row, TreeLabels
+from jaxcp.parallel.kernels import Kernels
 from jaxcp.parallel.sharding import TENSOR, expert_group
 
 DocumentLengths = Callable[[int], list[np.ndarray]]  # from a step, counted from 1, to the lengths in each of its rows
@@ -56,7 +52,7 @@ class Layout(ABC):
     mesh: Mesh
     architecture: Architecture
     seq_len: int
-    kernel: Kernel
+    kernels: Kernels
     execution: Execution
     has_trees: bool = False  # whether the batches share prefixes
     microbatches: int = 1  # into how many a device's rows are cut, where that number is fixed
@@ -108,13 +104,6 @@ class Layout(ABC):
     def expert_group(self) -> ExpertGroup | None:
         moe = self.architecture.moe
         return moe and expert_group(self.mesh, self.execution.expert, moe.num_experts)
-
-    @property
-    def grouped_kernel(self) -> GroupedKernel | None:
-        """The experts' products follow attention: they are interpreted where it is, and in a loop under `xla`."""
-        if self.kernel.interpret:
-            return GroupedKernel(tile=16, interpret=True)
-        return None if self.kernel.name == "xla" else grouped_kernel_for(self.mesh.devices.flat[0])
 
     def _for_model(self, row: Row) -> Row:
         """Adds the labels that depend on a token's neighbours, while each token still lies next to them."""
@@ -168,37 +157,10 @@ class Layout(ABC):
         elif kind == "chunked_attention":
             queries = queries._replace(start=indices - positions % (options["local_window_size"][0] + 1))
         scoring = checked_scoring(Options(is_causal=True, quantize=self.execution.quantize, **options), dim)
-        return self.plan(kind, Job(self.axis, self.kernel, scoring)), queries, keys
+        return self.plan(kind, Job(self.axis, self.kernels.attention(kind), scoring)), queries, keys
 
 
 def heads_at_once(config: AttentionConfig, tensor: int, head_tile: int | None) -> tuple[int, int]:
     """Returns the query heads and the KV heads in one device's call of attention."""
     heads = min(ceil_div(config.heads, tensor), head_tile or config.heads)
     return heads, ceil_div(heads * config.kv_heads, config.heads)
-
-
-def needs_of(architecture: Architecture, dtype: str, quantize: str | None, has_trees: bool = False) -> Needs:
-    """One kernel serves all layers, so it must take the widest heads."""
-    uses = {FP8: quantize, RANGES: has_trees or architecture.has_chunks}
-    options = tuple(name for name, is_used in uses.items() if is_used)
-    widest = max(map(architecture.attention_config, architecture.kinds), key=lambda config: config.dim)
-    return Needs(dtype, widest.dim, widest.value_dim, options, widest.soft_cap is not None)
-
-
-def check_kernel_serves(implementation: str, device: Any, needs: Needs) -> None:
-    if implementation != "auto" and (why := obstacle(implementation, device, needs)):
-        remedy = f"use train.implementation={usable_kernels(device, needs)[0]}"
-        raise InputError(f"train.implementation={implementation} {why}; {remedy}.")
-
-
-def kernel_for(
-    architecture: Architecture,
-    mesh: Mesh,
-    dtype: str,
-    implementation: str = "auto",
-    quantize: str | None = None,
-    has_trees: bool = False,
-) -> Kernel:
-    device, needs = mesh.devices.flat[0], needs_of(architecture, dtype, quantize, has_trees)
-    check_kernel_serves(implementation, device, needs)
-    return choose_kernel(implementation, device, needs)

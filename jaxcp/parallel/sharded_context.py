@@ -72,7 +72,7 @@ class ShardedContext(Context):
         return self.layout.attention(kind, q, k, v, labels, self.schedules[kind], **options)
 
     def experts(self, expert: Expert, weights: Any, x: Array, topk_weights: Array, topk_ids: Array) -> Array:
-        kernel, group = self.layout.grouped_kernel, self.layout.expert_group
+        kernel, group = self.layout.kernels.grouped, self.layout.expert_group
         return routed_experts(expert, weights, x, topk_weights, topk_ids, kernel, group)
 
     def recurrence(self, block: RecurrentBlock, x: Array) -> Array:

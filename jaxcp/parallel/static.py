@@ -14,7 +14,6 @@ from jax.sharding import Mesh
 
 from jaxcp._arrays import ceil_div, divisors_of, one_of
 from jaxcp._errors import InputError
-from jaxcp.attn.kernels.contract import Kernel
 from jaxcp.attn.masks import Mask
 from jaxcp.attn.orders import CHUNKS_PER_DEVICE, LARGEST_DEALT_TILE, TokenOrder, dealt_tile
 from jaxcp.attn.placement import Placement
@@ -25,6 +24,7 @@ from jaxcp.models.architecture import Architecture
 from jaxcp.models.context import LayerKind
 from jaxcp.models.execution import Execution
 from jaxcp.parallel.batch import Batch, Row
+from jaxcp.parallel.kernels import Kernels
 from jaxcp.parallel.layout import Fetched, Layout, Overrides, heads_at_once
 from jaxcp.parallel.mesh import neighbours_along
 from jaxcp.parallel.pipeline import in_parts
@@ -184,7 +184,7 @@ def static_layout(
     execution: Execution,
     length: int,
     dtype: str,
-    kernel: Kernel,
+    kernels: Kernels,
     order: str = "auto",
     machines: Sequence[str] | None = None,
     has_trees: bool = False,
@@ -206,7 +206,7 @@ def static_layout(
         mesh=mesh,
         architecture=architecture,
         seq_len=length,
-        kernel=kernel,
+        kernels=kernels,
         execution=execution,
         has_trees=has_trees,
         order=order,

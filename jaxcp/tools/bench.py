@@ -14,11 +14,12 @@ from jax.sharding import Mesh
 from jaxcp._arrays import divisors_of, to_host
 from jaxcp._errors import InputError, RunError
 from jaxcp._terminal import say, table
-from jaxcp.attn.agreement import largest_error, most_apart, random_inputs
+from jaxcp.attn.agreement import random_inputs
 from jaxcp.attn.api import attention
 from jaxcp.attn.kernels.backend import Needs
 from jaxcp.attn.kernels.registry import KERNELS, obstacle
-from jaxcp.attn.kernels.tuning import versions
+from jaxcp.kernels.accuracy import largest_error, most_apart
+from jaxcp.kernels.tuning import versions
 from jaxcp.storage.files import make_writable, output_files, write_json
 from jaxcp.tools import timing
 

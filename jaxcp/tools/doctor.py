@@ -10,12 +10,14 @@ from typing import Any
 
 from jaxcp._errors import RunError
 from jaxcp._terminal import say
-from jaxcp._xla_flags import asks_for_determinism
-from jaxcp.attn.agreement import TOLERANCES
-from jaxcp.attn.kernels import tuning
 from jaxcp.attn.kernels.backend import Needs
-from jaxcp.attn.kernels.registry import backend
+from jaxcp.attn.kernels.registry import ATTENTION
 from jaxcp.attn.kernels.settings import settings_from
+from jaxcp.kernels import tuning
+from jaxcp.kernels.accuracy import TOLERANCES
+from jaxcp.kernels.cards import HOPPER, nvidia_capability
+from jaxcp.ops.grouped_matmul import GROUPED_PRODUCTS, GroupedCall
+from jaxcp.parallel.hardware import DeviceStandIn
 from jaxcp.tools.trial import TrialError, in_a_subprocess
 
 _CLEARLY_FASTER = 0.99
@@ -25,13 +27,14 @@ def doctor(problems: Sequence[Needs], tunes: bool, seconds: float) -> None:
     versions = ", ".join(f"{name} {version}" for name, version in tuning.versions().items())
     say(f"versions: Python {platform.python_version()}, {versions}")
     try:
-        found = in_a_subprocess("survey", seconds, problems=problems)
+        found = in_a_subprocess("survey", seconds)
     except TrialError as error:
         raise RunError(f"JAX does not start ({error}); check the driver, and that JAX's plugin suits it.") from None
+    device = DeviceStandIn(*found["device"])
     memory = f", of whose memory JAX takes {found['memory'] / 2**30:.1f} GiB" if found["memory"] else ""
-    say(f"devices:  {found['count']} x {found['card']} ({found['runtime']}){memory}")
+    say(f"devices:  {found['count']} x {device.device_kind} ({found['runtime']}){memory}")
 
-    checkup = _Checkup(found["card"], found["has_tma"], tunes, seconds)
+    checkup = _Checkup(device, tunes, seconds)
     if found.get("cuda_failure"):
         say(
             f"cuda:     FAILED: its plugin is installed, but gives no device ({found['cuda_failure']}). "
@@ -40,28 +43,37 @@ def doctor(problems: Sequence[Needs], tunes: bool, seconds: float) -> None:
         checkup.failures.append("CUDA")
     ring = checkup.check("the ring", "ring", "float32")[1] if found["count"] > 1 else "nothing to exchange"
     say(f"mesh:     sequence={found['count']}; {ring}")
-    for needs, obstacles, default in zip(problems, found["obstacles"], found["defaults"], strict=True):
-        checkup.examine(needs, obstacles, default)
+    say(f"experts:  {checkup.examine_experts(problems[0].dtype)}")
+    for needs in problems:
+        checkup.examine(needs)
     if tunes:
-        say(f"wrote {tuning.path_for(found['card'])}")
+        say(f"wrote {tuning.path_for(device.device_kind)}")
     if checkup.failures:
         raise RunError(f"{', '.join(checkup.failures)} failed; see above, and do not train with what failed.")
 
 
 @dataclass
 class _Checkup:
-    card: str
-    has_tma: bool
+    device: DeviceStandIn
     tunes: bool
     seconds: float
     failures: list[str] = field(default_factory=list)
 
-    def examine(self, needs: Needs, obstacles: dict[str, str | None], default: str) -> None:
-        problem, timed = tuning.problem_name(*needs[:3]), {}
-        in_use = {} if self.tunes else tuning.read_tuning(self.card).get(problem, {})
+    def examine_experts(self, dtype: str) -> str:
+        call = GroupedCall(dtype, inputs=2048, outputs=768)
+        name = GROUPED_PRODUCTS.usable(self.device, call)[0]
+        if name == "xla":
+            return "a plain loop"
+        return f"{name}; " + self.check("the grouped products", "grouped", dtype, name=name, problem=call)[1]
+
+    def examine(self, needs: Needs) -> None:
+        card = self.device.device_kind
+        problem = needs.problem
+        in_use = {} if self.tunes else tuning.read_tuning(card).get(problem, {})
+        timed = {}
         say(f"{problem}:")
-        for name, obstacle in obstacles.items():
-            if obstacle:
+        for name in ATTENTION.modules:
+            if obstacle := ATTENTION.obstacle(name, self.device, needs):
                 say(f"  {name:12} not tried: it {obstacle}")
                 continue
             arguments = {"name": name, "problem": needs, "is_timed": self.tunes}
@@ -74,12 +86,10 @@ class _Checkup:
                 timed[name] = self._tuned(shipped, arguments) if shipped.settings else shipped
         if self.tunes:
             try:
-                tuning.record(self.card, problem, timed)
+                tuning.record(card, problem, timed)
             except OSError as error:
                 raise RunError(f"writing {error.filename} failed ({error.strerror}); set XDG_CACHE_HOME.") from None
-        ranked = tuning.read_tuning(self.card).get(problem, {})
-        allowed = (name for name in ranked if backend(name).is_deterministic or not asks_for_determinism())
-        say(f"  auto takes {next(allowed, default)}")
+        say(f"  auto takes {ATTENTION.usable(self.device, needs)[0]}")
 
     def check(self, what: str, task: str, dtype: str, **arguments: Any) -> tuple[dict[str, Any], str]:
         try:
@@ -89,16 +99,19 @@ class _Checkup:
         except TrialError as error:
             self.failures.append(what)
             return {}, f"FAILED: {error}"
-        return found, f"passed, within {found['error']:.1e} of dense attention"
+        return found, f"passed, within {found['error']:.1e} of the dense result"
 
     def _tuned(self, shipped: tuning.Timed, arguments: dict[str, Any]) -> tuning.Timed:
         """Tries one change of one program at a time, and skips settings that fail, such as tiles that are too large."""
         best: Any = shipped
         tried = failed = 0
-        for program in (kernel := backend(arguments["name"])).tuned_programs:
-            for change in kernel.variations(getattr(best.settings, program), self.has_tma):
+        backend = ATTENTION.backend(arguments["name"])
+        has_tma = (nvidia_capability(self.device) or (0, 0)) >= HOPPER
+        for program in backend.tuned_programs or best.settings._fields:
+            for change in backend.variations(getattr(best.settings, program), has_tma):
                 setting = getattr(best.settings, program)._replace(**change)
-                settings, tried = best.settings._replace(**{program: setting}), tried + 1
+                settings = best.settings._replace(**{program: setting})
+                tried += 1
                 try:
                     seconds = in_a_subprocess("kernel", self.seconds, settings=settings, **arguments)["seconds"]
                 except (TrialError, KeyError):  # one that is wrong is not timed

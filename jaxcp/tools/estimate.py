@@ -12,7 +12,6 @@ import jax
 from flax.traverse_util import flatten_dict
 from jax.sharding import AbstractMesh
 
-from jaxcp.attn.kernels.registry import usable_kernels
 from jaxcp.attn.strategies.choice import LATENT_RING, Choice
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.execution import OFFLOADING, Remat
@@ -22,7 +21,8 @@ from jaxcp.ops.delta_rule import CHUNK
 from jaxcp.ops.expert_parallel import SPARE_ROOM, capacity
 from jaxcp.parallel.costs import OVERHEAD, CostModel, Costs, with_latent
 from jaxcp.parallel.hardware import Hardware
-from jaxcp.parallel.layout import check_kernel_serves, heads_at_once, needs_of
+from jaxcp.parallel.kernels import choose_kernels
+from jaxcp.parallel.layout import heads_at_once
 from jaxcp.parallel.sharding import DATA, FSDP, PIPELINE, SEQUENCE, TENSOR, weight_spec
 from jaxcp.parallel.static import Workload
 from jaxcp.train.config import Config, TrainConfig
@@ -121,13 +121,6 @@ class Model:
         self.weights_in_layers = sum(x.size for x in jax.tree.leaves(weights["layers"]))
         in_layers = flatten_dict(shapes["layers"]).values()
         self.weights_in_experts = sum(math.prod(shape) for spec, shape in in_layers if "experts" in spec.axes)
-
-
-def planned_kernel(train: TrainConfig, model: Model, card: Hardware) -> str:
-    """Names the attention kernel that a run would take on this card. It refuses a named one that cannot serve."""
-    needs = needs_of(model.architecture, train.dtype, train.quantize)
-    check_kernel_serves(train.implementation, card.device, needs)
-    return usable_kernels(card.device, needs)[0] if train.implementation == "auto" else train.implementation
 
 
 @dataclass(frozen=True)
@@ -245,7 +238,9 @@ class Estimate:
 
     @cached_property
     def _is_fused(self) -> bool:
-        return planned_kernel(self.config.train, self.model, self.card) == "mosaic_fused"
+        config = self.config
+        kernels = choose_kernels(self.model.architecture, self.card.device, config.train.dtype, config.execution)
+        return any(choice.name == "mosaic_fused" for choice in kernels.choices)
 
     @property
     def _moments(self) -> float:

@@ -26,10 +26,11 @@ from jaxcp.models.execution import Remat
 from jaxcp.parallel.batch import Batch, TreeLabels
 from jaxcp.parallel.config import SIZES, check_batch_fits, check_model_fits, expert_sizes, head_tiles
 from jaxcp.parallel.hardware import Hardware
+from jaxcp.parallel.kernels import choose_kernels
 from jaxcp.parallel.mesh import mesh_of
 from jaxcp.parallel.sharding import AXES, DATA, FSDP, PIPELINE, SEQUENCE, TENSOR
 from jaxcp.tools.absent import absent_devices, compile_for
-from jaxcp.tools.estimate import Estimate, Memory, MemoryPolicy, Model, planned_kernel
+from jaxcp.tools.estimate import Estimate, Memory, MemoryPolicy, Model
 from jaxcp.train.config import Config, with_overrides
 from jaxcp.train.host_memory import USABLE_SHARE
 from jaxcp.train.inputs import source_of, with_dtype_of_run
@@ -171,7 +172,7 @@ def report(
     with redirect_stdout(sys.stderr):  # a note must not spoil the JSON
         config = with_dtype_of_run(config, cluster.card.device)
         model = Model(Decoder.blank(source_of(config).architecture, config.train.dtype, lora=config.lora))
-    kernel = planned_kernel(config.train, model, cluster.card)
+    kernel = choose_kernels(model.architecture, cluster.card.device, config.train.dtype, config.execution).describe()
     found, limit = [] if wants_longest else ranked(config, model, cluster), usable_gib(cluster.card)
     longest, first = None if found else longest_row(config, model, cluster), []
     if wants_longest and longest:
@@ -195,7 +196,7 @@ def report(
     if wants_longest:
         say(f"By the estimate, {config.data.batch_size} x {longest:,} tokens is the longest batch that fits.")
     say(f"{len(found)} {'layout fits' if len(found) == 1 else 'layouts fit'} {room}.")
-    say(f"The type is {config.train.dtype}, and the attention kernel is {kernel}.")
+    say(f"The type is {config.train.dtype}, and the kernel is {kernel}.")
     say("Times are estimates, not measured, for rows of one document.")
     heading = [
         "",

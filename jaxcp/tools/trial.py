@@ -16,14 +16,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxcp.attn.agreement import TOLERANCES, PackedRow, both_passes, packed_ids, random_inputs, token_error
+from jaxcp.attn.agreement import PackedRow, both_passes, packed_ids, random_inputs
 from jaxcp.attn.api import ring_attention
-from jaxcp.attn.kernels.backend import Needs, nvidia_capability
+from jaxcp.attn.kernels.backend import Needs
 from jaxcp.attn.kernels.contract import Kernel, Keys, Queries, Scoring
 from jaxcp.attn.kernels.reference import dense_attention
-from jaxcp.attn.kernels.registry import KERNELS, make_kernel, meant_by, obstacle, usable_kernels
-from jaxcp.attn.kernels.settings import HOPPER, settings_from
+from jaxcp.attn.kernels.registry import make_kernel
+from jaxcp.attn.kernels.settings import settings_from
 from jaxcp.attn.masks import Labels, Mask
+from jaxcp.kernels.accuracy import TOLERANCES, token_error
+from jaxcp.ops.grouped_matmul import GROUPED_PRODUCTS, GroupedCall, against_dense_products
 from jaxcp.tools.timing import BenchmarkMask, forward_and_backward, race
 
 
@@ -43,20 +45,14 @@ def in_a_subprocess(task: str, seconds: float, **arguments: Any) -> dict[str, An
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def survey(problems: list[list[Any]]) -> dict[str, Any]:
-    """Describes the devices, and says for each problem why a kernel cannot serve it."""
+def survey() -> dict[str, Any]:
     device = jax.devices()[0]
-    names = [name for name in KERNELS if meant_by(name, device) == name]
     return {
-        "platform": device.platform,
-        "card": device.device_kind,
+        "device": [device.platform, device.device_kind, getattr(device, "compute_capability", None)],
         "count": jax.device_count(),
-        "has_tma": (nvidia_capability(device) or (0, 0)) >= HOPPER,
         "runtime": " ".join(device.client.platform_version.split()),
         "memory": (device.memory_stats() or {}).get("bytes_limit"),
         "cuda_failure": _cuda_failure(),
-        "obstacles": [{name: obstacle(name, device, Needs(*needs[:3])) for name in names} for needs in problems],
-        "defaults": [usable_kernels(device, Needs(*needs[:3]))[0] for needs in problems],
     }
 
 
@@ -76,26 +72,34 @@ def kernel(name: str, problem: list[Any], settings: Any, is_timed: bool) -> dict
 
     The time is the geometric mean over a causal row and a packed row, since some settings help only short documents.
     """
-    needs, device = Needs(*problem[:3]), jax.devices()[0]
-    tried, is_cpu = make_kernel(name, device, settings and settings_from(settings)), device.platform == "cpu"
-    plain, length = Scoring(Mask(right=0), needs.dim**-0.5), 600 if is_cpu else 3000
+    needs = Needs(*problem[:3])
+    device = jax.devices()[0]
+    tried = make_kernel(name, device, settings and settings_from(settings))
+    length = 600 if device.platform == "cpu" else 3000
     row = partial(PackedRow.random, needs, heads=4, kv_heads=2)
+    plain = Scoring(Mask(right=0), needs.dim**-0.5)
     capped = Scoring(Mask(length // 3, 0), plain.scale, soft_cap=5.0)
     error = max(_error(tried, plain, row(np.zeros(length))), _error(tried, capped, row(packed_ids(length)), True))
     if settings is None:  # once, as users call it
         error = max(error, _error_on_mesh(name, needs, jax.devices()[:1]))
 
-    length, heads = (2048, (4, 2)) if is_cpu else (16_384, (32, 8))
-    causal = PackedRow.random(needs, np.zeros(length), *heads)
+    causal = row(np.zeros(2048)) if device.platform == "cpu" else row(np.zeros(16_384), heads=32, kv_heads=8)
     # In float32, the tiles that fit `pallas` depend on the precision that each call asks for.
     tiles = None if (name, needs.dtype) == ("pallas", "float32") else tried.tiles(causal.queries, causal.keys, plain)
     found = {"error": error, "settings": tiles, "interpreted": tried.interpret}
     if is_timed and not tried.interpret and error <= TOLERANCES[needs.dtype]:
-        labels = causal.queries.labels._replace(segment=jnp.asarray(BenchmarkMask.named("packed", length).ids))
-        packed = PackedRow(causal.queries._replace(labels=labels), causal.keys._replace(labels=labels), causal.dout)
-        calls = {kind: partial(both_passes, tried, plain, row) for kind, row in enumerate((causal, packed))}
+        ids = BenchmarkMask.named("packed", causal.dout.shape[1]).ids
+        labels = causal.queries.labels._replace(segment=jnp.asarray(ids))
+        rows = {"causal": causal, "packed": causal.with_labels(labels, labels)}
+        calls = {kind: partial(both_passes, tried, plain, row) for kind, row in rows.items()}
         found["seconds"] = statistics.geometric_mean(race(calls, rounds=9).values())
     return found
+
+
+def grouped(name: str, problem: list[Any]) -> dict[str, Any]:
+    call = GroupedCall(*problem[:3])
+    with _precision_for(call.dtype):
+        return {"error": against_dense_products(call)(GROUPED_PRODUCTS.make(name, jax.devices()[0], call))}
 
 
 def ring() -> dict[str, Any]:
@@ -132,5 +136,5 @@ def _error(tried: Kernel, scoring: Scoring, row: PackedRow, in_halves: bool = Fa
 
 
 if __name__ == "__main__":
-    tasks: dict[str, Any] = {"survey": survey, "kernel": kernel, "ring": ring}
+    tasks: dict[str, Any] = {"survey": survey, "kernel": kernel, "grouped": grouped, "ring": ring}
     print(json.dumps(tasks[sys.argv[1]](**json.loads(sys.argv[2]))))

@@ -8,10 +8,9 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 
 from jaxcp._errors import InputError
 from jaxcp._schema import Section, parse_yaml, read_mapping, validate
-from jaxcp.attn.kernels.backend import nvidia_capability
-from jaxcp.attn.kernels.settings import AMPERE
 from jaxcp.data.config import DataConfig
 from jaxcp.distributed.launch import DistributedConfig
+from jaxcp.kernels.cards import AMPERE, nvidia_capability
 from jaxcp.models.architecture import MtpDepth
 from jaxcp.models.context_extension import ModelConfig
 from jaxcp.models.execution import Execution, TrainOptions

@@ -3,94 +3,93 @@
 A wrong kernel still gives a plausible loss curve, and a compiler bug may affect only one kind of card.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from jaxcp._arrays import to_host
 from jaxcp._errors import RunError
-from jaxcp.attn.agreement import both_passes, most_apart, packed_row, token_error
-from jaxcp.attn.kernels.backend import Needs
+from jaxcp.attn.agreement import PackedRow, against_xla, packed_ids
 from jaxcp.attn.kernels.contract import Kernel, Scoring
-from jaxcp.attn.kernels.registry import choose_kernel, usable_kernels
-from jaxcp.attn.kernels.xla import XlaKernel
 from jaxcp.attn.masks import Mask
+from jaxcp.attn.strategies.base import Job
+from jaxcp.attn.strategies.ulysses import heads_per_device
 from jaxcp.distributed.hosts import Hosts
-from jaxcp.models.architecture import Architecture
-from jaxcp.ops.grouped_matmul import grouped_error, grouped_kernel_for
-from jaxcp.parallel.layout import needs_of
-from jaxcp.train.config import TrainConfig
+from jaxcp.kernels.accuracy import most_apart
+from jaxcp.ops.grouped_matmul import against_dense_products
+from jaxcp.parallel.kernels import EXPERTS, KernelChoice, Kernels
+from jaxcp.parallel.layout import Layout, heads_at_once
+from jaxcp.parallel.sharding import TENSOR
 
-_WINDOW = 300  # shorter than the row's first document, so that it masks something
+_LENGTH = 1024  # of the row on which attention is tried
+_PROMPT = 256  # the row's first tokens, which all branches of a tree see
+_BRANCH = 200
 
 
-def checked_kernel(
-    train: TrainConfig, architecture: Architecture, device: Any, hosts: Hosts, has_trees: bool = False
-) -> str:
-    """Returns the `train.implementation` to run with. Each process checks one of its devices, and all decide alike.
+def checked_kernels(layout: Layout, hosts: Hosts) -> Kernels:
+    """Returns the kernels to run with. Each process checks one of its devices, and all decide alike."""
+    if layout.mesh.devices.flat[0].platform == "cpu":
+        return layout.kernels
+    return Kernels(tuple(_checked(choice, layout, hosts) for choice in layout.kernels.choices))
 
-    If a kernel fails, `auto` tries the next one. A kernel that the user has named never falls back, so the run stops.
-    """
-    if device.platform == "cpu" or not architecture.attention_kinds:
-        return train.implementation
-    needs = needs_of(architecture, train.dtype, train.quantize, has_trees)
-    names = usable_kernels(device, needs) if train.implementation == "auto" else [train.implementation]
-    for name, next_name in zip(names, [*names[1:], None], strict=True):
-        faults = []
-        if name != "xla":
-            hosts.say(f"checking the {name} kernel; if this hangs or crashes, set another train.implementation.")
-            kernel = choose_kernel(name, device, needs)
-            found = (_fault(kernel, device, *problem) for problem in _problems(architecture, needs, train))
-            faults = hosts.exchange(next(filter(None, found), None) or _fault_in_experts(architecture, device, train))
+
+def _checked(choice: KernelChoice, layout: Layout, hosts: Hosts) -> KernelChoice:
+    """If a kernel fails, the next one is tried. One that the user has named never falls back, so the run stops."""
+    card = layout.mesh.devices.flat[0]
+    next_names = iter(choice.operation.usable(card, choice.call)[1:])
+    while choice.name != "xla":
+        subject = f"the {choice.name} kernel for {choice.part}"
+        hosts.say(f"checking {subject}; if this hangs or crashes, set train.implementation=xla.")
+        faults = hosts.exchange(_fault(choice, layout))
         if not any(faults):
-            return train.implementation if name == names[0] else name
-        index, fault = next((index, fault) for index, fault in enumerate(faults) if fault)
-        finding = f"the {name} kernel {fault} on the {device.device_kind} of {hosts.machines[index]}"
-        if next_name:
-            hosts.say(f"note: {finding}, so the run tries {next_name}. `jaxcp doctor` checks every kernel.")
-    raise RunError(f"{finding}, so nothing was trained. Set train.implementation=auto, or run `jaxcp doctor`.")
+            break
+        process = next(process for process, fault in enumerate(faults) if fault)
+        finding = f"{subject} {faults[process]} on the {card.device_kind} of {hosts.machines[process]}"
+        if choice.part != EXPERTS and layout.execution.implementation != "auto":
+            raise RunError(f"{finding}, so nothing was trained. Set train.implementation=auto, or run `jaxcp doctor`.")
+        choice = choice._replace(kernel=choice.operation.make(next(next_names), card, choice.call))
+        hosts.say(f"note: {finding}, so the run tries {choice.describe()}. `jaxcp doctor` checks every kernel.")
+    return choice
 
 
-def _problems(architecture: Architecture, needs: Needs, train: TrainConfig) -> Iterator[tuple[Needs, Scoring, int]]:
-    """Yields the sizes, the scoring and the GQA group of each kind of layer."""
-    for config in map(architecture.attention_config, architecture.attention_kinds):
-        mask = Mask(_WINDOW if config.window else None, 0)
-        scoring = Scoring(mask, config.dim**-0.5, config.soft_cap, fp8=train.quantize is not None)
-        yield needs._replace(dim=config.dim, value_dim=config.value_dim), scoring, config.heads // config.kv_heads
-
-
-def _fault(kernel: Kernel, device: Any, needs: Needs, scoring: Scoring, group: int) -> str | None:
-    """Tries the kernel on a packed row, both in one call and in two, as a ring makes them."""
-    # The reference runs outside the `try`. If an earlier kernel has broken the device, that error is then not blamed on
-    # this kernel.
-    with jax.default_device(device):
-        row = packed_row(needs, scoring, group)
-        expected = to_host(both_passes(XlaKernel(), scoring, row))
+def _fault(choice: KernelChoice, layout: Layout) -> str | None:
+    with jax.default_device(jax.local_devices()[0]):
+        # The reference runs outside the `try`. If an earlier kernel has broken the device, that error is then not
+        # blamed on this kernel.
+        error_of: Callable[[Any], float]
+        error_of = against_dense_products(choice.call) if choice.part == EXPERTS else _on_a_row(choice, layout)
         try:
-            results = (both_passes(kernel, scoring, row, in_halves) for in_halves in (False, True))
-            error = max(token_error(found, expected) for found in results)
+            error = error_of(choice.kernel)
         except Exception as failure:  # compilers fail with errors of many types
-            return f"fails ({_first_line(failure)})"
-    return f"differs from the xla kernel by {error:.1e}" if error > most_apart(needs.dtype) else None
+            first_line = (str(failure).splitlines() or [repr(failure)])[0]
+            return f"fails ({first_line[:200]})"
+    return f"differs from plain JAX by {error:.1e}" if error > most_apart(choice.call.dtype) else None
 
 
-def _fault_in_experts(architecture: Architecture, device: Any, train: TrainConfig) -> str | None:
-    """Every attention kernel but `xla` comes with the grouped products, so a fault in those counts against it."""
-    moe, kernel = architecture.moe, grouped_kernel_for(device)
-    if not (architecture.expert_layers and moe and kernel):
-        return None
-    with jax.default_device(device):
-        try:
-            error = grouped_error(kernel, architecture.hidden_size, moe.intermediate_size, train.dtype)
-        except Exception as failure:
-            return f"comes with grouped products for the experts that fail ({_first_line(failure)})"
-    return (
-        f"comes with grouped products for the experts that are off by {error:.1e}"
-        if error > most_apart(train.dtype)
-        else None
-    )
+def _on_a_row(choice: KernelChoice, layout: Layout) -> Callable[[Kernel], float]:
+    """Compares attention on a packed row, with the options, the mask and the GQA group of this kind of layer."""
+    config = layout.architecture.attention_config(choice.part)
+    window = config.window[0] if config.window else None
+    # In a tree, a window goes along each token's path, so the ranges stand for it.
+    mask = Mask(None if layout.has_trees else window, 0)
+    scoring = Scoring(mask, config.scale or config.dim**-0.5, config.soft_cap, fp8=bool(layout.execution.quantize))
 
+    devices = math.prod(layout.mesh.shape[axis] for axis in layout.axis)
+    ulysses_size = layout.plan(choice.part, Job(layout.axis, choice.kernel, scoring)).choice.group_size(devices)
+    heads, kv_heads = heads_at_once(config, layout.mesh.shape[TENSOR], layout.execution.head_tile)
+    counts = heads_per_device(heads, kv_heads, ulysses_size)
+    row = PackedRow.random(choice.call, packed_ids(_LENGTH), heads=2 * counts.heads // counts.kv_heads, kv_heads=2)
 
-def _first_line(failure: Exception) -> str:
-    return (str(failure).splitlines() or [repr(failure)])[0][:200]
+    # The indices jump after the prompt, so that a window of any length ends inside the row's first document.
+    slots = row.keys.labels.token_index
+    indices = jnp.where(slots < _PROMPT, slots, slots + max(0, (window or 0) - _PROMPT - _BRANCH // 2))
+    queries = keys = row.keys.labels._replace(token_index=indices)
+    if layout.has_trees:
+        keys = keys._replace(stop=jnp.where(slots < _PROMPT, indices.max() + 1, indices + _BRANCH - slots % _BRANCH))
+    if window is not None and choice.part == "chunked_attention":
+        queries = queries._replace(start=indices - indices % (window + 1))
+    elif window is not None and layout.has_trees:
+        queries = queries._replace(start=indices - window)
+    return against_xla(scoring, row.with_labels(queries, keys))

@@ -28,7 +28,8 @@ from jaxcp.parallel.costs import Costs, costs_of, with_latent, with_reshards
 from jaxcp.parallel.dynamic.layout import DynamicLayout
 from jaxcp.parallel.dynamic.scheduler import MAX_TOKENS, Scheduler
 from jaxcp.parallel.hardware import Hardware, hardware_of
-from jaxcp.parallel.layout import Layout, kernel_for
+from jaxcp.parallel.kernels import choose_kernels
+from jaxcp.parallel.layout import Layout
 from jaxcp.parallel.mesh import neighbours_along
 from jaxcp.parallel.sharded_model import LossWeights, ShardedModel
 from jaxcp.parallel.sharding import DATA, FSDP, PIPELINE, POOL, SEQUENCE, TENSOR
@@ -97,9 +98,9 @@ def _static_layout(config: Config, model: Decoder, mesh: Mesh, machines: Sequenc
     check_model_fits(architecture, sizes[PIPELINE], sizes[FSDP], sizes[TENSOR])
     check_head_tile(architecture, sizes[TENSOR], train.head_tile)
     trees = has_trees(config, architecture)
-    kernel = kernel_for(architecture, mesh, train.dtype, train.implementation, train.quantize, trees)
+    kernels = choose_kernels(architecture, mesh.devices.flat[0], train.dtype, config.execution, trees)
     rest = config.parallel.order, machines, trees
-    layout = static_layout(architecture, mesh, config.execution, data.seq_len, train.dtype, kernel, *rest)
+    layout = static_layout(architecture, mesh, config.execution, data.seq_len, train.dtype, kernels, *rest)
     microbatches = train.microbatches or sizes[PIPELINE]
     check_batch_fits(data.batch_size, sizes[DATA], sizes[FSDP], sizes[PIPELINE], microbatches)
     if budget := config.parallel.tokens_per_device:
@@ -116,7 +117,7 @@ def _dynamic_layout(config: Config, model: Decoder, mesh: Mesh, machines: Sequen
         architecture=architecture,
         seq_len=config.data.seq_len,
         schedulers=schedulers_of(config, architecture, mesh.shape, costs),
-        kernel=kernel_for(architecture, mesh, train.dtype, train.implementation, train.quantize, trees),
+        kernels=choose_kernels(architecture, mesh.devices.flat[0], train.dtype, config.execution, trees),
         execution=config.execution,
         has_trees=trees,
         may_send_latent=_may_send_latent(config, architecture),

@@ -16,13 +16,12 @@ from jax.sharding import Mesh
 from jaxcp._errors import Interrupted, RunError
 from jaxcp._terminal import say
 from jaxcp._xla_flags import asks_for_determinism
-from jaxcp.attn.kernels.contract import name_of
-from jaxcp.attn.kernels.tuning import agree
 from jaxcp.data.dataset import Dataset, list_sources
 from jaxcp.distributed.hosts import Hosts, join
 from jaxcp.distributed.launch import warn_of_few_cores
 from jaxcp.hf.export import with_stops
 from jaxcp.hf.vllm import difference_in_vllm
+from jaxcp.kernels.tuning import agree
 from jaxcp.objectives import Objective
 from jaxcp.parallel.mesh import describe, explaining_lack_of_memory, make_mesh
 from jaxcp.runs.base import base_metadata, read_base, save_base
@@ -34,10 +33,10 @@ from jaxcp.runs.source import Source
 from jaxcp.storage.files import Location, check_bucket, location, read_json, whole_or_nothing, write_json
 from jaxcp.train import Callback, Result
 from jaxcp.train.compile_cache import use_compile_cache
-from jaxcp.train.config import Config, with_dtype, with_overrides, with_steps
+from jaxcp.train.config import Config, with_dtype, with_steps
 from jaxcp.train.host_memory import check_host_memory, set_xlas_limit
 from jaxcp.train.inputs import dataset_of, source_of, with_dtype_of_run, with_sharing_of
-from jaxcp.train.kernel_check import checked_kernel
+from jaxcp.train.kernel_check import checked_kernels
 from jaxcp.train.layouts import sharded_model_of
 from jaxcp.train.loop import Loop
 from jaxcp.train.step import Trainer
@@ -106,14 +105,9 @@ def _train(
         for_layout = with_sharing_of(config, dataset)
         if for_layout is not config:
             sharded = sharded_model_of(for_layout, source.architecture, mesh, hosts.machines, own)
-    implementation = checked_kernel(
-        config.train, source.architecture, jax.local_devices()[0], hosts, sharded.layout.has_trees
-    )
-    with hosts.together(), signals.at_once():
-        if implementation != config.train.implementation:
-            fallback = with_overrides(for_layout, [f"train.implementation={implementation}"])
-            sharded = sharded_model_of(fallback, source.architecture, mesh, hosts.machines, own)
         layout = sharded.layout.fitted(dataset.batches(config.seed).documents)
+    layout = replace(layout, kernels=checked_kernels(layout, hosts))
+    with hosts.together(), signals.at_once():
         trainer = Trainer(config, replace(sharded, layout=layout))
         check_host_memory(trainer, config.data.batch_size, hosts.machines)
     settings = settings_of(config, source.architecture, dataset, own)
@@ -203,7 +197,7 @@ def _describe(source: Source, trainer: Trainer, dataset: Dataset) -> list[str]:
     return [
         f"mesh:     {describe(layout.mesh)}",
         f"strategy: {layout.describe_strategy()}",
-        f"kernel:   {name_of(layout.kernel)}" + (", with FP8" if layout.execution.quantize else ""),
+        f"kernel:   {layout.kernels.describe()}" + (", with FP8" if layout.execution.quantize else ""),
         f"model:    {architecture.model_type}, {weights}, {layers}, {trainer.model.dtype}{rope}",
         *([f"LoRA:     rank {lora.rank}, with {trained:,} weights to train"] if (lora := trainer.model.lora) else []),
         *dataset.describe(),

@@ -18,8 +18,9 @@ from jaxcp import attention, ring_attention
 from jaxcp.attn import plan
 from jaxcp.attn.api import plan_call
 from jaxcp.attn.checks import Options
-from jaxcp.attn.kernels.backend import HAS_TRITON_LOWERING, Needs
+from jaxcp.attn.kernels.backend import Needs
 from jaxcp.attn.kernels.registry import choose_kernel
+from jaxcp.kernels.cards import HAS_TRITON_LOWERING
 from tests.cases import NAMES, Case, assert_close, cpu_mesh
 from tests.grids import grid
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxcp.attn.agreement import most_apart
+from jaxcp.kernels.accuracy import most_apart
 from jaxcp.ops import expert_parallel
 from jaxcp.ops.expert_parallel import ExpertGroup
-from jaxcp.ops.grouped_matmul import GroupedKernel, grouped_error, grouped_kernel_for
+from jaxcp.ops.grouped_matmul import GroupedCall, GroupedKernel, against_dense_products, choose_grouped_kernel
 from jaxcp.ops.moe import routed_experts
 
 TOKENS, EXPERTS = 52, 8
@@ -66,15 +66,14 @@ def test_no_token_is_dropped_and_padding_is_not_run(function, monkeypatch):
 
 
 def test_blocks_that_do_not_divide_a_matrix():
-    assert grouped_error(INTERPRETED, 80, 48, "float32") < 1e-5
+    assert against_dense_products(GroupedCall("float32", 80, 48))(INTERPRETED) < 1e-5
 
 
 @pytest.mark.gpu
 def test_no_token_is_dropped_on_a_gpu():
+    kernel = choose_grouped_kernel("auto", jax.devices()[0], GroupedCall("float32", 16, 16))
     with jax.default_matmul_precision("highest"):
-        assert_is_every_expert_on_every_token(
-            partial(routed_experts, expert, kernel=grouped_kernel_for(jax.devices()[0]))
-        )
+        assert_is_every_expert_on_every_token(partial(routed_experts, expert, kernel=kernel))
 
 
 @pytest.mark.gpu
@@ -82,4 +81,5 @@ def test_no_token_is_dropped_on_a_gpu():
     ("sizes", "dtype"), [((2880, 768), "bfloat16"), ((200, 4), "bfloat16"), ((704, 512), "float32")]
 )
 def test_the_grouped_products_on_a_gpu(sizes, dtype):
-    assert grouped_error(grouped_kernel_for(jax.devices()[0]), *sizes, dtype) < most_apart(dtype)
+    call = GroupedCall(dtype, *sizes)
+    assert against_dense_products(call)(choose_grouped_kernel("auto", jax.devices()[0], call)) < most_apart(dtype)

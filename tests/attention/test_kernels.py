@@ -15,7 +15,7 @@ import pytest
 
 from jaxcp import attention
 from jaxcp.attn import plan
-from jaxcp.attn.kernels.backend import Needs, nvidia_capability
+from jaxcp.attn.kernels.backend import Needs
 from jaxcp.attn.kernels.contract import AttentionOutput, Keys, Queries
 from jaxcp.attn.kernels.mosaic import HAS_MMA_SYNC
 from jaxcp.attn.kernels.pallas.launch import PallasKernel
@@ -25,6 +25,7 @@ from jaxcp.attn.kernels.triton import obstacle_to_jax_triton
 from jaxcp.attn.kernels.xla import XlaKernel
 from jaxcp.attn.message import Message
 from jaxcp.attn.strategies.base import Job, backward_inputs, nothing_seen, zero_sums
+from jaxcp.kernels.cards import nvidia_capability
 from tests.cases import TOLERANCE, Case, assert_close
 from tests.grids import grid
 

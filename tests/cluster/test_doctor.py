@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from jaxcp.attn.kernels import tuning
 from jaxcp.attn.kernels.backend import ALIBI, Needs
 from jaxcp.attn.kernels.registry import choose_kernel
-from jaxcp.attn.kernels.settings import Setting, Settings
+from jaxcp.attn.kernels.settings import Setting, Settings, settings_from
 from jaxcp.attn.kernels.xla import XlaKernel
 from jaxcp.cli import app
+from jaxcp.kernels import tuning
 from jaxcp.tools import bench, doctor, trial
 from jaxcp.tools.timing import MASKS, BenchmarkMask
 
@@ -94,14 +94,14 @@ def test_several_processes_take_a_tuning_only_once_they_agree_on_it(monkeypatch)
 
 def test_tuning_keeps_the_fastest_tiles_that_passed(monkeypatch):
     """The trials are made up: larger steps and stores by TMA are faster, a larger forward step is wrong, and
-    `triton` hangs."""
+    `xla` and `mosaic_fused` hang."""
 
     def made_up(task, _, name=None, settings=None, **others):
         if task == "survey":
-            obstacles = {"xla": "is left out", "pallas": None, "mosaic": None, "triton": None}
-            card = {"card": H100.device_kind, "count": 1, "runtime": "", "memory": 0, "has_tma": True}
-            return card | {"obstacles": [obstacles], "defaults": ["mosaic"]}
-        if name == "triton":
+            return {"device": ["gpu", H100.device_kind, "9.0"], "count": 1, "runtime": "", "memory": 0}
+        if task == "grouped":
+            return {"error": 0.0}
+        if name in ("xla", "mosaic_fused"):
             raise trial.TrialError("no answer in 300 s")
         settings = settings or TILES
         if settings.forward.block_other > 64:
@@ -113,8 +113,11 @@ def test_tuning_keeps_the_fastest_tiles_that_passed(monkeypatch):
         }
 
     monkeypatch.setattr(doctor, "in_a_subprocess", made_up)
+    monkeypatch.setattr("jaxcp.attn.kernels.triton.obstacle_to_jax_triton", lambda: "is left out")
     result = run("doctor", "--tune")
-    assert (result.exit_code, "triton       FAILED: no answer" in result.output) == (1, True)
+    assert (result.exit_code, "mosaic_fused FAILED: no answer" in result.output) == (1, True)
+    assert "experts:  pallas; passed" in result.output
+    assert "auto takes mosaic\n" in result.output
     kernel = choose_kernel("auto", H100, NEEDS)
     assert (kernel.name, [setting.block_other for setting in kernel.settings]) == ("mosaic", [64, 128, 128])
     assert all(setting.stores_by_tma for setting in kernel.settings)
@@ -152,7 +155,7 @@ def test_the_doctor_checks_and_tunes_this_machine(monkeypatch):
         "auto takes xla",
     ):
         assert line in result.output
-    tile = tuning.read_tuning("cpu")["float32 16/8"]["xla"].key_gradients.block_own
+    tile = settings_from(tuning.read_tuning("cpu")["float32 16/8"]["xla"]).key_gradients.block_own
     assert choose_kernel("auto", jax.devices()[0], Needs("float32", 16, 8)) == XlaKernel(tile)
 
 

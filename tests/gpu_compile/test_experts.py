@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from jaxcp.models.parsing import read_architecture
-from jaxcp.ops.grouped_matmul import Groups, grouped_kernel_for
+from jaxcp.ops.grouped_matmul import GroupedCall, Groups, choose_grouped_kernel
 from jaxcp.tools.plan import compile_step
 from tests.grids import grid
 from tests.instruments.absent import CARDS, absent_mesh
@@ -26,9 +26,10 @@ from tests.training.helpers import make_trainer
 )
 def test_the_grouped_products_fit_and_use_no_atomics(card, inputs, outputs, dtype):
     mesh = absent_mesh(card)
+    kernel = choose_grouped_kernel("auto", mesh.devices[0], GroupedCall(dtype, inputs, outputs))
 
     def both_passes(tile_experts, x, matrices):
-        out, pull_back = jax.vjp(Groups(grouped_kernel_for(mesh.devices[0]), tile_experts).matmul, x, matrices)
+        out, pull_back = jax.vjp(Groups(kernel, tile_experts).matmul, x, matrices)
         return pull_back(out)
 
     shapes = [((64,), "int32"), ((8192, inputs), dtype), ((16, inputs, outputs), dtype)]

@@ -167,7 +167,7 @@ def test_mosaic_multiplies_q_by_k_in_fp8_on_hopper(kernel, dim, devices):
 @slow
 def test_the_variations_that_tuning_tries_compile(monkeypatch):
     tuned = Settings(*[Setting(128, 64, 8, 2, stores_by_tma=True)] * 3)
-    monkeypatch.setattr("jaxcp.attn.kernels.registry.tuning_for", lambda _: {"bfloat16 64/64": {"mosaic": tuned}})
+    monkeypatch.setattr("jaxcp.kernels.operation.tuning_for", lambda _: {"bfloat16 64/64": {"mosaic": tuned}})
     programs = usage_on("mosaic", "h100", 64, 64, "bfloat16", every_option=False)
     assert_mosaic_is_sound(programs, "h100", 64)
     assert all(re.search(r"cp\.async\.bulk\.tensor\.\dd\.global\.shared", usage.ptx) for usage in programs)

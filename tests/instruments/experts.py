@@ -71,7 +71,7 @@ def compile_run(name: str, *overrides: str) -> Compiled:
     config = load_config(f"configs/{name}.yaml", overrides)
     architecture = rescaled(read_architecture(f"models/{RUNS[name]}.yaml"), config.model)
     trainer, moe, devices = trainer_for(config, architecture, CARDS["h100"]), architecture.moe, config.parallel.context
-    compiled, kernel = compile_step(trainer, 1, config.data.seq_len), trainer.layout.grouped_kernel
+    compiled, kernel = compile_step(trainer, 1, config.data.seq_len), trainer.layout.kernels.grouped
     program, width, size = compiled.as_text(), architecture.hidden_size, moe.intermediate_size
     layers, launches, products = len(trainer.model.layers.members), Counter(), 0.0
     for *_, inner, columns, program_name in re.findall(

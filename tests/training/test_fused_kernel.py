@@ -16,7 +16,7 @@ for package in ("flax", "grain", "optax", "pydantic"):  # a machine that runs th
     pytest.importorskip(package)
 
 from jaxcp.models.families.llama import Llama  # noqa: E402
-from jaxcp.parallel import layout  # noqa: E402
+from jaxcp.parallel import kernels  # noqa: E402
 from tests.training.helpers import SIZES, batches_of, make_trainer  # noqa: E402
 
 PLAIN_SGD = "optimizer={name: sgd, learning_rate: 1, warmup_steps: 0, clip_norm: null, weight_decay: 0}"
@@ -52,7 +52,7 @@ class DiffersByDevice(XlaKernel):
     ),
 )
 def test_the_replicas_of_a_weight_stay_equal(parallel, monkeypatch):
-    monkeypatch.setattr(layout, "choose_kernel", lambda *_: DiffersByDevice())
+    monkeypatch.setattr(kernels, "choose_kernel", lambda *_: DiffersByDevice())
     _, weights = weights_around_a_step(32, f"parallel={parallel}")
     for weight in jax.tree.leaves(weights):
         replicas = defaultdict(list)

@@ -11,7 +11,7 @@ import yaml
 
 from jaxcp._errors import UNREACHABLE, InputError, UnreachableError
 from jaxcp.attn.kernels.backend import Needs
-from jaxcp.attn.kernels.registry import usable_kernels
+from jaxcp.attn.kernels.registry import ATTENTION
 from jaxcp.distributed.hosts import Hosts
 from jaxcp.distributed.launch import DistributedConfig, find_launch, warn_of_few_cores
 from jaxcp.parallel.config import ParallelConfig
@@ -70,7 +70,7 @@ def test_a_pod_that_no_launcher_has_joined_is_told_what_to_set(monkeypatch):
     ids=["tpu", "amd"],
 )
 def test_other_accelerators_get_the_xla_kernel(device):
-    assert usable_kernels(device, Needs("bfloat16", 128, 128)) == ["xla"]
+    assert ATTENTION.usable(device, Needs("bfloat16", 128, 128)) == ["xla"]
 
 
 def run_script(folder, script, *arguments, env, **stand_ins):

@@ -12,8 +12,6 @@ from typing import Any, NamedTuple, Protocol
 from jaxcp.attn.kernels.contract import Kernel, Keys, Queries, Scoring
 from jaxcp.attn.schedule import Tiling
 
-# These are compute capabilities. The smallest card from Ampere on has 100 KiB of shared memory per multiprocessor.
-AMPERE, SMALLEST_CARD, HOPPER = (8, 0), (8, 6), (9, 0)
 MAX_HEAD_DIM = 256  # every kernel takes this on every card
 
 

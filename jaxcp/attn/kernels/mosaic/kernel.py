@@ -14,9 +14,10 @@ from jaxcp.attn.kernels.mosaic.atomics import SQUARE, from_register_order
 from jaxcp.attn.kernels.mosaic.launch import FUSED, Launch
 from jaxcp.attn.kernels.mosaic.settings import MOST_IN_REGISTERS, Load, for_fused, head_multiple, settings_for
 from jaxcp.attn.kernels.padding import Padded, result_type
-from jaxcp.attn.kernels.settings import HOPPER, Settings
+from jaxcp.attn.kernels.settings import Settings
 from jaxcp.attn.message import Message
 from jaxcp.attn.schedule import Tiling
+from jaxcp.kernels.cards import HOPPER
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,8 @@ from jaxcp.attn.kernels.mosaic.fused import FusedMemory, all_gradients
 from jaxcp.attn.kernels.mosaic.pipeline import CpAsyncPipeline, TmaPipeline, once_if
 from jaxcp.attn.kernels.mosaic.products import MmaSync, Wgmma
 from jaxcp.attn.kernels.mosaic.programs import Programs
-from jaxcp.attn.kernels.settings import HOPPER, Settings
+from jaxcp.attn.kernels.settings import Settings
+from jaxcp.kernels.cards import HOPPER
 
 _GRID = "row", "head", "rank"  # a head's tiles vary fastest, so that neighbours share the L2 cache
 FUSED = "all_gradients"

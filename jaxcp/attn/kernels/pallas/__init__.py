@@ -3,15 +3,15 @@
 It takes every option and every type. On a CPU it runs in the interpreter of Pallas.
 """
 
-from typing import Any
-
-from jaxcp.attn.kernels.backend import Backend, Needs, needs_ampere, nvidia_capability
+from jaxcp.attn.kernels.backend import Needs, triton_variations
 from jaxcp.attn.kernels.pallas.settings import widest_head
-from jaxcp.attn.kernels.settings import AMPERE, Settings, Tunable
+from jaxcp.attn.kernels.settings import Settings, Tunable
+from jaxcp.kernels.cards import AMPERE, Device, needs_triton_lowering, nvidia_capability
+from jaxcp.kernels.operation import Backend
 
 
-def _obstacle(device: Any, needs: Needs) -> str | None:
-    if device.platform != "cpu" and (why := needs_ampere(device)):
+def _obstacle(device: Device, needs: Needs) -> str | None:
+    if device.platform != "cpu" and (why := needs_triton_lowering(device)):
         return why
     widest = widest_head(nvidia_capability(device) or AMPERE, 4 if needs.dtype == "float32" else 2)
     return needs.beyond(max_head_dim=widest, takes_float32=True)
@@ -23,4 +23,4 @@ def _make(capability: tuple[int, int] | None, settings: Settings | None) -> Tuna
     return PallasKernel(capability or AMPERE, interpret=capability is None, settings=settings)
 
 
-BACKENDS = {"pallas": Backend(_obstacle, _make)}
+BACKENDS = {"pallas": Backend(_obstacle, _make, triton_variations)}

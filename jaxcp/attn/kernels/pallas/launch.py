@@ -17,8 +17,9 @@ from jaxcp.attn.kernels.contract import AttentionOutput, BackwardInputs, Gradien
 from jaxcp.attn.kernels.padding import Padded, result_type
 from jaxcp.attn.kernels.pallas import programs
 from jaxcp.attn.kernels.pallas.settings import padded_dim, settings_for, with_room_for_ranges
-from jaxcp.attn.kernels.settings import AMPERE, Setting, Settings
+from jaxcp.attn.kernels.settings import Setting, Settings
 from jaxcp.attn.schedule import TileRuns, Tiling
+from jaxcp.kernels.cards import AMPERE
 
 
 @dataclass(frozen=True)

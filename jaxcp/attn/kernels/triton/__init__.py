@@ -1,22 +1,23 @@
 """Flash attention for NVIDIA GPUs from Ampere on, written in Triton and called through jax-triton."""
 
 from importlib import metadata
-from typing import Any
 
 import jax
 
 from jaxcp.attn.kernels import backend
 from jaxcp.attn.kernels.settings import Settings, Tunable
+from jaxcp.kernels.cards import HAS_TRITON_LOWERING, Device, needs_ampere
+from jaxcp.kernels.operation import Backend
 
 
-def _obstacle(device: Any, needs: backend.Needs) -> str | None:
+def _obstacle(device: Device, needs: backend.Needs) -> str | None:
     refused = backend.DENSE_BIAS, backend.KEY_BIAS, backend.ALIBI, backend.DROPOUT, backend.FP8
-    return backend.needs_ampere(device) or needs.beyond(*refused) or obstacle_to_jax_triton()
+    return needs_ampere(device) or needs.beyond(*refused) or obstacle_to_jax_triton()
 
 
 def obstacle_to_jax_triton() -> str | None:
     """Checks the installed versions. Each release of jax-triton works with only some releases of JAX and Triton."""
-    if not backend.HAS_TRITON_LOWERING:
+    if not HAS_TRITON_LOWERING:
         return f"needs jax-triton, which works up to JAX 0.12.1, but not on this {jax.__version__}"
     series = "{}.{}".format(*jax.__version_info__)
     wanted = {"jax-triton": "0.3.1", "triton": "3.6"} if series == "0.10" else {"jax-triton": "0.4.1", "triton": "3.7"}
@@ -34,4 +35,4 @@ def _make(capability: tuple[int, int], settings: Settings | None) -> Tunable:
     return TritonKernel(capability, settings)
 
 
-BACKENDS = {"triton": backend.Backend(_obstacle, _make)}
+BACKENDS = {"triton": Backend(_obstacle, _make, backend.triton_variations)}

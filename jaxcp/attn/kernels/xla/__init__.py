@@ -1,7 +1,7 @@
 """Flash attention in plain JAX, which runs on CPUs and on any other platform."""
 
-from jaxcp.attn.kernels.backend import Backend
 from jaxcp.attn.kernels.xla.kernel import XlaKernel
+from jaxcp.kernels.operation import Backend
 
 BACKENDS = {
     "xla": Backend(

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import warnings
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -11,23 +12,20 @@ from typing import Any, NamedTuple
 
 from jaxcp._compat import coordination_client
 from jaxcp._errors import InputError
-from jaxcp.attn.kernels.settings import Settings, settings_from
 from jaxcp.storage.files import cache_home, read_json, whole_or_nothing, write_json
 
 FORMAT = 1
 _PACKAGES = "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "jax-triton", "triton"
+# The files of the package on which the tuned kernels' machine code depends.
+_SOURCES = "attn/kernels/**/*.py", "attn/block_map.py", "attn/fp8.py", "attn/masks.py", "attn/schedule.py"
 
-# It maps "dtype dim/value_dim" to the kernels that passed, with the fastest first.
-Tuning = dict[str, dict[str, Settings | None]]
+Rows = Sequence[Sequence[Any]]  # a kernel's settings, with one row for each of its programs
+Tuning = dict[str, dict[str, Rows | None]]  # it maps each problem to the kernels that passed, with the fastest first
 
 
 class Timed(NamedTuple):
-    settings: Settings | None  # None: the shipped ones
+    settings: Rows | None  # None: the shipped ones
     seconds: float
-
-
-def problem_name(dtype: str, dim: int, value_dim: int) -> str:
-    return f"{dtype} {dim}/{value_dim}"
 
 
 def path_for(card: str) -> Path:
@@ -41,9 +39,7 @@ def versions() -> dict[str, str]:
     for name in _PACKAGES:
         for package in metadata.distributions(name=name):
             found.setdefault(name, package.version)
-    here = Path(__file__).parent
-    beside = (here.with_name(f"{name}.py") for name in ("block_map", "fp8", "masks", "schedule"))
-    sources = [*sorted(here.rglob("*.py")), *beside]
+    sources = [path for pattern in _SOURCES for path in sorted(Path(__file__).parents[1].glob(pattern))]
     return found | {"kernels": hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]}
 
 
@@ -55,11 +51,11 @@ def tuning_for(card: str) -> Tuning:
     return _agreed.get(card, {}) if coordination_client()[2] > 1 else read_tuning(card)
 
 
-def agree(card: str, exchange: Any) -> bool:
+def agree(card: str, exchange: Callable[[str], list[str]]) -> bool:
     """Says whether all processes have the same tuning, which they then use. `exchange` gathers a value from all."""
-    own = read_tuning(card)
-    is_same = len(set(exchange(json.dumps(own)))) == 1
-    _agreed[card] = own if is_same else {}
+    local = read_tuning(card)
+    is_same = len(set(exchange(json.dumps(local)))) == 1
+    _agreed[card] = local if is_same else {}
     return is_same
 
 
@@ -93,9 +89,9 @@ def _checksum(entries: Any) -> str:
     return hashlib.sha256(json.dumps(entries, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _ranked(kernels: dict[str, Any]) -> dict[str, Settings | None]:
+def _ranked(kernels: dict[str, Any]) -> dict[str, Rows | None]:
     fastest_first = sorted(kernels, key=lambda name: kernels[name]["seconds"])
-    return {name: (rows := kernels[name]["settings"]) and settings_from(rows) for name in fastest_first}
+    return {name: kernels[name]["settings"] for name in fastest_first}
 
 
 def record(card: str, problem: str, kernels: dict[str, Timed]) -> None:

@@ -1,0 +1,1 @@
+"""Choosing, tuning and checking a kernel, for any operation. The kernels themselves are in `attn` and `ops`."""

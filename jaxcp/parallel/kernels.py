@@ -1,0 +1,81 @@
+"""The kernels of one model: one for the attention of each kind of layer, and one for the experts' products."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxcp._errors import InputError
+from jaxcp.attn.kernels.backend import FP8, RANGES, Needs
+from jaxcp.attn.kernels.contract import Kernel, name_of
+from jaxcp.attn.kernels.registry import ATTENTION, choose_kernel, obstacle
+from jaxcp.kernels.cards import Device
+from jaxcp.kernels.operation import Operation, Replicas
+from jaxcp.models.architecture import Architecture
+from jaxcp.models.context import LayerKind
+from jaxcp.models.execution import Execution
+from jaxcp.ops.grouped_matmul import GROUPED_PRODUCTS, GroupedCall, GroupedKernel, choose_grouped_kernel
+
+EXPERTS = "the experts"
+
+
+class KernelChoice(NamedTuple):
+    part: str  # a kind of layer, or `EXPERTS`
+    operation: Operation
+    call: Any  # what the part asks of that operation
+    kernel: Any  # None is the experts' plain loop
+
+    @property
+    def name(self) -> str:
+        return self.kernel.name if self.kernel else "xla"
+
+    def describe(self) -> str:
+        return name_of(self.kernel) if self.kernel else "a plain loop"
+
+
+@dataclass(frozen=True)
+class Kernels:
+    choices: tuple[KernelChoice, ...]
+
+    def attention(self, kind: LayerKind) -> Kernel:
+        return {choice.part: choice.kernel for choice in self.choices}[kind]
+
+    @property
+    def grouped(self) -> GroupedKernel | None:
+        return next((choice.kernel for choice in self.choices if choice.part == EXPERTS), None)
+
+    def describe(self) -> str:
+        if len(self.choices) == 1:
+            return self.choices[0].describe()
+        return "; ".join(f"{choice.describe()} for {choice.part}" for choice in self.choices) or "none"
+
+
+def choose_kernels(
+    architecture: Architecture,
+    device: Device | None,
+    dtype: str,
+    execution: Execution,
+    has_ranges: bool = False,
+    replicas: Replicas = Replicas(),  # noqa: B008
+    option: str = "train.implementation",
+) -> Kernels:
+    """Chooses the kernels for a device, which is None if its platform will be known only when JAX lowers the program.
+
+    A named `execution.implementation` serves every attention layer, or is refused in a message that calls it `option`.
+    `has_ranges` says whether the calls of all layers have ranges, as with trees. Those of chunked layers always do.
+    """
+    implementation = execution.implementation
+    choices = []
+    for kind in architecture.attention_kinds:
+        config = architecture.attention_config(kind)
+        in_use = {FP8: execution.quantize, RANGES: has_ranges or kind == "chunked_attention"}
+        options = tuple(name for name, value in in_use.items() if value)
+        needs = Needs(dtype, config.dim, config.value_dim, options, config.soft_cap is not None, replicas)
+        if implementation != "auto" and (why := obstacle(implementation, device or jax.devices()[0], needs)):
+            raise InputError(f"{option}={implementation} {why}; use {option}=auto.")
+        choices.append(KernelChoice(kind, ATTENTION, needs, choose_kernel(implementation, device, needs)))
+    if architecture.expert_layers and architecture.moe:
+        call = GroupedCall(dtype, architecture.hidden_size, architecture.moe.intermediate_size, replicas)
+        grouped = choose_grouped_kernel(implementation, device, call)
+        choices.append(KernelChoice(EXPERTS, GROUPED_PRODUCTS, call, grouped))
+    return Kernels(tuple(choices))
