@@ -33,7 +33,6 @@ def test_each_part_imports_only_from_those_above_it_in_the_manual():
         ("jaxcp/train/__main__.py", "cli")
     }
     entries.add(("jaxcp/_schema.py", "storage"))  # to read a YAML file
-    entries.add(("jaxcp/runs/settings.py", "train"))
     assert upward == entries | {("jaxcp/__main__.py", "cli"), ("jaxcp/hf/loading.py", "runs")}  # to load a run
 
 

@@ -57,10 +57,10 @@ class Cached(NamedTuple):
     file_digests: list[str]
 
     @property
-    def fingerprint(self) -> str:
+    def fingerprint(self) -> dict[str, int | str]:
         """Identifies the tokens. It stays the same if the files move, or are saved in another format."""
         summary = self.summary
-        return f"{summary['documents']} documents, {summary['tokens']} tokens, digest {summary['digest'][:16]}"
+        return {"documents": summary["documents"], "tokens": summary["tokens"], "digest": summary["digest"][:16]}
 
 
 def cached(listing: Listing, reading: Reading, tokenizer: Tokenizer, config: DataConfig, extras: Extras) -> Cached:

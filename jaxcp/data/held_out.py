@@ -18,11 +18,11 @@ class Split(NamedTuple):
     is_held_out: dict[str, np.ndarray]  # for each source that is trained on, one flag for each document
 
     @property
-    def fingerprint(self) -> str | None:
+    def fingerprint(self) -> dict[str, int | str] | None:
         """Identifies the documents that are kept out of training. It is None if there are none."""
         flags = np.concatenate(list(self.is_held_out.values()))
         digest = hashlib.sha256(np.packbits(flags).tobytes()).hexdigest()[:16]
-        return f"{flags.sum()} documents, digest {digest}" if flags.any() else None
+        return {"documents": int(flags.sum()), "digest": digest} if flags.any() else None
 
 
 def split_by_share(corpora: Mapping[str, Corpus], share: float) -> Split:

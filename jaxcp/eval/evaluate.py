@@ -68,7 +68,7 @@ def evaluate(models: Sequence[str], settings: EvalSettings, output: str, overwri
     for subject in subjects:
         subject.architecture.check_length(length * bool(texts), "--tokens")
         subject.architecture.check_length(max(settings.passkey_lengths, default=0), "--passkey")
-    if len({subject.tokenizer.fingerprint for subject in subjects}) > 1:
+    if len({subject.tokenizer.digest for subject in subjects}) > 1:
         say("note: these models' tokenizers are not the same files; if they cut text differently, so do the positions.")
 
     # Whatever is too short is refused now, and not after the first model's minutes of work.

@@ -44,7 +44,7 @@ _ADDED_TOKEN = {"single_word": False, "lstrip": False, "rstrip": False, "normali
 
 class Tokenizer(ABC):
     name: str
-    fingerprint: str
+    digest: str | None = None  # the digest of its tokenizer.json, if it has one
     size: int
     chat_templates: dict[str, str]  # by name
     special_tokens: dict[str, str]  # by role, such as `bos_token`
@@ -89,7 +89,9 @@ class Tokenizer(ABC):
     @property
     def behaviour(self) -> Any:
         """Everything about the tokenizer that decides a document's tokens. It is part of the data cache's key."""
-        return self.fingerprint, self.chat_templates, self.special_tokens
+        # Stored caches are found by a hash of these very words.
+        vocabulary = f"tokenizer.json with digest {self.digest}" if self.digest else "bytes"
+        return vocabulary, self.chat_templates, self.special_tokens
 
     def save(self, folder: Path, max_length: int) -> None:
         """Writes the tokenizer as files that transformers 4 and 5 both load."""
@@ -105,7 +107,7 @@ class Tokenizer(ABC):
 
 
 class Bytes(Tokenizer):
-    fingerprint, size = "bytes", 256
+    size = 256
 
     def __init__(self, name: str = "bytes", chat_templates: dict[str, str] | None = None) -> None:
         self.name, self.chat_templates, self.special_tokens = name, chat_templates or {}, {}
@@ -140,7 +142,7 @@ class Pretrained(Tokenizer):
         self.name, self._folder = f"the tokenizer of {repository.name}", repository.folder
         settings = self._settings("tokenizer_config.json")
         self._json = as_transformers_reads(read_text(self._folder / "tokenizer.json"), settings)
-        self.fingerprint = f"tokenizer.json with digest {hashlib.sha256(self._json.encode()).hexdigest()[:16]}"
+        self.digest = hashlib.sha256(self._json.encode()).hexdigest()[:16]
         self._literal = self._load(parse=False)
         self.size = self._literal.get_vocab_size()
         added = self._literal.get_added_tokens_decoder().items()

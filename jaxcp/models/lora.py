@@ -37,11 +37,14 @@ class LoraConfig(Section):
     def scale(self) -> float:
         return (self.alpha or self.rank) / self.rank
 
-    @property
-    def description(self) -> str:
-        """Equal settings have the same description, however they were written."""
-        targets, others = (" ".join(sorted(set(names or ()))) for names in (self.targets, self.also_train))
-        return f"rank {self.rank}, alpha {self.alpha or self.rank:g}, targets [{targets}], also_train [{others}]"
+    def as_settings(self) -> dict[str, Any]:
+        """Returns what a checkpoint stores. Equal settings give the same result, however they were written."""
+        return {
+            "rank": self.rank,
+            "alpha": self.alpha or self.rank,
+            "targets": sorted(set(self.targets or ())),
+            "also_train": sorted(set(self.also_train)),
+        }
 
     def trains(self, path: Path) -> bool:
         """MTP modules are trained whole, since they may start from fresh weights."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from jaxcp._errors import InputError
 from jaxcp.distributed.hosts import Hosts
 from jaxcp.models.decoder import Weights
-from jaxcp.runs.checkpoint import FORMAT_WITH_BASE, Checkpoint, DamagedError, Saver, checksums
+from jaxcp.runs.checkpoint import Checkpoint, DamagedError, Saver, checksums
 from jaxcp.runs.config import CheckpointConfig
 from jaxcp.storage.files import Location, reaching
 
@@ -36,14 +36,14 @@ def save_base(
         elif hosts.is_first and not isinstance(folder, Path) and folder.exists():
             folder.fs.rm(str(folder), recursive=True)
     with hosts.together():
-        saver = Saver(folder, config, {"format": FORMAT_WITH_BASE}, check_claim)
+        saver = Saver(folder, config, {}, check_claim)
     saver.save(_STEP, _Base(base))
     saver.wait()
 
 
 def base_metadata(base: Weights | None) -> dict[str, Any]:
     """Returns what each checkpoint stores of its base."""
-    return {"format": FORMAT_WITH_BASE, BASE: checksums({"weights": base})["ordered_checksums"]} if base else {}
+    return {BASE: checksums({"weights": base})["ordered_checksums"]} if base else {}
 
 
 def read_base(checkpoint: Checkpoint, like: Weights) -> Weights:

@@ -24,11 +24,12 @@ from jaxcp._errors import InputError, RunError, UnreachableError
 from jaxcp.distributed.hosts import Hosts
 from jaxcp.models.decoder import Weights
 from jaxcp.runs.config import CheckpointConfig
+from jaxcp.runs.migrations import migrated_settings
 from jaxcp.runs.retention import UNSCORED, Standing, ranked, steps_to_keep
 from jaxcp.runs.streaming import DiskArray, copy_chunks
 from jaxcp.storage.files import Location, bucket_failure, files_under, reaching
 
-FORMAT, FORMAT_WITH_BASE = 1, 2  # in the second, a checkpoint leaves out the frozen weights, which `base` stores
+FORMAT = 3  # formats 1 and 2 hold the same arrays, and `migrations.py` reads their settings
 # On a disk Orbax commits a checkpoint by renaming its folder. A bucket cannot do that, so there it writes this last.
 _COMMIT_FILE = "commit_success.txt"
 _SAVED_FILES = ("_CHECKPOINT_METADATA", "orbax.checkpoint", "state")  # what else Orbax puts in a step's folder
@@ -57,9 +58,11 @@ class Checkpoint:
             return saved, saved["format"]
 
         saved, found = self._read(read)
-        if found not in (FORMAT, FORMAT_WITH_BASE):
-            raise InputError(f"{self.path} has checkpoint format {found}, but this jaxcp reads 1 and 2; upgrade jaxcp.")
-        return saved
+        if found not in range(1, FORMAT + 1):
+            raise InputError(
+                f"{self.path} has checkpoint format {found}, but this jaxcp reads 1 to {FORMAT}; upgrade jaxcp."
+            )
+        return saved | {"settings": migrated_settings(saved)} if "settings" in saved else saved  # a base has none
 
     def state(self, like: State) -> State:
         """Loads the state without checking it. `check` is separate, because all processes must call it together."""

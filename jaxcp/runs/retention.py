@@ -13,6 +13,7 @@ import jax
 
 from jaxcp.data.batches import HeldOutBatches
 from jaxcp.runs.config import CheckpointConfig
+from jaxcp.runs.migrations import objective_as_hashed
 
 
 class Standing(NamedTuple):
@@ -27,8 +28,7 @@ UNSCORED = Standing()
 
 def held_out_digest(batches: HeldOutBatches, settings: dict[str, Any]) -> str:
     """Identifies what a held-out loss measures: the rows that are scored, and the objective."""
-    objective = {key: value for key, value in settings.items() if key.startswith("objective.")}
-    digest = hashlib.sha256(json.dumps(objective, sort_keys=True).encode())
+    digest = hashlib.sha256(json.dumps(objective_as_hashed(settings), sort_keys=True).encode())
     for position in range(batches.rows_scored):
         step, index = divmod(position, batches.size)
         row = batches.row(step + 1, index).whole()

@@ -13,11 +13,11 @@ from jaxcp.models.context_extension import lengthened, rescaled
 from jaxcp.objectives import Objective
 from jaxcp.runs.checkpoint import Checkpoint, DamagedError, checkpoints_in
 from jaxcp.runs.folder import CHECKPOINTS
-from jaxcp.runs.settings import data_changes, data_start, refuse_another_model
 from jaxcp.runs.source import Source, checkpoint_of_run, is_file_of_sizes, model_of_run, open_source
 from jaxcp.storage.files import location
 from jaxcp.train.config import Config, with_dtype, with_dtype_for, with_overrides
 from jaxcp.train.layouts import purpose_of
+from jaxcp.train.settings import data_changes, data_start, refuse_another_model
 
 
 def source_of(config: Config) -> Source:

@@ -28,7 +28,6 @@ from jaxcp.runs.base import base_metadata, read_base, save_base
 from jaxcp.runs.checkpoint import Checkpoint, Saver, checkpoints_in, restore
 from jaxcp.runs.folder import CHECKPOINTS, DIGESTS, MODEL, claim
 from jaxcp.runs.retention import Standings, best_step, held_out_digest
-from jaxcp.runs.settings import accepted_changes, settings_of
 from jaxcp.runs.source import Source
 from jaxcp.storage.files import Location, check_bucket, location, read_json, whole_or_nothing, write_json
 from jaxcp.train import Callback, Result
@@ -39,6 +38,7 @@ from jaxcp.train.inputs import dataset_of, source_of, with_dtype_of_run, with_sh
 from jaxcp.train.kernel_check import checked_kernels
 from jaxcp.train.layouts import sharded_model_of
 from jaxcp.train.loop import Loop
+from jaxcp.train.settings import accepted_changes, settings_of
 from jaxcp.train.step import Trainer
 from jaxcp.train.stop import Signals
 from jaxcp.train.watch import check_installed, peak_tflops

@@ -8,6 +8,7 @@ import torch
 
 from jaxcp._errors import InputError
 from jaxcp.objectives import Objective
+from jaxcp.runs.migrations import migrated_settings
 from jaxcp.train import start
 from tests.hf.helpers import random_tokens
 from tests.post_training.helpers import saved_model, train, write
@@ -67,7 +68,7 @@ def test_a_run_that_stored_only_the_functions_name_resumes_at_a_temperature_of_1
     def with_only_the_name(saved, **arguments):
         saved = dict(saved)
         del saved["objective.fingerprint"], saved["objective.temperature"]
-        return accept(saved, **arguments)
+        return accept(migrated_settings({"format": 3, "settings": saved}), **arguments)
 
     monkeypatch.setattr(start, "accepted_changes", with_only_the_name)
     assert train(folder, *ONE_STEP, objective=objective(temperature=1.0)) == metrics

@@ -9,14 +9,10 @@ import torch
 from jaxcp._errors import InputError
 from jaxcp.models.families import FAMILIES
 from jaxcp.models.parsing import read_architecture
-from jaxcp.runs import settings as stored_settings
-from jaxcp.train.balancing import (
-    Balancing,
-    balancing_of,
-    balancing_settings,
-    why_balancing_differs,
-    with_stated_balancing,
-)
+from jaxcp.runs.migrations import migrated_settings
+from jaxcp.runs.settings import changes_between
+from jaxcp.train import settings as stored_settings
+from jaxcp.train.balancing import Balancing, balancing_of
 from jaxcp.train.config import load_config
 from tests.grids import grid
 from tests.hf.helpers import VARIANTS, random_tokens
@@ -114,20 +110,17 @@ def test_only_fresh_weights_are_balanced_without_being_asked(model, overrides, e
 def test_an_earlier_runs_balancing_is_compared_by_what_it_did(model, given, overrides, is_same):
     config, architecture = load_config("configs/llama_cp4.yaml", overrides), read_architecture(f"models/{model}.yaml")
     saved = {f"architecture.{key}": value for key, value in architecture.as_json().items()}
-    present = {"train.expert_balancing": None} | balancing_settings(config, architecture)
-    saved = with_stated_balancing(saved | {"train.expert_balancing": given}, present)
-    assert (present.items() <= saved.items()) == is_same
-    assert bool(why_balancing_differs(saved, present, config)) != is_same
+    saved = migrated_settings({"format": 1, "settings": saved | {"train.expert_balancing": given}})
+    assert bool(changes_between(saved, stored_settings.balancing_settings(config, architecture))) != is_same
 
 
 @pytest.mark.exhaustive
 def test_an_earlier_run_whose_router_loss_would_differ_stops_with_the_reason(tmp_path, monkeypatch, capsys):
     saved_model(tmp_path, "mixtral", num_hidden_layers=1, rope_scaling={"rope_type": "dynamic", "factor": 2.0})
     write(tmp_path / "data.jsonl", [{"input_ids": ids} for ids in TOKENS.tolist()])
+    as_migrated = {"train.expert_balancing": 0.001, "train.expert_balancing_is_pooled": False}
     with monkeypatch.context() as patch:
-        patch.setattr(
-            stored_settings, "balancing_settings", lambda *_: {}
-        )  # an earlier jaxcp stored only the config's key
+        patch.setattr(stored_settings, "balancing_settings", lambda *_: as_migrated)
         train(tmp_path, "train.stop_after=1")
     assert "note: vLLM does not scale a dynamic RoPE" in capsys.readouterr().out.partition("step 1/")[0]
     with pytest.raises(InputError, match=r"balancing=0.0 \(was 0.001\).* only as transformers balances them"):

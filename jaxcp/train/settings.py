@@ -1,0 +1,172 @@
+"""Builds the settings that a checkpoint stores, and decides how a run goes on if they have changed.
+
+They state what the run does, and not how its config spells that. `runs/settings.py` compares them.
+"""
+
+import os
+
+from jaxcp._errors import InputError
+from jaxcp.data.batches import Start
+from jaxcp.data.cache import RULES
+from jaxcp.data.dataset import HELD_OUT, Dataset
+from jaxcp.models.architecture import Architecture
+from jaxcp.models.parsing import is_file_of_sizes
+from jaxcp.objectives import Objective
+from jaxcp.objectives.fingerprint import fingerprint
+from jaxcp.parallel.batch import sample_slots
+from jaxcp.runs.folder import DIGESTS
+from jaxcp.runs.settings import Changes, Settings, changed_files, changes_between, changes_of_results, refuse_fixed
+from jaxcp.storage.files import is_url, location
+from jaxcp.train.balancing import balancing_of
+from jaxcp.train.config import Config
+
+_SECTIONS = "model.", "objective.", "parallel.", "train.", "optimizer."
+_LEFT_OUT = {
+    "train.stop_after",  # it changes no result
+    "train.compile_cache",  # it changes no result
+    "train.expert_balancing",  # it is stored as resolved, and only if the run trains routers
+    "model.mtp_depth",  # the architecture has it
+    "architecture.max_position_embeddings",  # it follows data.seq_len, and changes no result
+}
+# The other keys under `data` are covered by the tokens' fingerprint, or do not affect the batches.
+_SHAPE_BATCHES = "seq_len", "batch_size", "packing", "long_documents", "document_mask"
+_KEEP_THE_ORDER = {"data.batch_size", "data.document_mask"}  # a change to any other gives other rows
+_DEPEND_ON_RULES = {"data.files", "data.held_out.records", "data.long_documents", "data.whole_samples"}
+
+
+def settings_of(config: Config, architecture: Architecture, dataset: Dataset, custom: Objective | None) -> Settings:
+    """Returns what a checkpoint stores of the settings. Data files may move, so it holds digests and not paths."""
+    given = {key: value for key, value in config.flat().items() if key.startswith(_SECTIONS)}
+    given |= {f"architecture.{key}": value for key, value in architecture.as_json().items()}
+    settings = {key: value for key, value in given.items() if key not in _LEFT_OUT}
+    settings |= _model_settings(config)
+    settings |= balancing_settings(config, architecture)
+    settings |= _data_settings(config, dataset)
+    if custom:
+        settings |= _objective_settings(custom, config)
+    uses_reference = bool(dataset.purpose.objective and dataset.purpose.objective.uses_reference)
+    held_out = dataset.parts.get(HELD_OUT)
+    return settings | {
+        "objective.uses_reference": uses_reference,
+        "lora": config.lora and config.lora.as_settings(),
+        "base.dtype": config.train.dtype if config.lora or uses_reference else None,
+        "held_out": held_out and held_out.cache.fingerprint,
+        "data_start": dataset.start._asdict(),
+        "rules": RULES,
+    }
+
+
+def _model_settings(config: Config) -> Settings:
+    source = config.model.source
+    normal = source.rstrip("/") if is_url(source) else os.path.normpath(source)
+    rope = config.model.rope_scaling
+    theta = {"rope_theta": rope.rope_theta} if rope and rope.rope_theta else {}
+    return {
+        "model.source": None if is_file_of_sizes(source) else normal,
+        "model.revision": config.model.revision,
+        "model.rope_scaling": rope and rope.as_json() | theta,
+    }
+
+
+def balancing_settings(config: Config, architecture: Architecture) -> Settings:
+    if config.lora or not architecture.expert_layers:
+        return {}
+    balancing = balancing_of(config, architecture)
+    return {"train.expert_balancing": balancing.strength, "train.expert_balancing_is_pooled": balancing.is_pooled}
+
+
+def _data_settings(config: Config, dataset: Dataset) -> Settings:
+    """Returns everything that decides the batches."""
+    data = dataset.config
+    is_by_turn = data.share_prefixes == "auto" and dataset.purpose.sharing is not None
+    # Only these samples could be cut, if they were packed as the documents of a plain run are.
+    could_be_cut = any(
+        part.cache.corpus.has_turns or (data.packing == "concatenate" and not part.has_prompt.all())
+        for part in dataset.training
+    )
+    return {
+        "seed": config.seed,
+        **{f"data.{key}": getattr(data, key) for key in _SHAPE_BATCHES},
+        "data.files": [part.cache.fingerprint for part in dataset.training],
+        "data.weights": [float(f"{share:.9g}") for share in data.shares],
+        "data.tokenizer": dataset.tokenizer.digest,
+        "data.held_out.share": data.held_out and data.held_out.share,
+        "data.held_out.records": dataset.split and dataset.split.fingerprint,
+        "data.share_prefixes": "turns" if is_by_turn else data.share_prefixes is True,
+        "data.whole_samples": dataset.purpose.objective is not None and could_be_cut,
+    }
+
+
+def _objective_settings(custom: Objective, config: Config) -> Settings:
+    """The fingerprint is taken at the config's sizes, which no layout changes."""
+    rows = config.data.batch_size
+    length = config.data.seq_len
+    return {
+        "objective.name": "custom",
+        "objective.function": getattr(custom.function, "__name__", type(custom.function).__name__),
+        "objective.temperature": custom.temperature,
+        "objective.fingerprint": fingerprint(custom, entries=rows * length, samples=rows * sample_slots(length)),
+    }
+
+
+def refuse_another_model(saved: Settings, config: Config) -> None:
+    refuse_fixed(changes_between(saved, _model_settings(config)), config.output_dir)
+
+
+def accepted_changes(saved: Settings, config: Config, present: Settings, dataset: Dataset) -> list[str]:
+    """Lists the changes that a resume follows, and refuses it if there are others."""
+    changes = _changes(saved, present, dataset)
+    refuse_fixed(changes, config.output_dir)
+    refused = changes_of_results(changes, present)
+    if refused and not config.checkpoint.allow_changes:
+        reasons = "".join(f"{reason} " for reason in _reasons(saved, refused, config, dataset))
+        raise InputError(
+            f"output_dir={config.output_dir!r} holds another run: {', '.join(refused.values())}. {reasons}Undo the "
+            "change, set output_dir to a new folder, or set checkpoint.allow_changes=true to go on from its "
+            "checkpoint with it."
+        )
+    return list(changes.values())
+
+
+def _changes(saved: Settings, present: Settings, dataset: Dataset) -> Changes:
+    changes = changes_between(saved, present)
+    # On plain texts `auto` gives the batches of `split`.
+    only_texts = not any(part.has_prompt.any() for part in dataset.training)
+    if only_texts and saved.get("data.long_documents") == "split" and present["data.long_documents"] == "auto":
+        del changes["data.long_documents"]
+    return changes
+
+
+def _reasons(saved: Settings, changes: Changes, config: Config, dataset: Dataset) -> list[str]:
+    """Explains, in sentences, the changes that a look at the config may not."""
+    reasons = []
+    digests = location(config.output_dir) / DIGESTS
+    if "data.files" in changes and (named := changed_files(digests, dataset.file_digests())):
+        reasons += named
+    elif saved["rules"] != RULES and _DEPEND_ON_RULES & changes.keys():
+        reasons.append("The run began with an earlier jaxcp, which made other batches of some records.")
+    elif "data.files" in changes:
+        reasons.append("No file's content is new, so their order, the column, the tokenizer or its template differs.")
+    if config.train.expert_balancing is None and any(key.startswith("train.expert_balancing") for key in changes):
+        reasons.append(
+            "By default, the experts of a pretrained model are balanced only as transformers balances them; "
+            f"train.expert_balancing={saved['train.expert_balancing']} goes on as before."
+        )
+    return reasons
+
+
+def data_changes(saved: Settings, config: Config, dataset: Dataset) -> Changes:
+    """Returns the changes of the settings that decide the batches."""
+    return _changes(saved, _data_settings(config, dataset), dataset)
+
+
+def data_start(step: int, saved: Settings, changes: Changes, config: Config) -> Start:
+    """Returns where the data of a resumed run starts. Other rows begin an epoch of their own, so none is skipped."""
+    start = Start(**saved["data_start"])
+    if not changes:
+        return start
+    if not config.checkpoint.allow_changes:  # the trainer refuses this, and the other commands describe a new run
+        return Start()
+    if _KEEP_THE_ORDER.issuperset(changes):
+        return Start(step, start.position(step + 1, saved["data.batch_size"]))
+    return Start(step, 0)
