@@ -14,7 +14,7 @@ from jaxcp._errors import InputError
 from jaxcp.data.records import opened
 from jaxcp.data.splits import Choice, choose_split
 from jaxcp.hf.hub import dataset_folder, split_dataset_url
-from jaxcp.storage.files import is_url, read_text, shipped_samples, user_path
+from jaxcp.storage.files import is_local, is_url, read_text, shipped_samples, user_path
 from jaxcp.storage.remote import File, RemoteFile, RemoteFolder, bucket_file, bucket_folder
 
 FileOrFolder = File | RemoteFolder
@@ -82,7 +82,7 @@ def _left_out(choice: Choice, taken: Collection[str], entry: str, key: str) -> l
 
 
 def _identity(path: File) -> str:
-    return os.path.abspath(path) if isinstance(path, Path) else path.url  # noqa: PTH100  (it drops `..`)
+    return os.path.abspath(path) if is_local(path) else str(path)  # noqa: PTH100  (it drops `..`)
 
 
 def _files_of(
@@ -90,7 +90,7 @@ def _files_of(
 ) -> list[File]:
     matches: Sequence[FileOrFolder] = _remote_matches(entry, key, datasets) if is_url(entry) else _local_matches(entry)
     if entry.endswith("/"):
-        matches = list(filter(_is_folder, matches))
+        matches = [match for match in matches if match.is_dir()]
     if not matches:
         remedy = "check the URL" if is_url(entry) else f"check the path, which starts from {Path.cwd()}"
         raise InputError(f"{key}: {entry!r} matches no file; {remedy}.")
@@ -146,24 +146,19 @@ def _matching(path: RemoteFile | RemoteFolder, parts: list[str]) -> Iterator[Rem
                 yield from _matching(child, parts if part == "**" else rest)
 
 
-def _is_folder(path: FileOrFolder) -> bool:
-    return path.is_dir() if isinstance(path, Path) else isinstance(path, RemoteFolder)
-
-
 def _within(path: Any, key: str, passed_over: list[FileOrFolder], above: tuple[FileOrFolder, ...]) -> Iterator[File]:
-    is_local = isinstance(path, Path)
-    if not _is_folder(path):
-        if is_local and path.exists() and not path.is_file():
+    if not path.is_dir():
+        if is_local(path) and path.exists() and not path.is_file():
             raise InputError(f"{key}: {str(path)!r} is a pipe or a device, but is read twice; save it as a file.")
         yield path
         return
-    children = {child.name: child for child in sorted(path.iterdir())} if is_local else path.children
+    children = {child.name: child for child in sorted(path.iterdir(), key=lambda child: child.name)}
     if "dataset_dict.json" in children:
-        splits = ", ".join(repr(str(child)) for child in children.values() if _is_folder(child))
+        splits = ", ".join(repr(str(child)) for child in children.values() if child.is_dir())
         raise InputError(f"{key}: {str(path)!r} holds a data set's splits; choose among {splits}.")
     if "state.json" in children and "dataset_info.json" in children:
         yield from _saved_shards(children)
-    elif (real := path.resolve() if is_local else path) not in above:  # a link may lead back up
+    elif (real := path.resolve()) not in above:  # a link may lead back up
         for name, child in children.items():
             if any(fnmatchcase(name.lower(), pattern.lower()) for pattern in _NOT_DATA):
                 passed_over.append(child)

@@ -8,9 +8,8 @@ import jax
 import numpy as np
 
 from jaxcp._errors import InputError
-from jaxcp.hf.export import save_tensors
+from jaxcp.hf.export import write_shard
 from jaxcp.hf.repository import ADAPTER_CONFIG
-from jaxcp.hf.tensors import Tensor
 from jaxcp.hf.weights import HEAD, TensorMap, named_arrays
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Weights
@@ -89,8 +88,7 @@ def write_adapter(
         for module, pair in adapters.items()
         for letter, x in zip("AB", pair, strict=True)
     }
-    named = {_PREFIX + name: Tensor(x.shape, "F32", x.view) for name, x in tensors.items()}
-    save_tensors(folder / "adapter_model.safetensors", named, dtype)
+    write_shard(folder / "adapter_model.safetensors", ((_PREFIX + name, x) for name, x in tensors.items()), dtype)
     ranks = {module: len(a) for module, (a, _) in adapters.items() if len(a) != config.rank}
     settings = {
         "peft_type": "LORA",

@@ -13,7 +13,7 @@ from jaxcp._errors import InputError, RunError, UnreachableError
 from jaxcp.hf.adapter import OWN_BASE
 from jaxcp.hf.export import was_exported
 from jaxcp.hf.repository import ADAPTER_CONFIG, GENERATION_CONFIG, TOKENIZER_FILES
-from jaxcp.storage.files import Location, files_under, location, reaching, whole_or_nothing
+from jaxcp.storage.files import Location, files_under, folders_in, is_local, location, reaching, whole_or_nothing
 
 _BESIDE_WEIGHTS = (
     "config.json",
@@ -29,7 +29,8 @@ def new_export(
     destination: str, overwrite: bool, option: str = "--overwrite", last: str = "config.json"
 ) -> Iterator[Path]:
     """Yields an empty folder to fill. `option` is how a user asks to overwrite, and `last` is uploaded last."""
-    folder, is_written = location(destination), False
+    folder = location(destination)
+    is_written = False
     try:
         _check_destination(folder, overwrite, option)
         with whole_or_nothing(folder, last=last) as partial, _in_place_of_dead_exports(partial.parent, folder.name):
@@ -42,7 +43,7 @@ def new_export(
             raise
         raise UnreachableError(f"{error} A part of the export may be there, so add {option}.") from error
     except OSError as error:
-        if isinstance(folder, Path):
+        if is_local(folder):
             outcome = ", so it is as it was. Make room or get access."
         else:
             outcome = ". An export to a bucket is written under TMPDIR first; make room there, or set it."
@@ -78,9 +79,9 @@ def _check_destination(folder: Location, overwrite: bool, option: str) -> None:
     with reaching(folder):
         if folder.is_file():
             raise InputError(f"{str(folder)!r} is a file, but the export is a folder; choose another path.")
-        if isinstance(folder, Path) and (folder.resolve() == Path.cwd() or folder.is_mount()):
+        if folder.resolve() == Path.cwd() or folder.is_mount():
             raise InputError(f"{str(folder)!r} is the working directory or a mount point; name a new folder inside it.")
-        if not any(folder.glob("*") if isinstance(folder, Path) else files_under(folder)):
+        if not (folders_in(folder) or files_under(folder)):
             return
         if not overwrite:
             raise InputError(

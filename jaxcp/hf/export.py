@@ -4,27 +4,27 @@ import json
 import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import safetensors.numpy
 from huggingface_hub import split_state_dict_into_shards_factory
 
 from jaxcp._errors import InputError
 from jaxcp.hf.config import HfConfig, architecture_of, config_of, read_config
 from jaxcp.hf.repository import GENERATION_CONFIG, Repository
-from jaxcp.hf.tensors import SAFETENSORS, Tensor
+from jaxcp.hf.tensors import SAFETENSORS
 from jaxcp.hf.tokenizer import Tokenizer
 from jaxcp.hf.weights import named_tensors, stored_type
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Weights
 from jaxcp.storage.files import Location, read_json, write_json
 
-SHARD_BYTES = 5 * 10**9
+SHARD_BYTES = 10**9  # an export holds one shard in memory
 _MARK = {"exported_by": "jaxcp"}
 _MAX_HEADER_BYTES = 10**8
 _TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
-_KINDS = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 
 
 class Description(NamedTuple):
@@ -78,39 +78,28 @@ def with_stops(generation: HfConfig, stops: Iterable[int | None], config: HfConf
 
 
 def write_weights(folder: Path, architecture: Architecture, weights: Weights, dtype: str) -> None:
-    """Writes safetensors shards, and holds one tensor in memory at a time."""
+    """Writes safetensors shards, and holds one shard in memory at a time."""
     tensors = named_tensors(architecture, weights)
-    sizes = {name: _bytes(name, x.shape, dtype) for name, x in tensors.items()}
+    sizes = {name: math.prod(x.shape) * jnp.dtype(stored_type(name, dtype)).itemsize for name, x in tensors.items()}
     split = split_state_dict_into_shards_factory(
         sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=SHARD_BYTES
     )
     for file, names in split.filename_to_tensors.items():
-        save_tensors(folder / file, {name: tensors[name] for name in names}, dtype)
+        write_shard(folder / file, ((name, tensors[name].read()) for name in names), dtype)
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         write_json(folder / f"{SAFETENSORS}.index.json", index)
 
 
-def _bytes(name: str, shape: tuple[int, ...], dtype: str) -> int:
-    return math.prod(shape) * jnp.dtype(stored_type(name, dtype)).itemsize
-
-
-def save_tensors(path: Path, tensors: dict[str, Tensor], dtype: str) -> None:
-    """Writes a safetensors file: the length of a JSON header, that header, and the tensors' bytes.
-
-    The library's own writer needs all tensors at once. As there, wider types come first, so that all are aligned.
-    """
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"} | _MARK}
-    names, end = sorted(tensors, key=lambda name: stored_type(name, dtype) != "float32"), 0
-    for name in names:
-        start, end = end, end + _bytes(name, shape := tensors[name].shape, dtype)
-        header[name] = {"dtype": _KINDS[stored_type(name, dtype)], "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            file.write(_converted(name, tensors[name].read(), dtype).view(np.uint8).data)
+def write_shard(path: Path, arrays: Iterable[tuple[str, np.ndarray]], dtype: str) -> None:
+    converted = {name: _converted(name, array, dtype) for name, array in arrays}
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        safetensors.numpy.save_file(converted, path, {"format": "pt"} | _MARK)
+    except safetensors.SafetensorError as error:  # it has no other type for a full disk
+        raise OSError(error) from error
+    path.chmod(mode)  # safetensors makes a file that only its owner can read
 
 
 def was_exported(path: Location) -> bool:
@@ -125,6 +114,7 @@ def was_exported(path: Location) -> bool:
 
 
 def _converted(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
+    """The result is in row-major order, since safetensors writes an array's memory as it lies."""
     if (largest := max(array.max(), -array.min())) > float(jnp.finfo(dtype).max):
         raise InputError(f"{name} reaches {largest:.3g}, which {dtype} cannot hold; export in a wider type.")
     return array.astype(jnp.dtype(stored_type(name, dtype)), order="C")

@@ -14,6 +14,7 @@ import filelock
 from jaxcp._errors import InputError
 from jaxcp.hf.hub import open_snapshot
 from jaxcp.storage.files import (
+    Location,
     cache_home,
     check_bucket,
     clear_partials,
@@ -75,8 +76,9 @@ def refuse_revision(name: str, revision: str | None) -> None:
         )
 
 
-def open_repository(source: str | os.PathLike[str], revision: str | None = None) -> Repository:
-    name = os.fspath(source)
+def open_repository(source: str | os.PathLike[str] | Location, revision: str | None = None) -> Repository:
+    """Only a string can be a hub id."""
+    name = os.fspath(source) if isinstance(source, os.PathLike) else str(source)
     if is_url(name):
         refuse_revision(name, revision)
         return _in_bucket(name)

@@ -1,20 +1,48 @@
-"""Writes a run as a Hugging Face folder, or its LoRA adapters as PEFT's."""
+"""Writes a run as a Hugging Face folder, or its LoRA adapters as PEFT's.
+
+An adapter's folder names the model that it was trained on. That model is the run's `model.source`, if PEFT can load it
+and it still equals the run's frozen base. Otherwise the frozen base is written into the folder too.
+"""
 
 import warnings
 from pathlib import Path
+from typing import Any
 
-from flax.traverse_util import unflatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jaxcp._errors import InputError
+from jaxcp._errors import InputError, UnreachableError
+from jaxcp.hf.adapter import OWN_BASE, BaseModel, check_adapter, write_adapter
+from jaxcp.hf.config import architecture_of, read_config
 from jaxcp.hf.destination import new_export
 from jaxcp.hf.export import write_weights
-from jaxcp.hf.repository import ADAPTER_CONFIG
-from jaxcp.models.lora import lazily_merged
-from jaxcp.runs.adapter_export import export_adapter
+from jaxcp.hf.repository import ADAPTER_CONFIG, GENERATION_CONFIG, is_run, open_repository
+from jaxcp.hf.weights import holds_weights, stored_tensors
+from jaxcp.models.architecture import Architecture
+from jaxcp.models.decoder import Weights
+from jaxcp.models.lora import ADAPTERS, lazily_merged, overlaid, select
+from jaxcp.models.parsing import is_file_of_sizes
+from jaxcp.runs.base import read_base
+from jaxcp.runs.checkpoint import Checkpoint
 from jaxcp.runs.folder import MODEL
-from jaxcp.runs.source import StepOrBest, checkpoint_of_run, lora_of, open_run, read_stored, stored_shapes
+from jaxcp.runs.source import (
+    Source,
+    StepOrBest,
+    checkpoint_of_run,
+    lora_of,
+    on_host,
+    open_run,
+    read_stored,
+    stored_shapes,
+)
 from jaxcp.runs.streaming import on_disk
-from jaxcp.storage.files import location, read_json
+from jaxcp.storage.files import Location, is_url, location, read_json, write_json
+
+# A run may change these keys of its source's config, and no logit depends on them.
+_WITHOUT_EFFECT = "max_position_embeddings", "mtp_depth", "bos_token_id", "eos_token_id", "output_router_logits"
+
+
+class _NotTheBaseError(InputError):
+    """PEFT would not get the run's frozen base from its `model.source`."""
 
 
 def export(
@@ -32,7 +60,7 @@ def export(
         raise InputError(f"{destination!r} is a part of the run; export to another folder.")
     with new_export(destination, overwrite, last=ADAPTER_CONFIG if adapter else "config.json") as folder:
         if adapter:
-            return export_adapter(folder, location(destination).resolve(), source, checkpoint, dtype)
+            return _export_adapter(folder, location(destination).resolve(), source, checkpoint, dtype)
         source.description.as_exported().write(folder, source.tokenizer(), dtype)
         with on_disk(stored_shapes(checkpoint, source.architecture), folder, dtype) as arrays:
             weights = lazily_merged(read_stored(checkpoint, *arrays), lora_of(checkpoint))
@@ -49,3 +77,68 @@ def _warn_of_a_replaced_tokenizer(folder: Path, model_type: str) -> None:
             "load it with PreTrainedTokenizerFast.from_pretrained.",
             stacklevel=2,
         )
+
+
+def _export_adapter(folder: Path, destination: Location, run: Source, checkpoint: Checkpoint, dtype: str) -> str:
+    """Fills `folder`, which will become `destination`, and returns a description of what it holds."""
+    if (lora := lora_of(checkpoint)) is None:
+        raise InputError(f"{run.name} trained all weights, so it has no adapters; export it without --adapter.")
+    trained_shapes, base_shapes = stored_shapes(checkpoint, run.architecture)
+    check_adapter(run.architecture, trained_shapes)
+    trained = checkpoint.weights(on_host(trained_shapes))
+    description = f"the adapters of {run.name}"
+
+    with on_disk(base_shapes, folder, dtype) as empty:
+        frozen = read_base(checkpoint, empty)
+        plain = select(overlaid(frozen, trained), lambda path: path[0] != "mtp" and path[-1] not in ADAPTERS)
+        try:
+            base = _checked_source(checkpoint.metadata()["config"]["model"], destination, run, plain, trained)
+        except (InputError, UnreachableError) as error:
+            _write_base(folder / OWN_BASE, run, plain, dtype)
+            base = BaseModel(str(destination / OWN_BASE))
+            description += f", and their base in the folder {OWN_BASE} (since {str(error).partition(';')[0]}),"
+
+    write_adapter(folder, run.architecture, lora, trained, dtype, base)
+    tokenizer = run.tokenizer()
+    tokenizer.save(folder, run.architecture.max_position_embeddings)
+    write_json(folder / GENERATION_CONFIG, run.description.generation_config(tokenizer))
+    return description
+
+
+def _checked_source(
+    model: dict[str, Any], destination: Location, run: Source, plain: Weights, trained: Weights
+) -> BaseModel:
+    """Returns how PEFT finds the source in the run's `model` section, or raises the reason that it cannot serve.
+
+    `plain` are the run's weights without the adapters. PEFT replaces those of them that are in `trained`.
+    """
+    name = model["source"]
+    if is_file_of_sizes(name):
+        raise _NotTheBaseError("the run began with fresh weights")
+    if is_url(name) or is_run(name):
+        raise _NotTheBaseError(f"PEFT cannot load {name!r}, which is a run or a URL")
+    files = open_repository(name, model.get("revision"))
+    if files.commit is None and files.folder.resolve().is_relative_to(str(destination)):
+        raise _NotTheBaseError(f"this export replaces {name!r}")
+
+    config = read_config(files)
+    architecture = architecture_of(config, name)
+    found = _mathematics(architecture)
+    wanted = _mathematics(run.architecture)
+    if changed := [key for key in wanted if found.get(key) != wanted[key]]:
+        raise _NotTheBaseError(f"{name!r} has another {changed[0]} than the run")
+    if not holds_weights(architecture, stored_tensors(files), plain, name, except_for=flatten_dict(trained)):
+        raise _NotTheBaseError(f"{name!r} no longer has the weights that the run began with")
+    return BaseModel(name if files.commit else str(files.folder.absolute()), files.commit, config["model_type"])
+
+
+def _mathematics(architecture: Architecture) -> dict[str, Any]:
+    keys = {key: value for key, value in architecture.as_json().items() if key not in _WITHOUT_EFFECT}
+    return keys | {"original length": architecture.fixed_rope_length}
+
+
+def _write_base(folder: Path, run: Source, plain: Weights, dtype: str) -> None:
+    folder.mkdir()
+    description = run.description._replace(architecture=run.architecture.changed(mtp_depth=0))
+    description.as_exported().write(folder, run.tokenizer(), dtype)
+    write_weights(folder, description.architecture, unflatten_dict(lazily_merged(plain, None)), dtype)

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal
 
 import jax
@@ -12,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jaxcp._errors import InputError
-from jaxcp.hf.export import Description
-from jaxcp.hf.repository import Repository, is_run, open_repository, refuse_revision
+from jaxcp._errors import InputError, RunError
+from jaxcp.data.dataset import Dataset
+from jaxcp.hf.export import Description, with_stops
+from jaxcp.hf.repository import GENERATION_CONFIG, Repository, is_run, open_repository, refuse_revision
 from jaxcp.hf.tokenizer import Bytes, Tokenizer, open_tokenizer, own_tokenizer
 from jaxcp.hf.weights import read_weights, stored_tensors
 from jaxcp.models.architecture import Architecture
@@ -25,9 +25,9 @@ from jaxcp.parallel.sharding import placed
 from jaxcp.runs.base import read_base
 from jaxcp.runs.checkpoint import Checkpoint, checkpoints_in, standings_in
 from jaxcp.runs.config import fault_of_run_url
-from jaxcp.runs.folder import CHECKPOINTS, MODEL
+from jaxcp.runs.folder import CHECKPOINTS, DIGESTS, MODEL
 from jaxcp.runs.retention import best_step
-from jaxcp.storage.files import location
+from jaxcp.storage.files import Location, location, read_json, replace_json, whole_or_nothing
 
 StepOrBest = int | Literal["best"]
 
@@ -155,7 +155,8 @@ def read_stored(checkpoint: Checkpoint, trained: Weights, base: Weights | None) 
 
 def _whole_weights(checkpoint: Checkpoint, saved: Architecture, shapes: Weights) -> Weights:
     """Reads the MTP modules that both the run and `shapes` have. Surplus ones are read only for the checksum."""
-    wanted, main = shapes.get("mtp", {}), {key: x for key, x in shapes.items() if key != "mtp"}
+    wanted = shapes.get("mtp", {})
+    main = {key: x for key, x in shapes.items() if key != "mtp"}
     if not saved.mtp_depth:
         return checkpoint.weights(main)
     depths = {"mtp": Decoder.blank(saved).weights()["mtp"]}
@@ -170,9 +171,29 @@ def _whole_weights(checkpoint: Checkpoint, saved: Architecture, shapes: Weights)
 
 def model_of_run(name: str) -> Source:
     """Opens a run's config and tokenizer, without its weights."""
-    folder = location(name) / MODEL
-    files = Repository(str(folder), folder) if isinstance(folder, Path) else open_repository(str(folder))
+    files = open_repository(location(name) / MODEL)
     return Source(name, Description.read(files), files)
+
+
+def record_inputs(folder: Location, source: Source, dataset: Dataset, is_new: bool) -> None:
+    """Writes what `model_of_run` reads, and the digests of the data files."""
+    model = folder / MODEL
+    try:
+        if is_new:
+            with whole_or_nothing(model, last="config.json") as new:
+                new.mkdir()
+                source.description.write(new, dataset.tokenizer)
+        # On a resume the rows may be longer, and the answers may end with other tokens.
+        config = read_json(model / "config.json")
+        length = source.architecture.max_position_embeddings
+        if config.get("max_position_embeddings", length) < length:
+            replace_json(model / "config.json", config | {"max_position_embeddings": length})
+        if dataset.stop_tokens:
+            generation = read_json(model / GENERATION_CONFIG)
+            replace_json(model / GENERATION_CONFIG, with_stops(generation, dataset.stop_tokens, config))
+        replace_json(folder / DIGESTS, dataset.file_digests())
+    except OSError as error:
+        raise RunError(f"writing in {folder} failed ({error}). Make room or restore access, and run again.") from error
 
 
 def _placed_like(x: np.ndarray, shape: Any) -> Any:

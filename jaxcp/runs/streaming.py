@@ -6,14 +6,12 @@ there one at a time.
 """
 
 import contextlib
-import math
 import os
 import shutil
 import tempfile
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import product
 from pathlib import Path
 from typing import IO, Any
@@ -60,9 +58,6 @@ class DiskArray:
                 part[place[len(index) :]] = self._mapped(offset, sizes)[within]
         return part
 
-    def ravel(self) -> "_Flat":
-        return _Flat(self)
-
     def _mapped(self, offset: int, shape: tuple[int, ...]) -> np.ndarray:
         """Each access maps the file anew, so the pages of earlier ones are given back."""
         try:
@@ -71,22 +66,6 @@ class DiskArray:
             raise RunError(
                 f"a temporary file beside the export cannot be mapped ({error}); export to a local disk."
             ) from error
-
-
-class _Flat:
-    """Gives slices of a `DiskArray` in row-major order. It holds one of the array's matrices at a time."""
-
-    def __init__(self, array: DiskArray) -> None:
-        self.shape = (math.prod(array.shape),)
-        self._matrix_size = math.prod(array.shape[-2:])
-        indices = list(np.ndindex(array.shape[:-2]))
-        self._matrix = lru_cache(1)(lambda number: array[indices[number]].ravel())
-
-    def __getitem__(self, span: slice) -> np.ndarray:
-        start, stop, _ = span.indices(self.shape[0])
-        size = self._matrix_size
-        firsts = range(start - start % size, stop, size)
-        return np.concatenate([self._matrix(first // size)[max(start - first, 0) : stop - first] for first in firsts])
 
 
 @contextlib.contextmanager

@@ -10,12 +10,13 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, Union
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, Union
 
 from jaxcp._errors import InputError, UnreachableError
 from jaxcp.storage.text import MAX_CHARACTERS, as_text, whole_text
 
 if TYPE_CHECKING:  # the attention library imports this module, and needs only JAX and NumPy
+    from fsspec import AbstractFileSystem
     from upath import UPath
 
 # A UPath has pathlib's methods, but `open` and `os` refuse it, so a URL is never taken for a local path.
@@ -40,6 +41,10 @@ def user_path(text: str) -> Path:
 
 def is_url(text: str) -> bool:
     return bool(re.match(r"[A-Za-z][A-Za-z0-9+]+://", text))
+
+
+def is_local(path: object) -> TypeGuard[Path]:
+    return isinstance(path, Path)
 
 
 def location(text: str) -> Location:
@@ -111,7 +116,8 @@ def bucket_failure(error: BaseException, path: Location) -> InputError | Unreach
     """
     if isinstance(path, Path) or isinstance(error, InputError | UnreachableError):
         return None
-    kinds, text = {kind.__name__ for kind in type(error).__mro__}, " ".join(str(error).split())
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    text = " ".join(str(error).split())
     response = getattr(error.__cause__, "response", None)  # s3fs wraps botocore's error in an OSError
     s3_status = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
     status = str(getattr(error, "code", s3_status))
@@ -193,6 +199,11 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8", "backslashreplace")
 
 
+def replace_json(path: Location, content: dict[str, Any]) -> None:
+    with whole_or_nothing(path) as new:
+        write_json(new, content)
+
+
 def output_files(output: str, suffixes: Sequence[str], overwrite: bool) -> list[Path]:
     """Returns a path for each suffix, from a command's `--output`, which may itself end in one of the suffixes."""
     stem = str(user_path(output))
@@ -222,10 +233,11 @@ def whole_or_nothing(target: Location, last: str = "") -> Iterator[Path]:
     A bucket replaces a file at once, but not a folder. There the folder's file named `last` is deleted first and
     uploaded last, so a reader that needs this file never sees a mixture of old and new files.
     """
+    beside = None
     if isinstance(target, Path):
         target = target.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-    beside = target.parent if isinstance(target, Path) else None
+        beside = target.parent
+        beside.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=_partial_prefix(target), dir=beside) as scratch:
         new = Path(scratch, "new")
         yield new
@@ -265,7 +277,8 @@ def _upload(target: "UPath", new: Path, last: str) -> None:
         target.fs.put_file(str(new), target.path)
         return
     files = {(target / path.relative_to(new).as_posix()).path: path for path in new.rglob("*") if path.is_file()}
-    present, final = set(files_under(target)), (target / last).path
+    present = set(files_under(target))
+    final = (target / last).path
     if last in present:
         target.fs.rm_file(final)
     for name in sorted(files.keys() - {final}, key=lambda name: -files[name].stat().st_size):
@@ -274,6 +287,42 @@ def _upload(target: "UPath", new: Path, last: str) -> None:
         target.fs.rm_file(stale)
     if final in files:
         target.fs.put_file(str(files[final]), final)
+
+
+def make_folder(folder: Location) -> None:
+    """A bucket has no empty folders, so there it only checks that the bucket can be used."""
+    if isinstance(folder, Path):
+        folder.mkdir(parents=True, exist_ok=True)
+    check_bucket(folder)
+
+
+def remove_folder(folder: Location) -> None:
+    with reaching(folder), contextlib.suppress(FileNotFoundError):
+        _filesystem(folder).rm(str(folder), recursive=True)
+
+
+def rename_folder(folder: Location, name: str) -> Location:
+    """In a bucket this is not atomic, but it deletes the old objects only once all are copied."""
+    with reaching(folder):
+        _filesystem(folder).mv(str(folder), str(folder.with_name(name)), recursive=True)
+    return folder.with_name(name)
+
+
+def _filesystem(path: Location) -> "AbstractFileSystem":
+    import fsspec
+
+    return fsspec.filesystem("file") if isinstance(path, Path) else path.fs
+
+
+def folders_in(folder: Location) -> Sequence[Location]:
+    """A folder that does not exist has none."""
+    if isinstance(folder, Path):
+        return list(folder.glob("*/"))
+    with reaching(folder), contextlib.suppress(FileNotFoundError):  # a bucket's `glob` would hide any failure
+        entries = folder.fs.ls(folder.path, detail=True)
+        found = [Path(entry["name"]) for entry in entries if entry["type"] == "directory"]
+        return [folder / path.name for path in found if path != Path(folder.path)]  # a console's marker lists itself
+    return []
 
 
 def files_under(folder: Location) -> list[str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 from jaxcp._errors import InputError
 from jaxcp.storage.files import check_bucket, location, reaching
@@ -23,6 +23,12 @@ class _Remote:
     @property
     def name(self) -> str:
         return self.url.rpartition("/")[2]
+
+    def is_dir(self) -> bool:
+        return isinstance(self, RemoteFolder)
+
+    def resolve(self) -> Self:
+        return self
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,9 @@ class RemoteFolder(_Remote):
         """
         listed = sorted(self.lister(), key=lambda child: (child.name, isinstance(child, RemoteFolder)))
         return {child.name: child for child in listed}
+
+    def iterdir(self) -> Iterator["RemoteFile | RemoteFolder"]:
+        return iter(self.children.values())
 
 
 File = Path | RemoteFile

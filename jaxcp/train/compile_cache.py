@@ -2,14 +2,13 @@
 
 import contextlib
 import uuid
-from pathlib import Path
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxcp._errors import InputError
 from jaxcp.distributed.hosts import Hosts
-from jaxcp.storage.files import Location, cache_home, check_bucket, is_url, location, reaching
+from jaxcp.storage.files import Location, cache_home, is_url, location, make_folder, reaching
 
 
 def use_compile_cache(choice: str | None, output_dir: str, hosts: Hosts) -> None:
@@ -56,11 +55,9 @@ def _chosen_folder(choice: str | None, parent: Location) -> str | None:
 def _made(choice: str) -> str:
     folder = location(choice)
     try:
-        if isinstance(folder, Path):
-            folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
     except OSError as error:
         raise InputError(f"train.compile_cache={choice!r} cannot be made ({error.strerror}); change it.") from None
-    check_bucket(folder)
     return str(folder)
 
 

@@ -26,9 +26,9 @@ from jaxcp.models.decoder import Weights
 from jaxcp.models.lora import merged, overlaid
 from jaxcp.parallel.language_model import LanguageModel
 from jaxcp.parallel.layout import Fetched
-from jaxcp.runs.checkpoint import Saver
 from jaxcp.runs.folder import METRICS
 from jaxcp.runs.retention import Standing
+from jaxcp.runs.saver import Saver
 from jaxcp.train import Callback, Result, Step
 from jaxcp.train.config import Config
 from jaxcp.train.metrics import Metrics, MetricsFile, mtp_and_moe_metrics, progress
@@ -57,7 +57,7 @@ class Loop:
         config = self.config
         held_out = self.dataset.held_out_batches()
         steps = range(done + 1, (config.train.stop_after or config.train.last_step) + 1)
-        batches, saved = self.dataset.batches(config.seed), done
+        batches = self.dataset.batches(config.seed)
         skipped = done - int(to_host(updates_made(state.optimizer)))
         with (
             self._recording(done, steps[-1]) as record,
@@ -75,17 +75,18 @@ class Loop:
                 if metrics.get("skipped"):
                     skipped += 1
                     if skipped > config.train.skip_bad_steps:
-                        self._fail(state, step - 1, saved, *_bad_step_message(metrics, skipped, config))
+                        self._fail(state, step - 1, *_bad_step_message(metrics, skipped, config))
                     self.hosts.say(
                         f"note: {_not_finite(metrics)}, so it is skipped; that is {skipped} of "
                         f"train.skip_bad_steps={config.train.skip_bad_steps}."
                     )
-                metrics, initial = metrics | initial, {}
+                metrics |= initial
+                initial = {}
                 if held_out and (step % held_out.every == 0 or step == config.train.last_step):
                     metrics |= self._score(state, held_out, "held_out")
                 record(metrics)
                 if not math.isfinite(metrics.get("held_out_loss", 0)):
-                    self._fail(state, step, saved, *_bad_score_message(metrics))
+                    self._fail(state, step, *_bad_score_message(metrics))
                 event = Step(metrics.copy(), partial(self._model, state))
                 for callback in self.callbacks:
                     callback(event)
@@ -96,7 +97,6 @@ class Loop:
                 standing = Standing(self.held_out_set, metrics.get("held_out_loss"), is_extra=not is_due)
                 if is_due or self._is_among_best(step, standing):
                     self.saver.save(step, state, standing)
-                    saved = step
                 if stops:
                     break
         if step == config.train.last_step:
@@ -111,9 +111,9 @@ class Loop:
     def _is_among_best(self, step: int, standing: Standing) -> bool:
         return standing.held_out_loss is not None and self._in_any_process(self.saver.is_among_best(step, standing))
 
-    def _fail(self, state: State, step: int, saved: int, fault: str, remedy: str) -> NoReturn:
+    def _fail(self, state: State, step: int, fault: str, remedy: str) -> NoReturn:
         """Saves `state` as `step` and stops the run. It keeps older checkpoints, since this state may be diverging."""
-        if step > saved:
+        if step:
             self.saver.save(step, state, Standing(self.held_out_set), keep_all=True)
         self.saver.wait()
         kept = f"Step {step} is saved." if step else "Nothing was trained."

@@ -19,17 +19,18 @@ from jaxcp._xla_flags import asks_for_determinism
 from jaxcp.data.dataset import Dataset, list_sources
 from jaxcp.distributed.hosts import Hosts, join
 from jaxcp.distributed.launch import warn_of_few_cores
-from jaxcp.hf.export import with_stops
 from jaxcp.hf.vllm import difference_in_vllm
 from jaxcp.kernels.tuning import agree
+from jaxcp.models.decoder import Weights
 from jaxcp.objectives import Objective
 from jaxcp.parallel.mesh import describe, explaining_lack_of_memory, make_mesh
 from jaxcp.runs.base import base_metadata, read_base, save_base
-from jaxcp.runs.checkpoint import Checkpoint, Saver, checkpoints_in, restore
-from jaxcp.runs.folder import CHECKPOINTS, DIGESTS, MODEL, claim
+from jaxcp.runs.checkpoint import checkpoints_in, restore
+from jaxcp.runs.folder import CHECKPOINTS, claim
 from jaxcp.runs.retention import Standings, best_step, held_out_digest
-from jaxcp.runs.source import Source
-from jaxcp.storage.files import Location, check_bucket, location, read_json, whole_or_nothing, write_json
+from jaxcp.runs.saver import Saver
+from jaxcp.runs.source import Source, record_inputs
+from jaxcp.storage.files import check_bucket, location
 from jaxcp.train import Callback, Result
 from jaxcp.train.compile_cache import use_compile_cache
 from jaxcp.train.config import Config, with_dtype, with_steps
@@ -113,49 +114,55 @@ def _train(
     settings = settings_of(config, source.architecture, dataset, own)
     hosts.check_same(settings)
 
-    with claim(config.output_dir, hosts, signals.at_once) as claimed, jax.set_mesh(mesh):
-        folder = claimed.stored
+    with claim(config.output_dir, hosts, signals.at_once) as run, jax.set_mesh(mesh):
         hosts.say("\n".join(_describe(source, trainer, dataset)))
         accept = partial(accepted_changes, config=config, present=settings, dataset=dataset)
-        if restored := restore(folder / CHECKPOINTS, trainer.abstract_state, accept, hosts):
-            done, state, changes = restored
+        if restored := restore(run.checkpoints, trainer.abstract_state, accept, hosts):
+            done = restored.checkpoint.step
             if done < dataset.start.step:
                 raise RunError(
                     f"the data was arranged to follow step {dataset.start.step}, which is damaged; run again."
                 )
             if done >= (config.train.stop_after or config.train.last_step):
-                hosts.say(f"{folder} is at step {done} already; raise train.steps, or set output_dir to a new folder.")
+                hosts.say(
+                    f"{run.stored} is at step {done} already; raise train.steps, or set output_dir to a new folder."
+                )
                 return Result("finished" if done >= config.train.last_step else "stopped", done)
-            checkpoint, shapes = Checkpoint(folder / CHECKPOINTS / str(done)), trainer.sharded.base_shapes
+            state = restored.state
+            base_shapes = trainer.sharded.base_shapes
             with hosts.together():
-                base = shapes and read_base(checkpoint, shapes)
-            hosts.say(f"resuming from step {done}" + (f", now with {', '.join(changes)}" if changes else ""))
+                base = base_shapes and read_base(restored.checkpoint, base_shapes)
+            changes = ", ".join(restored.changes)
+            hosts.say(f"resuming from step {done}" + (f", now with {changes}" if changes else ""))
         else:
-            with hosts.together():
-                weights = source.read_weights and source.read_weights(trainer.source_shapes)
-            if weights and (fresh := source.architecture.mtp_depth - len(weights.get("mtp", {}))):
-                hosts.say(f"note: {source.name} has no weights for {fresh} of the MTP modules; they start fresh.")
-            done, (state, base) = 0, trainer.start(weights)
-            del weights
+            done = 0
+            state, base = trainer.start(_first_weights(source, trainer, hosts))
             if base:
-                save_base(folder / CHECKPOINTS, base, config.checkpoint, hosts, claimed.check_claim)
+                save_base(run, base, config.checkpoint, hosts)
         metadata = {"settings": settings, "config": config.model_dump(mode="json")} | base_metadata(base)
         with hosts.together():
-            saver = Saver(folder / CHECKPOINTS, config.checkpoint, metadata, claimed.check_claim, claimed.store_logs)
+            saver = Saver(run.checkpoints, config.checkpoint, metadata, run.check_claim, run.store_logs)
             if hosts.is_first:
-                _record_inputs(source, dataset, folder, is_new=not restored)
+                record_inputs(run.stored, source, dataset, is_new=not restored)
             held_out_set = _held_out_set(dataset, settings, saver.standings) if hosts.is_first else None
 
         watchdog = Watchdog(_patience(config, trainer), hosts, saver.wait)
-        loop = Loop(
-            config, trainer, dataset, hosts, claimed.logs, saver, signals, callbacks, watchdog, held_out_set, base
-        )
+        loop = Loop(config, trainer, dataset, hosts, run.logs, saver, signals, callbacks, watchdog, held_out_set, base)
         result = loop.run(state, done)
     if config.checkpoint.keep_best and (best := best_step(saver.standings)):
         loss = saver.standings[best].held_out_loss
         hosts.say(f"the best checkpoint is step {best}, with a held-out loss of {loss:.4f}")
-    hosts.say(f"{result.outcome} at step {result.step}; saved in {folder}")
+    hosts.say(f"{result.outcome} at step {result.step}; saved in {run.stored}")
     return result
+
+
+def _first_weights(source: Source, trainer: Trainer, hosts: Hosts) -> Weights | None:
+    """Returns None if the run starts from fresh weights."""
+    with hosts.together():
+        weights = source.read_weights(trainer.source_shapes) if source.read_weights else None
+    if weights and (fresh := source.architecture.mtp_depth - len(weights.get("mtp", {}))):
+        hosts.say(f"note: {source.name} has no weights for {fresh} of the MTP modules; they start fresh.")
+    return weights
 
 
 def _held_out_set(dataset: Dataset, settings: dict[str, Any], standings: Standings) -> str | None:
@@ -203,24 +210,3 @@ def _describe(source: Source, trainer: Trainer, dataset: Dataset) -> list[str]:
         *dataset.describe(),
         *([f"note: {difference}"] if (difference := difference_in_vllm(architecture)) else []),
     ]
-
-
-def _record_inputs(source: Source, dataset: Dataset, folder: Location, is_new: bool) -> None:
-    try:
-        if is_new:
-            with whole_or_nothing(folder / MODEL, last="config.json") as model:
-                model.mkdir()
-                source.description.write(model, dataset.tokenizer)
-        # On a resume the rows may be longer, and the answers may end with other tokens.
-        config, length = read_json(folder / MODEL / "config.json"), source.architecture.max_position_embeddings
-        if config.get("max_position_embeddings", length) < length:
-            with whole_or_nothing(folder / MODEL / "config.json") as new:
-                write_json(new, config | {"max_position_embeddings": length})
-        if dataset.stop_tokens:
-            generation = read_json(path := folder / MODEL / "generation_config.json")
-            with whole_or_nothing(path) as new:
-                write_json(new, with_stops(generation, dataset.stop_tokens, config))
-        with whole_or_nothing(folder / DIGESTS) as new:
-            write_json(new, dataset.file_digests())
-    except OSError as error:
-        raise RunError(f"writing in {folder} failed ({error}). Make room or restore access, and run again.") from error

@@ -11,6 +11,7 @@ from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 import safetensors.torch
@@ -21,6 +22,7 @@ import jaxcp
 from jaxcp._errors import InputError, RunError
 from jaxcp.hf import export as writing
 from jaxcp.hf.destination import new_export
+from jaxcp.runs.checksums import checksum
 from jaxcp.runs.export import export
 from jaxcp.runs.source import open_source
 from jaxcp.runs.streaming import on_disk
@@ -108,8 +110,9 @@ def test_shards_in_a_chosen_type(extended, exported, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_an_export_holds_one_tensor_at_a_time(tmp_path):
+def test_an_export_holds_one_shard_at_a_time(tmp_path, monkeypatch):
     """NumPy reports its arrays to `tracemalloc`."""
+    monkeypatch.setattr(writing, "SHARD_BYTES", 2**21)
     model = saved_model(tmp_path, hidden_size=128, intermediate_size=2048, num_hidden_layers=8)
     write(tmp_path / "data.jsonl", [{"input_ids": [5, 6, 7]}] * 2)
     train_here(tmp_path, "train.steps=1", "data.seq_len=8", "parallel.context=4", "optimizer.learning_rate=0")
@@ -120,6 +123,18 @@ def test_an_export_holds_one_tensor_at_a_time(tmp_path):
     tracemalloc.stop()
     assert peak < 4 * model.num_parameters() / 4
     torch.testing.assert_close(from_folder(tmp_path / "out").state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_shard_keeps_an_array_that_is_not_contiguous(tmp_path):
+    array = np.arange(24, dtype=np.float32).reshape(4, 6)
+    arrays = {"transposed": array.T, "strided": array[:, ::2]}
+    for dtype in ("float32", "bfloat16"):
+        writing.write_shard(tmp_path / dtype, arrays.items(), dtype)
+        expected = {name: torch.tensor(x, dtype=getattr(torch, dtype)) for name, x in arrays.items()}
+        torch.testing.assert_close(safetensors.torch.load_file(tmp_path / dtype), expected, rtol=0, atol=0)
+    with pytest.raises(OSError, match="Error while serializing"):
+        (tmp_path / "folder").mkdir()
+        writing.write_shard(tmp_path / "folder", arrays.items(), "float32")
 
 
 def test_an_export_needs_no_room_for_a_second_copy(extended, exported, tmp_path, monkeypatch):
@@ -229,8 +244,7 @@ def test_an_array_on_disk_is_put_together_from_its_chunks(tmp_path):
             stored[place] = array[place]
         for index in ((), (1,), (2, 4)):
             np.testing.assert_array_equal(stored[index], array[index])
-        for span in (slice(0, 35), slice(30, 80), slice(100, 200)):
-            np.testing.assert_array_equal(stored.ravel()[span], array.ravel()[span])
+        assert checksum({"x": stored}) == checksum({"x": jax.numpy.asarray(array)})
 
 
 @pytest.mark.parametrize(

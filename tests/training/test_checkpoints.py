@@ -10,9 +10,10 @@ import pytest
 import jaxcp
 from jaxcp._errors import InputError
 from jaxcp.distributed.hosts import Hosts
-from jaxcp.runs.checkpoint import Checkpoint, Saver, checkpoints_in, restore
+from jaxcp.runs.checkpoint import Checkpoint, checkpoints_in, restore
 from jaxcp.runs.config import CheckpointConfig
 from jaxcp.runs.export import export
+from jaxcp.runs.saver import Saver
 from tests.training.helpers import column, make_trainer, read_metrics
 
 FORMAT_1 = Path(__file__).parent / "format_1"
@@ -63,10 +64,10 @@ def flip_a_byte(folder):
 def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(saved, tmp_path, capsys, damage):
     folder = shutil.copytree(saved[0], tmp_path / "checkpoints")
     damage(folder / "2")
-    step, state, _ = restored(folder)
+    checkpoint, state, _ = restored(folder)
     jax.tree.map(np.testing.assert_array_equal, state, saved[1])
     (aside,) = folder.glob("2.damaged-*")
-    assert step == 1
+    assert checkpoint.step == 1
     assert f"so it is now {aside}, and step 1 is used" in capsys.readouterr().out
 
     damage(folder / "1")

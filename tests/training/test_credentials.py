@@ -84,8 +84,8 @@ def test_a_missing_file_of_certificates_is_named(gcs):
     secure = os.environ["TENSORSTORE_GCS_HTTP_URL"].replace("http:", "https:")
     env = os.environ | {"TENSORSTORE_GCS_HTTP_URL": secure, "TENSORSTORE_CA_BUNDLE": "absent.pem"}
     program = (
-        "from jaxcp.runs.checkpoint import check_arrays_can_be_written; from jaxcp.storage.files import location; "
-        f"check_arrays_can_be_written(location('{gcs}/probe'))"
+        "from jaxcp.runs.bucket import check_can_save; from jaxcp.storage.files import location; "
+        f"check_can_save(location('{gcs}/probe'))"
     )
     errors = subprocess.run(
         [sys.executable, "-c", program], env=env, capture_output=True, text=True, timeout=600

@@ -124,7 +124,7 @@ def test_dynamic_groups_across_two_processes_take_over_a_static_run_resume_exact
 
 SIGNALLED = """
 import json, os, signal, sys, jax, jaxcp
-from jaxcp.runs.checkpoint import Saver
+from jaxcp.runs.saver import Saver
 from jaxcp.data.prefetch import Prefetch
 from jaxcp.train.loop import Loop
 

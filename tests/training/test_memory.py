@@ -9,7 +9,7 @@ import pytest
 
 from jaxcp._errors import InputError
 from jaxcp.models.parsing import read_architecture
-from jaxcp.runs.checkpoint import checksums
+from jaxcp.runs.checksums import checksum
 from jaxcp.train import host_memory
 from jaxcp.train.config import TrainConfig
 from tests.post_training.helpers import random_pairs, saved_model, train, write
@@ -103,7 +103,7 @@ def test_an_offloaded_optimizer_stays_on_the_host_and_has_the_same_state_and_che
     assert {x.sharding.memory_kind for x in jax.tree.leaves(state.optimizer) if x.ndim} == {"pinned_host"}
     assert host_memory.on_host(trainer, 8) == 2 * sum(x.nbytes for x in jax.tree.leaves(state.weights))
     jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-12), state, plain)
-    assert checksums(state._asdict()) == checksums(jax.device_get(state)._asdict())
+    assert [*map(checksum, state)] == [*map(checksum, jax.device_get(state))]
 
 
 def test_an_optimizer_with_nothing_to_offload_is_refused():

@@ -10,8 +10,9 @@ for package in ("flax", "grain", "optax", "orbax.checkpoint", "pydantic"):  # a 
 from orbax.checkpoint._src.serialization import replica_slices  # noqa: E402
 
 from jaxcp.models.families.llama import Llama  # noqa: E402
-from jaxcp.runs.checkpoint import Checkpoint, Saver  # noqa: E402
+from jaxcp.runs.checkpoint import Checkpoint  # noqa: E402
 from jaxcp.runs.config import CheckpointConfig  # noqa: E402
+from jaxcp.runs.saver import Saver  # noqa: E402
 from tests.training.helpers import SIZES, batches_of, make_trainer  # noqa: E402
 
 

@@ -2,9 +2,9 @@
 
 import errno
 import fcntl
-import json
 import os
 import re
+import shutil
 import threading
 import time
 import zlib
@@ -19,11 +19,24 @@ from orbax.checkpoint import v1 as orbax
 
 from jaxcp._errors import InputError, RunError, UnreachableError
 from jaxcp.distributed.hosts import Hosts
+from jaxcp.models.decoder import Decoder
 from jaxcp.runs import bucket as in_bucket
-from jaxcp.runs.checkpoint import Saver, checkpoints_in, checksums, restore
+from jaxcp.runs.base import save_base
+from jaxcp.runs.checkpoint import checkpoints_in, restore
+from jaxcp.runs.checksums import checksum
 from jaxcp.runs.config import CheckpointConfig
 from jaxcp.runs.folder import claim
-from jaxcp.storage.files import location
+from jaxcp.runs.saver import Saver
+from jaxcp.runs.source import on_host, open_source
+from jaxcp.storage.files import (
+    files_under,
+    location,
+    make_folder,
+    read_json,
+    remove_folder,
+    replace_json,
+    whole_or_nothing,
+)
 from jaxcp.train.step import State
 from tests.buckets import DROP, give_up_at_once
 
@@ -48,9 +61,9 @@ def steps_in(folder):
 
 
 def restored_step(folder):
-    step, state, _ = restore(folder, state_at(0), lambda _: [], Hosts())
-    jax.tree.map(np.testing.assert_array_equal, state, state_at(step))
-    return step
+    checkpoint, state, _ = restore(folder, state_at(0), lambda _: [], Hosts())
+    jax.tree.map(np.testing.assert_array_equal, state, state_at(checkpoint.step))
+    return checkpoint.step
 
 
 @pytest.fixture(params=["disk", "bucket"])
@@ -78,18 +91,32 @@ def test_the_newest_checkpoints_are_kept_across_starts(folder):
     ],
     ids=["rows", "columns", "arrays"],
 )
-def test_a_checkpoint_whose_values_changed_places_is_set_aside(tmp_path, moved, capsys):
-    save(saver_in(tmp_path), 1, 2)
-    state, metadata = state_at(2), checkpoints_in(tmp_path)[0].metadata()
+def test_a_checkpoint_whose_values_changed_places_is_set_aside(folder, moved, capsys):
+    save(saver_in(folder), 1, 2)
+    state, metadata = state_at(2), checkpoints_in(folder)[0].metadata()
     parts = state._replace(weights=moved(state.weights))._asdict()
-    assert checksums(parts)["checksums"] == metadata["checksums"]  # so the plain sum cannot tell
-    orbax.save(tmp_path / "2", parts, custom_metadata=metadata, overwrite=True)
-    assert restored_step(tmp_path) == 1
+    assert "checksums" not in metadata  # the plain sum, which could not tell
+    remove_folder(folder / "2")
+    orbax.save(str(folder / "2"), parts, custom_metadata=metadata)
+    assert restored_step(folder) == 1
     assert "the checksum of its weights is wrong" in capsys.readouterr().out
 
 
+def test_the_plain_checksum_of_an_old_run_is_verified(folder):
+    old = Path(__file__).parent / "format_1/run"
+    with whole_or_nothing(folder / "run") as new:
+        shutil.copytree(old, new)
+    shapes = on_host(Decoder.blank(open_source(str(old)).architecture).weights())
+    open_source(str(folder / "run")).weights(shapes)
+    metadata = read_json(path := folder / "run/checkpoints/2/_CHECKPOINT_METADATA")
+    metadata["custom_metadata"]["checksums"]["weights"] += 1
+    replace_json(path, metadata)
+    with pytest.raises(InputError, match="the checksum of its weights is wrong"):
+        open_source(str(folder / "run")).weights(shapes)
+
+
 def test_the_checksums_are_the_same_on_the_host_and_on_any_mesh_and_never_change():
-    array = np.arange(6 * 8 * 2002, dtype=np.float32).reshape(6, 8, 2002)  # more than one of the host's chunks
+    array = np.arange(2 * 8 * 9002, dtype=np.float32).reshape(2, 8, 9002)  # a matrix is two chunks on the host
 
     def mixed(word):
         word = (word ^ word >> 16) * 0x85EBCA6B % 2**32
@@ -98,14 +125,25 @@ def test_the_checksums_are_the_same_on_the_host_and_on_any_mesh_and_never_change
 
     words = array.view(np.uint32).ravel().tolist()
     total = sum(mixed((word + index * 0x9E3779B1) % 2**32) for index, word in enumerate(words)) % 2**32
-    expected = {
-        "checksums": {"x": sum(words) % 2**32},
-        "ordered_checksums": {"x": zlib.crc32(total.to_bytes(4, "little"))},
-    }
     mesh = jax.make_mesh((2, 4), ("a", "b"))
-    assert checksums({"x": array}) == checksums({"x": np.asfortranarray(array)}) == expected
-    for spec in (P("a", "b"), P(None, "b", "a")):
-        assert checksums({"x": jax.device_put(array, NamedSharding(mesh, spec))}) == expected
+    sharded = [jax.device_put(array, NamedSharding(mesh, spec)) for spec in (P("a", "b"), P(None, "b", "a"))]
+    for each in (array, np.asfortranarray(array), *sharded):
+        assert checksum({"x": each}) == zlib.crc32(total.to_bytes(4, "little"))
+        assert checksum({"x": each}, is_ordered=False) == sum(words) % 2**32
+
+
+def test_what_a_killed_save_left_is_deleted_and_nothing_else(folder):
+    with claim(str(folder), Hosts()) as run:
+        save_base(run, state_at(0).weights, CheckpointConfig(), Hosts())
+        save(saver_in(run.checkpoints), 1)
+    unfinished = "7.orbax-checkpoint-tmp" if isinstance(folder, Path) else "7"
+    for name in (unfinished, "3.damaged-1"):
+        make_folder(run.checkpoints / name / "state")
+        (run.checkpoints / name / "state/part").write_bytes(b"half")
+    with claim(str(folder), Hosts()):
+        save(saver_in(run.checkpoints), 2)
+    assert sorted(path.name for path in run.checkpoints.iterdir()) == ["1", "2", "3.damaged-1", "base"]
+    assert steps_in(run.checkpoints / "base") == [1]
 
 
 def test_a_folder_that_cannot_rename_folders_is_refused_at_the_start(tmp_path, monkeypatch):
@@ -208,7 +246,7 @@ def test_of_trainers_that_race_for_a_lease_one_wins(gcs, monkeypatch):
         patch.setattr(in_bucket.Lease, "_write", lambda *arguments: (all_have_looked.wait(60), usual(*arguments))[1])
         failures = [future.exception() for future in [pool.submit(each.take) for each in leases]]
     for each in leases:
-        each.end(tells_bucket=True)
+        each.release()
     assert sorted(type(failure).__name__ for failure in failures) == ["InputError", "InputError", "NoneType"]
 
 
@@ -221,7 +259,7 @@ def test_a_stalled_trainer_whose_lease_was_taken_over_commits_nothing(gcs, monke
         (run.logs / "metrics.jsonl").write_text("the stalled trainer's")
         save(saver, 1)
     successor.check()
-    successor.end(tells_bucket=True)
+    successor.release()
     assert not steps_in(run.stored / "checkpoints") and "metrics.jsonl" not in gcs.keys("run")
 
 
@@ -241,11 +279,11 @@ def test_logs_reach_the_bucket_between_saves_and_outlive_a_fault(gcs, monkeypatc
     assert not run.logs.exists()
 
 
-def test_a_users_own_model_in_a_bucket_is_left_alone(gcs):
-    gcs.write("run/model/config.json", json.dumps({}))
-    with pytest.raises(InputError, match="holds 'model', a name that a run needs"), claim(gcs / "run", Hosts()):
+def test_a_users_own_model_is_left_alone(folder):
+    replace_json(folder / "model/config.json", {})
+    with pytest.raises(InputError, match="holds 'model', a name that a run needs"), claim(str(folder), Hosts()):
         pass
-    assert gcs.keys() == ["run/model/config.json"]
+    assert files_under(folder) == ["model/config.json"]
 
 
 def test_another_programs_checkpoint_in_a_bucket_is_left_alone(gcs):

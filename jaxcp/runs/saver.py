@@ -1,0 +1,137 @@
+"""Saves checkpoints in the background, and deletes an old one only once a new one is committed."""
+
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from orbax.checkpoint import v1 as orbax
+
+from jaxcp._errors import RunError, UnreachableError
+from jaxcp.runs.checkpoint import CHECKSUMS, FORMAT, checkpoints_in, local_context, short_reason, standings_in
+from jaxcp.runs.checksums import checksum, is_offloaded, on_device
+from jaxcp.runs.config import CheckpointConfig
+from jaxcp.runs.retention import UNSCORED, Standing, ranked, steps_to_keep
+from jaxcp.storage.files import Location, bucket_failure, is_local, reaching
+
+
+class _KeepAllBut:
+    """A preservation policy for Orbax."""
+
+    steps: Collection[int] = ()
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: object) -> list[bool]:
+        return [checkpoint.step not in self.steps for checkpoint in checkpoints]
+
+
+class Saver:
+    """Writes one folder for each saved step. Only a trainer that has claimed the run's folder may make one."""
+
+    def __init__(
+        self,
+        folder: Location,
+        config: CheckpointConfig,
+        metadata: dict[str, Any],
+        check_claim: Callable[[], None] = lambda: None,
+        before_commit: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`check_claim` raises an error if another trainer has taken over the folder.
+
+        Process 0 calls `before_commit` in the background once all arrays are written. If that raises, the save fails.
+        """
+        self._folder = folder
+        self._config = config
+        self._metadata = metadata
+        self._check_claim = check_claim
+        self._is_first = jax.process_index() == 0
+        self._finishing: threading.Thread | None = None
+        self._error: RunError | None = None
+        self._retention = _KeepAllBut()
+        self._shared_context = orbax.Context()
+        self._shared_context.asynchronous.timeout_secs = config.timeout_seconds
+        self._shared_context.asynchronous.post_finalization_callback = lambda: before_commit()
+        # Only a save itself runs in the context of all processes. Otherwise a process whose save has failed would wait
+        # for the others until the timeout before it raised, while they waited for its shards.
+        with reaching(folder):
+            self._checkpointer = orbax.training.Checkpointer(
+                str(folder.absolute()),
+                context=local_context(),
+                preservation_policy=self._retention,
+                lightweight_initialize=True,
+                # In a bucket this would delete every folder that has no commit file, such as the frozen base's.
+                cleanup_tmp_directories=self._is_first and is_local(folder),
+            )
+        self._newest = max((checkpoint.step for checkpoint in checkpoints_in(folder)), default=None)
+        # Only process 0 deletes checkpoints, so only it reads their standings.
+        self.standings = standings_in(folder) if self._is_first else {}
+
+    def is_among_best(self, step: int, standing: Standing) -> bool:
+        """Whether a checkpoint of this step would be kept for its held-out loss. Only process 0 knows."""
+        steps = ranked(self.standings | {step: standing}, standing.held_out_set)
+        return self._is_first and step in steps[: self._config.keep_best]
+
+    def save(self, step: int, state: NamedTuple, standing: Standing = UNSCORED, keep_all: bool = False) -> None:
+        """Returns once the state is copied off the devices. The writing goes on in the background.
+
+        With `keep_all`, this save deletes no older checkpoint. A step that is saved already is left as it is.
+        """
+        self.wait()
+        if step == self._newest:
+            return
+        if self._is_first:
+            self.standings[step] = standing
+            kept = set(self.standings) if keep_all else steps_to_keep(self.standings, self._config)
+            self._retention.steps = self.standings.keys() - kept
+            self.standings = {each: self.standings[each] for each in kept}
+        checksums = {name: checksum(tree) for name, tree in state._asdict().items()}
+        metadata = {"format": FORMAT, "standing": standing._asdict(), CHECKSUMS: checksums} | self._metadata
+        started = time.monotonic()
+        try:
+            self._check_claim()
+            parts = jax.tree.map(_safe_from_donation, state._asdict())
+            with self._shared_context:
+                writing = self._checkpointer.save_async(step, parts, force=True, custom_metadata=metadata)
+        except Exception as error:
+            raise self._failure(error, started) from error
+        self._finishing = threading.Thread(target=self._finish, args=[writing.result, step, started], daemon=True)
+        self._finishing.start()
+
+    def wait(self, seconds: float | None = None) -> None:
+        """Waits for the save in progress, and raises its error if it has failed."""
+        if self._finishing:
+            self._finishing.join(seconds)
+        if self._error:
+            raise self._error
+
+    def _finish(self, await_commit: Callable[[], object], step: int, started: float) -> None:
+        try:
+            await_commit()
+            self._newest = step
+        except Exception as error:
+            self._error = self._failure(error, started)
+
+    def _failure(self, error: Exception, started: float) -> RunError:
+        reason = short_reason(error)
+        is_unreachable = isinstance(bucket_failure(error, self._folder) or error, UnreachableError)
+        remedy = "Check the connection to the bucket" if is_unreachable else "Make room or restore access"
+        if isinstance(error, TimeoutError) and time.monotonic() - started >= self._config.timeout_seconds - 1:
+            reason = f"it took more than checkpoint.timeout_seconds={self._config.timeout_seconds}"
+            is_unreachable = not is_local(self._folder)
+            remedy = "Raise that limit or check the storage"
+        stands = f", and step {self._newest} stands" if self._newest else ""
+        message = f"saving a checkpoint in {self._folder} failed ({reason}){stands}. {remedy}, and run again to resume."
+        failure = UnreachableError(message) if is_unreachable else RunError(message)
+        failure.__cause__ = error
+        return failure
+
+
+def _safe_from_donation(array: jax.Array) -> jax.Array:
+    """Copies an array that is offloaded to the host.
+
+    Orbax writes such an array from its own buffer, which the next step could then not overwrite. The copy goes by way
+    of the device, and is awaited so that only one array is there at a time.
+    """
+    if not is_offloaded(array):
+        return array
+    return jax.device_put(on_device(array), array.sharding, may_alias=False).block_until_ready()
