@@ -75,7 +75,7 @@ def experts(length: int = 8192, width: int = 1024, units: int = 512, active: int
         model = read_architecture(QWEN).changed(num_experts=count, **keys)
         init = Init(jax.random.key(0), model.initializer_range)
         block = Moe(init, width, SoftmaxRouter(init, width, model.moe._replace(shared_intermediate_size=0)), "silu")
-        context = Context(cos_sin={}, segment_ids=None, is_token=jnp.ones((1, length), bool))
+        context = Context(cos_sin={}, segment_ids=None, is_token=jnp.ones((1, length), bool), positions=None)
         x = jax.random.normal(jax.random.key(1), (1, length, width))
         return partial(both_passes(lambda block, x: block(x, context)[0]), block, x)
 

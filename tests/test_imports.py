@@ -33,7 +33,7 @@ def test_each_part_imports_only_from_those_above_it_in_the_manual():
         ("jaxcp/train/__main__.py", "cli")
     }
     entries.add(("jaxcp/_schema.py", "storage"))  # to read a YAML file
-    assert upward == entries | {("jaxcp/__main__.py", "cli"), ("jaxcp/hf/loading.py", "runs")}  # to load a run
+    assert upward == entries | {("jaxcp/__main__.py", "cli"), ("jaxcp/hf/__init__.py", "runtime")}
 
 
 def test_no_test_imports_a_benchmark():

@@ -19,7 +19,7 @@ from jaxcp.kernels.operation import Replicas
 
 Names = tuple[str, ...]
 
-_USUAL_HEAD_AXES = ("tensor", "model", "heads", "tp")
+USUAL_HEAD_AXES = ("tensor", "model", "heads", "tp")
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,7 @@ def _other_axes(mesh: Mesh | AbstractMesh, names: list[str], q: Array) -> tuple[
     # A traced array does not show how Auto axes split it. A wrong guess costs a move and changes no result.
     unknown = [name for name in names if name in mesh.auto_axes and isinstance(q, jax.core.Tracer)]
     for name in (name for name in unknown if name not in axes_taken_by_vmap()):
-        for dim in (2, 0) if name in _USUAL_HEAD_AXES else (0, 2):
+        for dim in (2, 0) if name in USUAL_HEAD_AXES else (0, 2):
             if q.shape[dim] % math.prod(mesh.shape[other] for other in (*split[dim], name)) == 0:
                 split[dim].append(name)
                 break
@@ -204,7 +204,7 @@ def global_rows_and_heads(axis: Names, q: Array) -> tuple[Array, Array]:
     taken = [name for name in jax.sharding.get_abstract_mesh().manual_axes if name in varying or not varying]
 
     def indices(size: int, over_heads: bool) -> Array:
-        names = tuple(name for name in taken if name not in axis and (name in _USUAL_HEAD_AXES) == over_heads)
+        names = tuple(name for name in taken if name not in axis and (name in USUAL_HEAD_AXES) == over_heads)
         return jnp.arange(size) + lax.axis_index(names) * size
 
     return indices(q.shape[0], over_heads=False), indices(q.shape[2], over_heads=True)

@@ -13,16 +13,13 @@ from jaxcp._errors import InputError
 from jaxcp._schema import parse_yaml, validate
 from jaxcp.attn.masks import PADDING
 from jaxcp.models.context_extension import ModelConfig, rescaled
-from jaxcp.models.execution import Execution
-from jaxcp.ops.cross_entropy import Scores
+from jaxcp.ops.head import Scores
 from jaxcp.parallel.batch import Batch
-from jaxcp.parallel.kernels import choose_kernels
-from jaxcp.parallel.language_model import LanguageModel
 from jaxcp.parallel.mesh import explaining_lack_of_memory
 from jaxcp.parallel.sharded_model import ShardedModel
 from jaxcp.parallel.sharding import placed
-from jaxcp.parallel.static import static_layout
 from jaxcp.runs.source import is_file_of_sizes, open_source
+from jaxcp.runtime.model import LanguageModel
 
 Scorer = Callable[[np.ndarray], Scores]  # from a row of n tokens to the scores of its n - 1 targets
 
@@ -92,8 +89,7 @@ class Subject:
 
     def scorer(self, model: LanguageModel, length: int) -> Scorer:
         """The scorer compiles once, for `length` tokens, and pads a row that is shorter."""
-        kernels = choose_kernels(self.architecture, self._mesh.devices.flat[0], self._dtype, Execution())
-        layout = static_layout(self.architecture, self._mesh, Execution(), length, self._dtype, kernels)
+        layout = model.parallelism.layout(self._mesh, self.architecture, self._dtype, length)
         score_batch = jax.jit(ShardedModel(LanguageModel.blank(self.architecture, self._dtype), layout).scores)
 
         def score(tokens: np.ndarray) -> Scores:

@@ -6,11 +6,26 @@ A model flows through the modules in this order:
 2. `config` reads `config.json` as an `Architecture`, and `tokenizer` reads the tokenizer and the chat templates.
 3. `tensors` opens the weight files, and reads one tensor at a time.
 4. `weights` maps those named tensors to the model's weight tree, and back.
-5. `loading` builds the Flax module, and converts between it and a model of transformers in memory.
-6. `export` writes a trained model as a Hugging Face folder again, and `adapter` writes LoRA's weights for PEFT. Both
+5. `export` writes a trained model as a Hugging Face folder again, and `adapter` writes LoRA's weights for PEFT. Both
    use `destination`, which guards the folder. `vllm` finds what vLLM would compute differently.
+
+The public functions return or take a model that runs, so they live in `jaxcp.runtime`, which builds on this package.
 """
 
-from jaxcp.hf.loading import from_torch, load, save, to_torch
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxcp.runtime.loading import from_torch, load, save, to_torch
 
 __all__ = ["from_torch", "load", "save", "to_torch"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        return getattr(importlib.import_module("jaxcp.runtime.loading"), name)
+    raise AttributeError(f"module 'jaxcp.hf' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -14,7 +14,6 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from jaxcp._arrays import divisors_of
 from jaxcp._errors import InputError
 from jaxcp._schema import Section, validate
-from jaxcp.models.context import LayerKind
 from jaxcp.models.layers.basic import Activation, Init, Mlp, Norm
 from jaxcp.models.layers.moe import Moe, MoeConfig
 from jaxcp.models.layers.stack import DecoderLayer
@@ -22,6 +21,7 @@ from jaxcp.models.mixers.attention import Attention, AttentionConfig
 from jaxcp.models.mixers.deltanet import DeltaNetConfig
 from jaxcp.models.mixers.mla import MlaConfig
 from jaxcp.models.rope import CosSin, Rope, RopeScaling
+from jaxcp.models.visibility import LayerKind
 
 MAX_LAYERS = 1024
 MAX_MTP_DEPTH = 8

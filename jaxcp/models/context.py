@@ -1,13 +1,13 @@
 """What a layer is told about the batch, and the operations that it leaves to the layout.
 
-`Context` does each operation on one device. Its subclasses in `jaxcp.parallel` do the same on a mesh, so the trainer,
-`jaxcp.hf.load` and `jaxcp eval` all run the same layers.
+`Context` does each operation on one device, and is the reference of `jaxcp verify`. Its subclass `ShardedContext` does
+the same on a mesh, for the trainer, `jaxcp.hf.load` and `jaxcp eval`.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,16 +18,14 @@ from jaxcp._arrays import Tree, ceil_div, pad_to_multiple
 from jaxcp._shapes import Float, Int
 from jaxcp.attn.api import call
 from jaxcp.attn.checks import Options
-from jaxcp.attn.orders import Ordered
 from jaxcp.attn.strategies.base import SAVED_NAMES
 from jaxcp.models.execution import Execution, Remat
 from jaxcp.models.rope import CosSin
-from jaxcp.ops.cross_entropy import Head
+from jaxcp.models.visibility import LayerKind, Visibility
 from jaxcp.ops.deltanet import gated_deltanet
+from jaxcp.ops.head import Head
 from jaxcp.ops.moe import Expert, routed_experts
 
-AttentionKind = Literal["full_attention", "sliding_attention"]
-LayerKind = Literal[AttentionKind, "chunked_attention", "linear_attention"]
 Hidden = Float[Array, "batch seq width"]
 # From a layer, its input and `Context.shared` to its output, its router's statistics and what it adds to `shared`.
 RunLayer = Callable[[Any, Any, dict[str, Any]], tuple[Array, Any, dict[str, Any]]]
@@ -41,9 +39,9 @@ class Context:
     """Runs a model on one device."""
 
     cos_sin: dict[LayerKind, CosSin]  # RoPE's tables for each kind of layer that has RoPE
-    segment_ids: Array | Ordered | None  # it is `Ordered` where the tokens are not in natural order
+    segment_ids: Array  # [batch, seq]
     is_token: Array  # [batch, seq]; false on padding
-    positions: Any = None  # [batch, seq]
+    positions: Array  # [batch, seq]
     copies: Array | None = None  # [batch, seq]; where prefixes are shared, how many documents each token stands for
     execution: Execution = field(default_factory=Execution)
     # Arrays of [batch, ...] that later layers read, such as shared K and V. A layer that repeats must not add any.
@@ -74,15 +72,13 @@ class Context:
 
     def attention(self, kind: LayerKind, q: Array, k: Array, v: Array, **options: Any) -> Array:
         """Causal attention within each document. In a chunked layer the window's size is that of a chunk."""
-        if kind == "chunked_attention" and "key_range" not in options:
-            behind = self.positions % (options["local_window_size"][0] + 1)
-            options["key_range"] = jnp.arange(q.shape[1]) - behind, None
-        shared = replace(Options(is_causal=True, segment_ids=self.segment_ids), **options)
-        return self._in_token_order(partial(call, options=shared), q, k, v)
+        visibility = Visibility(indices=jnp.arange(q.shape[1]), depths=self.positions)
+        mask = visibility.of_layer(kind, options.get("local_window_size"))
+        return call(q, k, v, Options(segment_ids=self.segment_ids, **options | mask._asdict()))
 
     def recurrence(self, block: RecurrentBlock, x: Array) -> Array:
         """Calls `block` with `x`, and with a `gated_deltanet` that knows the documents and the tokens' order."""
-        return block(x, partial(self._in_token_order, partial(gated_deltanet, segment_ids=self.segment_ids)))
+        return block(x, partial(gated_deltanet, segment_ids=self.segment_ids))
 
     def experts(self, expert: Expert, weights: Any, x: Array, topk_weights: Array, topk_ids: Array) -> Array:
         """Runs each token through the experts that it chose, and returns the weighted sum of their outputs."""
@@ -129,12 +125,6 @@ class Context:
 
     def _with_mlp_tile(self, size: int | None) -> Self:
         return replace(self, execution=self.execution.model_copy(update={"mlp_tile": size}))
-
-    def _in_token_order(self, function: Callable[..., Any], *arrays: Array, **options: Any) -> Array:
-        """Calls one of the public functions, and tells it the order of the arrays' tokens."""
-        if not isinstance(self.segment_ids, Ordered):
-            return function(*arrays, **options)
-        return function(*map(self.segment_ids.with_array, arrays), **options).array
 
 
 def _rematerialised(run: RunLayer, remat: Remat) -> RunLayer:

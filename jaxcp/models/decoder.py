@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.traverse_util import flatten_dict
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -16,8 +17,8 @@ from jaxcp.models.context import Context
 from jaxcp.models.layers.basic import Embedding, Init, ParamSpec, look_up
 from jaxcp.models.layers.moe import Router, RouterStats
 from jaxcp.models.layers.stack import LayerStack, MtpModule
-from jaxcp.models.lora import ADAPTERS, LoraConfig, add_adapters, select
-from jaxcp.ops.cross_entropy import Head
+from jaxcp.models.lora import ADAPTERS, LoraConfig, add_adapters, like, overlaid, select
+from jaxcp.ops.head import Head
 
 Weights = dict[Any, Any]  # a model's float32 arrays, in nested dicts
 _ADAPTERS_SEED = 2**16  # no layer's number is this large
@@ -31,6 +32,10 @@ class Output(NamedTuple):
     head: Head
     router_stats: list[RouterStats]
 
+    @property
+    def expert_counts(self) -> list[Array]:
+        return [stats.counts for stats in self.router_stats]
+
 
 class Decoder(nnx.Module):
     """Its weights are float32 unless they are frozen, and `dtype` is the type of its activations."""
@@ -38,19 +43,23 @@ class Decoder(nnx.Module):
     def __init__(
         self, architecture: Architecture, dtype: DTypeLike, key: Array, lora: LoraConfig | None = None
     ) -> None:
-        self.architecture, self.dtype, self.lora = architecture, jnp.dtype(dtype), lora
-        width, std, depth = architecture.hidden_size, architecture.initializer_range, architecture.num_hidden_layers
-        own_key, layers_key = jax.random.split(key)
+        self.architecture = architecture
+        self.dtype = jnp.dtype(dtype)
+        self.lora = lora
+        width = architecture.hidden_size
+        std = architecture.initializer_range
+        outer_key, layers_key = jax.random.split(key)
 
         def make_layer(spec: LayerSpec, key: Array) -> nnx.Module:
             return architecture.make_layer(Init(key, std), spec)
 
         def make_mtp_module(index: int) -> MtpModule:
-            keys = jax.random.split(jax.random.fold_in(layers_key, depth + index))
+            keys = jax.random.split(jax.random.fold_in(layers_key, architecture.num_hidden_layers + index))
             layer = make_layer(architecture.mtp_layer, keys[1])
             return MtpModule(Init(keys[0], std), width, layer, architecture.make_norm)
 
-        init, positions = Init(own_key, std), architecture.max_position_embeddings
+        init = Init(outer_key, std)
+        positions = architecture.max_position_embeddings
         self.embed_tokens = Embedding(init, architecture.vocab_size, width)
         self.embed_positions = None if architecture.rotary_dim else Embedding(init, positions, width, row_axis=None)
         self.layers = LayerStack(architecture.layers, make_layer, layers_key)
@@ -72,7 +81,8 @@ class Decoder(nnx.Module):
 
         `later_tokens[k - 1]` holds the token k positions further on, or a negative id past the end of the document.
         """
-        architecture, table = self.architecture, context.gather(self.embed_tokens).embedding[...]
+        architecture = self.architecture
+        table = context.gather(self.embed_tokens).embedding[...]
 
         def embed(tokens: Array) -> Array:
             padding_id = None if architecture.trains_padding else architecture.pad_token_id
@@ -113,6 +123,10 @@ class Decoder(nnx.Module):
         """Returns the part of a tree like that of `weights` which is trained."""
         return select(tree, self.lora.trains) if self.lora else tree
 
+    def frozen(self, tree: Weights) -> Weights:
+        """Returns the part that `trained` leaves out."""
+        return select(tree, lambda path: self.lora is not None and not self.lora.trains(path))
+
     def base(self, shapes: Weights, is_reference: bool) -> Weights | None:
         """Returns the shapes of the frozen weights, with the matrices in `dtype`, or None if there are none.
 
@@ -127,6 +141,18 @@ class Decoder(nnx.Module):
 
         return select(jax.tree.map(stored, shapes, self.param_specs()), is_in_base) or None
 
+    def completed(self, weights: Weights, shapes: Weights, seed: int) -> Weights:
+        """Adds fresh weights for those of `shapes` that `weights` lacks. They are made directly on their shards."""
+        given = flatten_dict(weights)
+        missing = select(shapes, lambda path: path not in given)
+
+        def fresh() -> Weights:
+            whole = Decoder(self.architecture, self.dtype, jax.random.key(seed), self.lora).weights()
+            return jax.tree.map(lambda x, shape: x.astype(shape.dtype), like(whole, missing), missing)
+
+        shardings = jax.tree.map(lambda shape: shape.sharding, missing)
+        return overlaid(weights, jax.jit(fresh, out_shardings=shardings)()) if missing else weights
+
     def with_weights(self: Model, weights: Weights) -> Model:
         return nnx.merge(nnx.graphdef(self), weights)
 
@@ -137,8 +163,8 @@ class Decoder(nnx.Module):
         model = self.with_weights(weights)
         layers = *model.layers.members, *model.mtp
         routers = (module for layer in layers for _, module in nnx.iter_modules(layer) if isinstance(module, Router))
-        for router, own in zip(routers, counts, strict=True):
-            router.rebalance(own, rate)
+        for router, router_counts in zip(routers, counts, strict=True):
+            router.rebalance(router_counts, rate)
         return model.weights()
 
     @property

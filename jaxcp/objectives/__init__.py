@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcp.ops.cross_entropy import checked_temperature
+from jaxcp.ops.head import checked_temperature
 
 __all__ = ["Objective", "Targets"]
 

@@ -21,7 +21,7 @@ from jaxcp._shapes import Float, Int
 from jaxcp.attn.checks import check_array, checked_number, clipped_to_int32, explaining_other_devices
 from jaxcp.attn.orders import Ordered, are_ordered, orders_agree
 from jaxcp.attn.placement import Placement, find_mesh, place
-from jaxcp.ops.cross_entropy import MAX_CHUNK, Head, checked_temperature, chunk_gradients, chunk_scores
+from jaxcp.ops.head import MAX_CHUNK, CrossEntropy, Head, HeadLabels, checked_temperature, chunk_gradients, chunk_scores
 
 _LEAST_CHUNK = 128
 
@@ -112,7 +112,8 @@ def log_probs(hidden: Float[Array, "batch seq width"], head: Head, targets: Int[
     rounded = head.rounded(hidden.dtype)
 
     def visit(indices: Array, x: Array, ids: Array, found: Array) -> Array:
-        return found.at[indices].set(-chunk_scores(rounded, rounded.products(x), ids).losses, mode="drop")
+        scores = chunk_scores(CrossEntropy(), rounded, rounded.products(x), HeadLabels(ids))
+        return found.at[indices].set(-scores.losses, mode="drop")
 
     return _fold_chunks(hidden, targets, visit, jnp.zeros_like(targets.ravel(), jnp.float32)).reshape(targets.shape)
 
@@ -122,8 +123,10 @@ def _gradients(inputs: tuple[Array, Head, Array], cotangent: Array) -> tuple[Arr
     rounded = head.rounded(hidden.dtype)
 
     def visit(indices: Array, x: Array, ids: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-        _, dx, dmatrix = chunk_gradients(rounded, x, ids, -_read(cotangent.ravel(), indices, 0))
-        return sums[0].at[indices].set(dx, mode="drop"), sums[1] + dmatrix
+        dhidden, dmatrix = sums
+        labels = HeadLabels(ids, weights=-_read(cotangent.ravel(), indices, 0))
+        gradients = chunk_gradients(CrossEntropy(), rounded, x, labels)
+        return dhidden.at[indices].set(gradients.hidden, mode="drop"), dmatrix + gradients.matrix
 
     zeros = jnp.zeros_like(lax.collapse(hidden, 0, 2)), jnp.zeros_like(head.matrix, jnp.float32)
     dhidden, dmatrix = _fold_chunks(hidden, targets, visit, zeros)
@@ -139,7 +142,8 @@ def _read(x: Array, indices: Array, fill: int) -> Array:
 
 def _fold_chunks(hidden: Array, targets: Array, visit: Callable[..., Any], start: Any) -> Any:
     """Visits the tokens that have a target. The last chunk is filled up with indices past the end."""
-    hidden, targets = lax.collapse(hidden, 0, 2), targets.ravel()
+    hidden = lax.collapse(hidden, 0, 2)
+    targets = targets.ravel()
     size = min(max(power_of_two_from(ceil_div(targets.size, 8)), _LEAST_CHUNK), MAX_CHUNK, targets.size)
     wanted = jnp.flatnonzero(targets >= 0, size=size * ceil_div(targets.size, size), fill_value=targets.size)
 

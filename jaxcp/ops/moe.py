@@ -16,11 +16,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcp._arrays import ceil_div, pad_to_multiple, power_of_two_from, vary_together
+from jaxcp._arrays import ceil_div, power_of_two_from
 from jaxcp._shapes import Float, Int
-from jaxcp.attn.placement import find_device, find_mesh, place
 from jaxcp.ops.expert_parallel import ExpertGroup, in_rounds
-from jaxcp.ops.grouped_matmul import GroupedCall, GroupedKernel, Groups, choose_grouped_kernel, in_groups
+from jaxcp.ops.grouped_matmul import GroupedKernel, Groups, in_groups
 
 # (weights, [rows, width], top-k weights as [rows, 1], groups) -> [rows, width], weighted already. With `Groups` the
 # weights are those of all experts, and without they are one expert's.
@@ -147,26 +146,3 @@ def _gradients(expert: Expert, inputs: tuple[Any, ...], dout: Array) -> tuple[An
 
 
 _in_a_loop.defvjp(lambda expert, *inputs: (_in_a_loop(expert, *inputs), inputs), _gradients)
-
-
-def sharded_experts(
-    expert: Expert,
-    weights: Any,
-    x: Float[Array, "batch seq width"],
-    topk_weights: Float[Array, "batch seq choices"],
-    topk_ids: Int[Array, "batch seq choices"],
-    axis: str | tuple[str, ...] = "sequence",
-) -> Float[Array, "batch seq width"]:
-    """Runs `routed_experts` on whole arrays, with the tokens split over the mesh as attention splits them."""
-    mesh = find_mesh(None, x)
-    kernel = choose_grouped_kernel("auto", find_device(mesh, x), GroupedCall(x.dtype.name, x.shape[-1], x.shape[-1]))
-
-    def on_shards(*shards: Any) -> Array:
-        weights, *tokens = vary_together(shards)
-        return routed_experts(expert, jax.tree.map(lambda each: each[0, 0, 0], weights), *tokens, kernel=kernel)
-
-    # A placement takes arrays of [batch, seq, heads, ...], and replicates an axis of size 1.
-    placement = place(mesh, axis, x[:, :, None])
-    shards, shared = placement.size(placement.seq), jax.tree.map(lambda each: each[None, None, None], weights)
-    tokens = (pad_to_multiple(each, shards, value=-1)[:, :, None] for each in (x, topk_weights, topk_ids))
-    return placement.unpadded(placement.map(on_shards, shared, *tokens, check_vma=True), x.shape[1])[:, :, 0]

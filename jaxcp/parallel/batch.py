@@ -1,12 +1,15 @@
 """The rows and batches that `jaxcp.data` makes and a layout takes. They are NumPy arrays on the host."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxcp.attn.masks import PADDING
+from jaxcp.attn.orders import Ordered
+from jaxcp.models.visibility import TREES, Range, Visibility
 
 
 class Ahead(NamedTuple):
@@ -39,16 +42,38 @@ class Batch(NamedTuple):
     samples: Any = None  # for an `Objective`: the number, within the step, of the sample that has the target
     columns: Any = None  # for an `Objective`: a dict of float32 arrays, which hold the values of the targets
     lengths: Any = None  # the length of each token's document, if the model's RoPE depends on it
+    visibility: Visibility | None = None  # the mask, if a loaded model was given one; else it follows from the above
 
     @classmethod
     def stack(cls, rows: Iterable["Batch"]) -> "Batch":
         return jax.tree.map(lambda *x: np.stack(x), *rows)
 
     @property
+    def copies(self) -> Any:
+        """Where prefixes are shared, how many documents each token stands for."""
+        return self.tree and self.tree.copies
+
+    @property
     def fills(self) -> "Batch":
         """The value that each array has on padding."""
         ahead = (Ahead(PADDING, PADDING),) * len(self.ahead)
         return jax.tree.map(lambda _: 0, self)._replace(targets=PADDING, segment_ids=PADDING, ahead=ahead)
+
+
+def visibility_of(rows: Batch, indices: Any) -> Visibility:
+    """Returns the mask of rows that hold plain arrays, with the given index for each token."""
+    if rows.visibility:
+        return replace(rows.visibility, indices=indices)
+    if rows.tree is None:
+        return Visibility(indices, rows.positions)
+    oldest = None if rows.tree.window is None else indices - rows.tree.window
+    query_range = Range(stop=indices + rows.tree.subtree)
+    return Visibility(indices, rows.positions, query_range=query_range, oldest_on_path=oldest, kind=TREES)
+
+
+def without_order(rows: Batch) -> Batch:
+    """Replaces each `Ordered` by its array."""
+    return jax.tree.map(lambda x: x.array, rows, is_leaf=lambda x: isinstance(x, Ordered))
 
 
 def sample_slots(seq_len: int) -> int:

@@ -9,8 +9,9 @@ from pydantic import BeforeValidator, PositiveInt, model_validator
 from jaxcp._arrays import divisors_of, one_of, power_of_two_from
 from jaxcp._errors import InputError
 from jaxcp.attn.orders import OrderKind
+from jaxcp.attn.strategies.choice import LATENT_RING
 from jaxcp.models.architecture import Architecture
-from jaxcp.models.execution import ParallelOptions
+from jaxcp.models.execution import Execution, ParallelOptions
 from jaxcp.models.layers.stack import find_pattern
 
 SIZES = "data", "pipeline", "fsdp", "tensor", "context"  # in the order of the mesh's axes
@@ -100,7 +101,7 @@ def head_tiles(architecture: Architecture, tensor: int) -> list[int]:
     return [size for size in sizes if all(size % group == 0 or group % size == 0 for group in groups)]
 
 
-def check_head_tile(architecture: Architecture, tensor: int, head_tile: int | None) -> None:
+def _check_head_tile(architecture: Architecture, tensor: int, head_tile: int | None) -> None:
     if head_tile is None or head_tile in (sizes := head_tiles(architecture, tensor)):
         return
     if not sizes:
@@ -117,15 +118,27 @@ def expert_sizes(architecture: Architecture, devices: int) -> list[int]:
     return divisors_of(math.gcd(moe.num_experts, devices)) if moe else [1]
 
 
-def check_experts_fit(architecture: Architecture, expert: int, fsdp: int, context: int) -> None:
-    if expert in (sizes := expert_sizes(architecture, fsdp * context)):
+def _check_experts_fit(architecture: Architecture, expert: int, devices: int) -> None:
+    if expert in (sizes := expert_sizes(architecture, devices)):
         return
     if not (architecture.expert_layers and architecture.moe):
         raise InputError(f"parallel.expert={expert} has no effect, since this model has no experts; use 1.")
     raise InputError(
         f"parallel.expert={expert} must divide both the model's {architecture.moe.num_experts} experts and "
-        f"parallel.fsdp x parallel.context = {fsdp * context}; use {one_of(sizes)}."
+        f"parallel.fsdp x parallel.context = {devices}; use {one_of(sizes)}."
     )
+
+
+def check_execution_fits(architecture: Architecture, execution: Execution, tensor: int, storage: int) -> None:
+    """`storage` is the number of devices that each weight is split over, which is `fsdp` times `context`."""
+    _check_head_tile(architecture, tensor, execution.head_tile)
+    _check_experts_fit(architecture, execution.expert, storage)
+    if execution.strategy == LATENT_RING and not architecture.mla:
+        raise InputError(
+            f"parallel.strategy={LATENT_RING} needs latent attention (MLA), which this model lacks; use ring."
+        )
+    if execution.strategy == LATENT_RING and execution.quantize:
+        raise InputError(f"parallel.strategy={LATENT_RING} sends no heads for train.quantize to round; use auto.")
 
 
 def _split_by_tensor(architecture: Architecture) -> dict[str, int]:

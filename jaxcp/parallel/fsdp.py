@@ -20,10 +20,11 @@ from flax.traverse_util import flatten_dict
 from jax import Array, P, lax
 
 from jaxcp._arrays import Tree
-from jaxcp.models.decoder import Decoder
+from jaxcp.models.decoder import Decoder, Weights
 from jaxcp.models.layers.basic import ParamSpec
 from jaxcp.ops.expert_parallel import ExpertGroup
-from jaxcp.parallel.sharding import AXES, STORAGE_AXES, TENSOR
+from jaxcp.parallel.layout import Layout
+from jaxcp.parallel.sharding import AXES
 
 _LARGEST_PACKED = 2**28  # values; a larger weight travels alone, since packing it takes a second copy
 
@@ -59,7 +60,7 @@ class _ToOwners(NamedTuple):
         return lax.all_to_all(x, self.group.axis, *dims, axis_index_groups=self.group.groups, tiled=True)
 
 
-class _OwnExperts(NamedTuple):
+class _LocalExperts(NamedTuple):
     """Takes the experts that the device runs out of a weight that every device stores whole."""
 
     experts_dim: int
@@ -78,7 +79,7 @@ class _OwnExperts(NamedTuple):
 
 
 # These turn a shard into the weight that a device computes with.
-Steps = tuple[_AllGather | _ToOwners | _OwnExperts, ...]
+Steps = tuple[_AllGather | _ToOwners | _LocalExperts, ...]
 
 
 @jax.tree_util.register_dataclass
@@ -96,7 +97,7 @@ class Shard:
 
     @property
     def is_wide(self) -> bool:
-        """Only a frozen weight is stored in a narrower type than float32."""
+        """A frozen weight may be stored in a narrower type than float32, and so may any of a loaded model."""
         return self.array.dtype == jnp.float32
 
     @property
@@ -116,20 +117,23 @@ class Shard:
         return x if self.factor == 1 else x * self.factor
 
 
-def as_shards(
-    model: Decoder, weights: Tree, partition_specs: Tree, gradient_dtype: str, group: ExpertGroup | None
-) -> Tree:
+def as_shards(model: Decoder, weights: Weights, partition_specs: Weights, layout: Layout) -> Weights:
     """Wraps each of one device's arrays in a `Shard`."""
-    trained = flatten_dict(model.trained(weights))  # type: ignore[arg-type]
+    trained = flatten_dict(model.trained(weights))
+    group = layout.expert_group
 
     def shard(path: Any, array: Array, param: ParamSpec, partition: P) -> Shard:
-        stored = [tuple(axis for axis in _axes(entry) if axis in STORAGE_AXES) for entry in partition]
+        stored = [tuple(axis for axis in _axes(entry) if axis in layout.axes.storage) for entry in partition]
         gathers = tuple(_AllGather(dim - len(partition), axes) for dim, axes in enumerate(stored) if axes)
-        steps = _for_experts(gathers, param, group) if group and "experts" in param.axes else gathers
-        # Every device of a tensor group adds a row-parallel layer's bias, and their results are then summed.
-        factor = 1 / lax.axis_size(TENSOR) if param.in_partial_sum else 1
-        dtype = "float32" if param.needs_float32 else model.dtype.name
-        return Shard(array, steps, dtype, gradient_dtype, factor, tuple(step.key for step in path) in trained)
+        return Shard(
+            array,
+            steps=_for_experts(gathers, param, group) if group and "experts" in param.axes else gathers,
+            dtype="float32" if param.needs_float32 else model.dtype.name,
+            gradient_dtype=layout.execution.gradient_dtype,
+            # Every device of a tensor group adds a row-parallel layer's bias, and their results are then summed.
+            factor=1 / layout.tensor if param.in_partial_sum else 1,
+            is_trained=tuple(step.key for step in path) in trained,
+        )
 
     return jax.tree.map_with_path(shard, weights, model.param_specs(), partition_specs)
 
@@ -137,7 +141,7 @@ def as_shards(
 def _for_experts(gathers: tuple[_AllGather, ...], param: ParamSpec, group: ExpertGroup) -> Steps:
     experts_dim = param.axes.index("experts") - len(param.axes)
     if not gathers:
-        return (_OwnExperts(experts_dim, group),)
+        return (_LocalExperts(experts_dim, group),)
     dim = gathers[0].dim
     from_copies = (_AllGather(dim, group.axis, group.copies),) if group.size < group.devices else ()
     return from_copies if dim == experts_dim else (_ToOwners(dim, experts_dim, group), *from_copies)
@@ -180,7 +184,8 @@ def reduce_scatter_together(shards: Sequence[Shard], gradients: Sequence[Array])
         for shard, x in zip(shards, trained, strict=True)
     ]
     for (axes, _), members in _messages(shards, trained).items():
-        devices, parts = lax.axis_size(axes), []
+        devices = lax.axis_size(axes)
+        parts = []
         for index in members:
             shape = shards[index].array.shape
             dim = len(shape) + shards[index].steps[0].dim  # type: ignore[union-attr]
@@ -188,8 +193,8 @@ def reduce_scatter_together(shards: Sequence[Shard], gradients: Sequence[Array])
             parts.append(jnp.moveaxis(by_device, dim, 0).reshape(devices, -1))
         message = lax.psum_scatter(jnp.concatenate(parts, axis=1), axes)
         for index, x in zip(members, _cut(message, [shards[index].array.shape for index in members]), strict=True):
-            results[index] = x.astype(jnp.float32)
-    return results
+            results[index] = x
+    return [x.astype(shard.array.dtype) for shard, x in zip(shards, results, strict=True)]
 
 
 def _messages(shards: Sequence[Shard], arrays: Sequence[Array | None]) -> dict[Any, list[int]]:

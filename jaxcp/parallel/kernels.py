@@ -12,8 +12,8 @@ from jaxcp.attn.kernels.registry import ATTENTION, choose_kernel, obstacle
 from jaxcp.kernels.cards import Device
 from jaxcp.kernels.operation import Operation, Replicas
 from jaxcp.models.architecture import Architecture
-from jaxcp.models.context import LayerKind
 from jaxcp.models.execution import Execution
+from jaxcp.models.visibility import LayerKind
 from jaxcp.ops.grouped_matmul import GROUPED_PRODUCTS, GroupedCall, GroupedKernel, choose_grouped_kernel
 
 EXPERTS = "the experts"
@@ -56,12 +56,11 @@ def choose_kernels(
     dtype: str,
     execution: Execution,
     has_ranges: bool = False,
-    replicas: Replicas = Replicas(),  # noqa: B008
-    option: str = "train.implementation",
+    replicas: Replicas = Replicas(),
 ) -> Kernels:
     """Chooses the kernels for a device, which is None if its platform will be known only when JAX lowers the program.
 
-    A named `execution.implementation` serves every attention layer, or is refused in a message that calls it `option`.
+    A named `execution.implementation` serves every attention layer, or is refused.
     `has_ranges` says whether the calls of all layers have ranges, as with trees. Those of chunked layers always do.
     """
     implementation = execution.implementation
@@ -72,7 +71,7 @@ def choose_kernels(
         options = tuple(name for name, value in in_use.items() if value)
         needs = Needs(dtype, config.dim, config.value_dim, options, config.soft_cap is not None, replicas)
         if implementation != "auto" and (why := obstacle(implementation, device or jax.devices()[0], needs)):
-            raise InputError(f"{option}={implementation} {why}; use {option}=auto.")
+            raise InputError(f"train.implementation={implementation} {why}; use train.implementation=auto.")
         choices.append(KernelChoice(kind, ATTENTION, needs, choose_kernel(implementation, device, needs)))
     if architecture.expert_layers and architecture.moe:
         call = GroupedCall(dtype, architecture.hidden_size, architecture.moe.intermediate_size, replicas)

@@ -8,38 +8,27 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, NamedSharding, P
-from jax.sharding import Mesh
+from jax import NamedSharding, P
+from jax.sharding import AbstractMesh, Mesh
 
 from jaxcp._arrays import ceil_div
-from jaxcp.attn.checks import Options, checked_scoring
-from jaxcp.attn.orders import Ordered
+from jaxcp.attn.placement import Names
 from jaxcp.attn.plan import Plan
-from jaxcp.attn.run import Operands, TokenInfo, run, schedules_for
 from jaxcp.attn.strategies.base import Job
 from jaxcp.models.architecture import Architecture
-from jaxcp.models.context import LayerKind
 from jaxcp.models.execution import Execution
 from jaxcp.models.mixers.attention import AttentionConfig
+from jaxcp.models.visibility import CAUSAL, LayerKind, MaskKind
 from jaxcp.ops.expert_parallel import ExpertGroup
-from jaxcp.parallel.batch import Batch, Row, TreeLabels
+from jaxcp.parallel.batch import Batch, Row
 from jaxcp.parallel.kernels import Kernels
-from jaxcp.parallel.sharding import TENSOR, expert_group
+from jaxcp.parallel.sharding import TRAINER_AXES, MeshAxes, expert_group, size_of
 
 DocumentLengths = Callable[[int], list[np.ndarray]]  # from a step, counted from 1, to the lengths in each of its rows
 Overrides = dict[str, dict[str, Any]]  # new values for a config, by section and key
-
-
-class RowLabels(NamedTuple):
-    """All that decides which of a device's tokens see which."""
-
-    ids: Ordered
-    tree: TreeLabels | None
-    positions: Array
 
 
 class Fetched(NamedTuple):
@@ -49,17 +38,37 @@ class Fetched(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Layout(ABC):
-    mesh: Mesh
+    mesh: Mesh | AbstractMesh
+    axes: MeshAxes = TRAINER_AXES
     architecture: Architecture
     seq_len: int
     kernels: Kernels
     execution: Execution
-    has_trees: bool = False  # whether the batches share prefixes
+    mask_kind: MaskKind = CAUSAL
     microbatches: int = 1  # into how many a device's rows are cut, where that number is fixed
 
-    axis: ClassVar[tuple[str, ...]]  # the mesh axes whose devices may share a document
-    batch_spec: ClassVar[P]  # how a batch is split
-    score_spec: ClassVar[P]  # how the tokens' losses are split
+    @property
+    @abstractmethod
+    def axis(self) -> Names:
+        """The mesh axes whose devices may share a document."""
+
+    @property
+    @abstractmethod
+    def batch_spec(self) -> P: ...
+
+    @property
+    def score_spec(self) -> P:
+        """How the tokens' losses are split."""
+        return self.batch_spec
+
+    @property
+    def tensor(self) -> int:
+        """The number of devices in a tensor group."""
+        return size_of(self.mesh, self.axes.tensor)
+
+    @property
+    def has_trees(self) -> bool:
+        return self.mask_kind.is_tree
 
     # These methods run on the host.
 
@@ -103,7 +112,7 @@ class Layout(ABC):
     @property
     def expert_group(self) -> ExpertGroup | None:
         moe = self.architecture.moe
-        return moe and expert_group(self.mesh, self.execution.expert, moe.num_experts)
+        return moe and expert_group(self.mesh, self.axes, self.execution.expert, moe.num_experts)
 
     def _for_model(self, row: Row) -> Row:
         """Adds the labels that depend on a token's neighbours, while each token still lies next to them."""
@@ -119,45 +128,6 @@ class Layout(ABC):
     @abstractmethod
     def plan(self, kind: LayerKind, job: Job) -> Plan:
         """Returns the plan for this kind of layer, with the strategy that was chosen when the layout was built."""
-
-    def attention(
-        self,
-        kind: LayerKind,
-        q: Array,
-        k: Array,
-        v: Array,
-        labels: RowLabels,
-        schedules: Any = None,
-        latent: Any = None,
-        sinks: Any = None,
-        **options: Any,
-    ) -> Array:
-        plan, queries, keys = self._call(kind, labels, q.shape[-1], **options)
-        k, v, expansion = latent if plan.sends_latent else (k, v, None)
-        return run(plan, Operands(q, k, v, queries, keys, sinks=sinks, expansion=expansion, schedules=schedules)).out
-
-    def schedules(self, kind: LayerKind, labels: RowLabels, dtype: Any) -> Any:
-        """Builds the kernel's schedules, which all layers of this kind share."""
-        config = self.architecture.attention_config(kind)
-        heads, kv_heads = heads_at_once(config, self.mesh.shape[TENSOR], self.execution.head_tile)
-        shapes = (heads, config.dim), (kv_heads, config.dim), (kv_heads, config.value_dim)
-        q, k, v = (jnp.zeros((*labels.ids.array.shape, *shape), dtype) for shape in shapes)
-        options = {"local_window_size": config.window, "logits_soft_cap": config.soft_cap}
-        plan, *tokens = self._call(kind, labels, config.dim, **options)
-        return schedules_for(plan, Operands(q, k, v, *tokens))
-
-    def _call(self, kind: LayerKind, labels: RowLabels, dim: int, **options: Any) -> tuple[Plan, TokenInfo, TokenInfo]:
-        """Returns the plan of a layer's attention, and what it must know of the queries and of the keys."""
-        ids, tree, positions = labels
-        queries = keys = TokenInfo(ids.array, indices := ids.order.places)
-        if tree:
-            keys = keys._replace(stop=indices + tree.subtree.array)
-            if options.pop("local_window_size", None):  # in a tree, a window goes along each token's path
-                queries = queries._replace(start=indices - tree.window.array)
-        elif kind == "chunked_attention":
-            queries = queries._replace(start=indices - positions % (options["local_window_size"][0] + 1))
-        scoring = checked_scoring(Options(is_causal=True, quantize=self.execution.quantize, **options), dim)
-        return self.plan(kind, Job(self.axis, self.kernels.attention(kind), scoring)), queries, keys
 
 
 def heads_at_once(config: AttentionConfig, tensor: int, head_tile: int | None) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""The trainer's forward and backward passes. Both run inside one `shard_map` over the whole mesh.
+"""A model's forward and backward passes on a mesh. Both run inside one `shard_map` over all of its axes.
 
 Every collective is written out, so the compiler has no sharding to guess. `ShardedContext` supplies the collectives of
 the forward pass, and `ShardedModel` loops over the microbatches and sums the gradients.
@@ -9,30 +9,32 @@ tokens' part of the derivative back through the model. With several microbatches
 them first.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, P, lax
 
-from jaxcp._arrays import ceil_div
+from jaxcp._arrays import Tree, added, ceil_div
 from jaxcp.attn.orders import Ordered
 from jaxcp.models.decoder import Decoder, Output, Weights
 from jaxcp.models.lora import like, overlaid
 from jaxcp.objectives import Objective, Targets, evaluate
-from jaxcp.ops.cross_entropy import Head, Scores, token_scores, total_scores
+from jaxcp.ops.head import CrossEntropy, HeadLabels, HeadLoss, Scores, token_scores, total_scores
 from jaxcp.ops.log_probs import log_probs
-from jaxcp.parallel.batch import Batch, sample_slots
+from jaxcp.parallel.batch import Batch, sample_slots, without_order
 from jaxcp.parallel.fsdp import as_shards, summed_over_copies
 from jaxcp.parallel.layout import Layout
 from jaxcp.parallel.pipeline import rows_of_stage
-from jaxcp.parallel.sharded_context import ShardedContext, copies_in, describing
-from jaxcp.parallel.sharding import PIPELINE, POOL, TENSOR, placed
+from jaxcp.parallel.sharded_context import ShardedContext
+from jaxcp.parallel.sharding import placed
 
-_TOKEN_AXES = *POOL, PIPELINE  # the axes along which devices score different tokens
+Result = TypeVar("Result")
+OnDevice = Callable[[Weights, Batch, Weights | None], Result]  # it takes the trained weights, the batch and the base
+Count = int | Array  # a dynamic layout knows its number of microbatches only when the step runs
 
 
 class LossWeights(NamedTuple):
@@ -45,11 +47,12 @@ class LossWeights(NamedTuple):
 class StepMetrics(NamedTuple):
     """Totals over a whole step. The first three have an entry for the next token, and then one for each MTP module."""
 
-    targets: Any  # how many there are
-    losses: Any  # their mean loss, or the value of an `Objective`
-    acceptance: Any  # the top-1 accuracy, which is counted only for the MTP modules
-    counts: Any  # how many tokens chose each expert, in the order of `Output.router_stats`
-    of_objective: Any = None  # for an `Objective`: a dict of its own metrics, and the number of samples
+    targets: Array  # how many there are
+    losses: Array  # their mean loss, or the value of an `Objective`
+    acceptance: Array  # the top-1 accuracy, which is counted only for the MTP modules
+    counts: list[Array]  # how many tokens chose each expert, in the order of `Output.router_stats`
+    objective_metrics: dict[str, Array]
+    samples: Array | None = None  # how many an `Objective` saw
 
 
 @dataclass(frozen=True)
@@ -59,15 +62,17 @@ class ShardedModel:
     The weights and the base are sharded as `shapes` and `base_shapes` say.
     """
 
-    model: Decoder  # a blank one
+    model: Decoder  # only the shapes of its weights are read
     layout: Layout
     loss_weights: LossWeights = field(default_factory=LossWeights)
+    head_loss: HeadLoss = field(default_factory=CrossEntropy)
+    objective: Objective | None = None  # None is the mean of `head_loss` over the targets
     split_all: bool = False
-    objective: Objective | None = None  # None is the next token's cross-entropy
 
     @cached_property
     def all_shapes(self) -> Weights:
-        return placed(self.model, self.layout.mesh, self.split_all, expert=self.layout.execution.expert)
+        layout = self.layout
+        return placed(self.model, layout.mesh, self.split_all, layout.axes, layout.execution.expert)
 
     @cached_property
     def shapes(self) -> Weights:
@@ -81,18 +86,46 @@ class ShardedModel:
     def uses_reference(self) -> bool:
         return bool(self.objective and self.objective.uses_reference)
 
+    def on_each_device(
+        self, function: OnDevice[Result], out_specs: Any, weights: Weights, batch: Batch, base: Weights | None
+    ) -> Result:
+        mesh = self.layout.mesh
+        if mesh.empty:
+            return function(weights, batch, base)
+        if (
+            mesh.manual_axes
+        ):  # JAX gives the residuals of a nested `shard_map` shardings that do not lower, so keep none
+            function = jax.checkpoint(function)
+        return jax.shard_map(
+            function,
+            mesh=mesh,
+            in_specs=(self._specs(weights), self.layout.batch_spec, base and self._specs(base)),
+            out_specs=out_specs,
+            axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
+            check_vma=False,  # JAX then sums no gradient inside, so that sum can wait until the last microbatch is done
+        )(weights, batch, base)
+
+    def forward(self, model: Decoder, weights: Weights, part: Batch) -> tuple[Output, Batch]:
+        """Runs on one device. It returns the model's output for this pipeline stage's rows, and those rows."""
+        shards = as_shards(model, weights, self._specs(weights), self.layout)
+        rows = rows_of_stage(part, self.layout.axes.pipeline)
+        context = ShardedContext.of(self.layout, rows, part, model.dtype)
+        rows = without_order(rows)
+        later_tokens = [each.tokens for each in rows.ahead]
+        return model.with_weights(shards).forward(context, rows.tokens, rows.positions, later_tokens), rows
+
     def scores(self, weights: Weights, batch: Batch, base: Weights | None = None) -> Scores:
         """Returns each token's loss, in the order in which the layout holds the tokens."""
 
         def on_device(weights: Weights, batch: Batch, base: Weights | None) -> Scores:
             def score(part: Batch) -> Scores:
-                output, rows = self._forward(self.model, overlaid(base, weights), part)
-                return token_scores(output.hidden[0], output.head, rows.targets.array)
+                output, rows = self.forward(self.model, overlaid(base, weights), part)
+                return token_scores(self.head_loss, output.hidden[0], output.head, HeadLabels(rows.targets))
 
             scores = _stack_over(score, *self.layout.split(batch._replace(ahead=())))
             return jax.tree.map(lambda x: lax.collapse(x, 0, 2), scores)
 
-        return self._on_each_device(on_device, self.layout.score_spec)(weights, batch, base)
+        return self.on_each_device(on_device, self.layout.score_spec, weights, batch, base)
 
     def objective_value(self, weights: Weights, batch: Batch, base: Weights | None = None) -> StepMetrics:
         """Evaluates the `objective` with no backward pass."""
@@ -102,56 +135,76 @@ class ShardedModel:
             found = self._log_probs_of_parts(self.model, overlaid(base, weights), parts, count)
             return self._evaluated(found, parts, count, base)[0]
 
-        return self._on_each_device(on_device, P())(weights, batch, base)
+        return self.on_each_device(on_device, P(), weights, batch, base)
 
     def metrics_and_gradients(
         self, weights: Weights, batch: Batch, base: Weights | None = None
     ) -> tuple[StepMetrics, Weights]:
-        specs = _specs(self.shapes)
+        specs = self._specs(weights)
+        differentiate = self._differentiate_objective if self.objective else self._differentiate_mean_loss
 
         def on_device(weights: Weights, batch: Batch, base: Weights | None) -> tuple[StepMetrics, Weights]:
-            metrics, gradients = (self._of_objective if self.objective else self._of_next_token)(weights, batch, base)
+            metrics, gradients = differentiate(weights, batch, base)
             return metrics, jax.tree.map(lambda x: x.astype(jnp.float32), summed_over_copies(gradients, specs))
 
-        return self._on_each_device(on_device, (P(), specs))(weights, batch, base)
+        return self.on_each_device(on_device, (P(), specs), weights, batch, base)
 
-    def _of_next_token(self, weights: Weights, batch: Batch, base: Weights | None) -> tuple[StepMetrics, Weights]:
+    def _differentiate_mean_loss(
+        self, weights: Weights, batch: Batch, base: Weights | None
+    ) -> tuple[StepMetrics, Weights]:
         # Every loss is divided by the whole step's count. A mean of the devices' means would depend on the layout.
-        found = _count([batch.segment_ids, batch.targets, *(each.targets for each in batch.ahead)], batch)
-        tokens, targets = jnp.maximum(found[0], 1), jnp.maximum(found[1:], 1)
+        found = self._count([batch.segment_ids, batch.targets, *(each.targets for each in batch.ahead)], batch)
+        tokens = jnp.maximum(found[0], 1)
+        targets = jnp.maximum(found[1:], 1)
 
-        def share_of_loss(weights: Weights, part: Batch) -> tuple[Array, Any]:
+        def share_of_loss(weights: Weights, part: Batch) -> tuple[Array, tuple[Scores, list[Array]]]:
             """The shares of all devices and microbatches add up to the loss."""
-            (hidden, head, router_stats), rows = self._forward(self.model, overlaid(base, weights), part)
-            both = zip(hidden, (rows.targets, *(each.targets for each in rows.ahead)), strict=True)
-            first, *later = (total_scores(x, head, own.array, copies_in(rows)) for x, own in both)
+            output, rows = self.forward(self.model, overlaid(base, weights), part)
+            first, *later = (
+                total_scores(self.head_loss, hidden, output.head, HeadLabels(each.targets, weights=rows.copies))
+                for hidden, each in zip(output.hidden, (rows, *rows.ahead), strict=True)
+            )
             scores = jax.tree.map(lambda *x: jnp.stack(x), first._replace(hits=jnp.zeros(())), *later)
             means = scores.losses / targets
             total = means[0] + self.loss_weights.mtp * means[1:].sum() / max(len(later), 1)
-            total += self._balancing_loss(router_stats, tokens)
+            total += self._balancing_loss(output, tokens)
             # The devices of a tensor group hold the same tokens, so each takes an equal part.
-            return total / lax.axis_size(TENSOR), (scores, [stats.counts for stats in router_stats])
+            return total / self.layout.tensor, (scores, output.expert_counts)
 
-        def differentiate(part: Batch) -> tuple[Any, Weights]:
+        def differentiate(part: Batch) -> tuple[tuple[Scores, list[Array]], Weights]:
             gradients, sums = jax.grad(share_of_loss, has_aux=True)(weights, part)
             return sums, self._rounded(gradients)
 
         sums, gradients = _sum_over(differentiate, *self.layout.split(batch))
-        (losses, hits), counts = lax.psum(sums, _TOKEN_AXES)
-        return StepMetrics(found[1:], losses / targets, hits / targets, counts), gradients
+        scores, counts = lax.psum(sums, self._scoring_axes)
+        return StepMetrics(found[1:], scores.losses / targets, scores.hits / targets, counts, {}), gradients
 
-    def _of_objective(self, weights: Weights, batch: Batch, base: Weights | None) -> tuple[StepMetrics, Weights]:
-        (parts, count), tokens = self.layout.split(batch), jnp.maximum(_count([batch.segment_ids], batch)[0], 1)
+    def _differentiate_objective(
+        self, weights: Weights, batch: Batch, base: Weights | None
+    ) -> tuple[StepMetrics, Weights]:
+        parts, count = self.layout.split(batch)
+        tokens = jnp.maximum(self._count([batch.segment_ids], batch)[0], 1)
 
-        def forward(part: Batch) -> tuple[Array, Callable[[Array], tuple[Any, Weights]]]:
-            def results(weights: Weights) -> tuple[Any, Any]:
-                (hidden, head, stats), rows = self._forward(self.model, overlaid(base, weights), part)
-                own = self._log_probs(hidden[0], head, rows)
-                return (own, jnp.float32(self._balancing_loss(stats, tokens))), [each.counts for each in stats]
+        def forward(part: Batch) -> tuple[Array, Callable[[Array], tuple[list[Array], Weights]]]:
+            """Returns the part's log-probabilities, and the backward pass from their cotangents."""
+
+            def results(weights: Weights) -> tuple[tuple[Array, Array], list[Array]]:
+                output, rows = self.forward(self.model, overlaid(base, weights), part)
+                balancing_loss = jnp.float32(self._balancing_loss(output, tokens))
+                return (self._log_probs(output, rows), balancing_loss), output.expert_counts
+
+            def backward(cotangents: Array) -> tuple[list[Array], Weights]:
+                share = jnp.float32(1 / self.layout.tensor)  # a tensor group's devices hold the same tokens
+                (gradients,) = pull_back((share * cotangents, share))
+                return counts, self._rounded(gradients)
 
             (found, _), pull_back, counts = jax.vjp(results, weights, has_aux=True)
-            share = jnp.float32(1 / lax.axis_size(TENSOR))  # a tensor group's devices hold the same tokens
-            return found, lambda cotangent: (counts, self._rounded(pull_back((share * cotangent, share))[0]))
+            return found, backward
+
+        def both_passes(part_and_cotangents: tuple[Batch, Array]) -> tuple[list[Array], Weights]:
+            part, cotangents = part_and_cotangents
+            _, backward = forward(part)
+            return backward(cotangents)
 
         if len(parts.tokens.array) == 1:
             found, backward = forward(_part(parts, 0))
@@ -160,93 +213,86 @@ class ShardedModel:
         else:
             found = self._log_probs_of_parts(self.model, overlaid(base, weights), parts, count)
             metrics, cotangents = self._evaluated(found, parts, count, base)
-            counts, gradients = _sum_over(lambda both: forward(both[0])[1](both[1]), (parts, cotangents), count)
-        return metrics._replace(counts=lax.psum(counts, _TOKEN_AXES)), gradients
+            counts, gradients = _sum_over(both_passes, (parts, cotangents), count)
+        return metrics._replace(counts=lax.psum(counts, self._scoring_axes)), gradients
 
-    def _evaluated(self, found: Array, parts: Batch, count: Any, base: Weights | None) -> tuple[StepMetrics, Array]:
+    def _evaluated(self, found: Array, parts: Batch, count: Count, base: Weights | None) -> tuple[StepMetrics, Array]:
         """Evaluates the objective on the whole step, and returns its derivative for this device's `found` too."""
-        objective, reference = self.objective, None
+        objective = self.objective
         assert objective
+        reference = None
         if objective.uses_reference:
             plain = Decoder.blank(self.model.architecture, self.model.dtype)
             reference = self._log_probs_of_parts(plain, base or {}, parts, count)
-        rows = jax.vmap(rows_of_stage)(parts)
-        columns = {name: rows.columns[name].array for name in objective.columns}
-        own = found, rows.targets.array >= 0, columns, reference, rows.samples.array
-        whole, *labels = jax.tree.map(lambda x: lax.all_gather(x.ravel(), _TOKEN_AXES, tiled=True), own)
+        rows = without_order(jax.vmap(partial(rows_of_stage, axis=self.layout.axes.pipeline))(parts))
+        columns = {name: rows.columns[name] for name in objective.columns}
+        local = found, rows.targets >= 0, columns, reference, rows.samples
+        whole, *labels = jax.tree.map(lambda x: lax.all_gather(x.ravel(), self._scoring_axes, tiled=True), local)
         slots = sample_slots(self.layout.seq_len) * ceil_div(whole.size, self.layout.seq_len)
         targets = Targets(*labels, slots)  # type: ignore[call-arg]
         (loss, metrics), slopes = jax.value_and_grad(partial(evaluate, objective), has_aux=True)(whole, targets)
-        cotangents = jnp.where(targets.is_target, slopes, 0).reshape(-1, *found.shape)[lax.axis_index(_TOKEN_AXES)]
-        of_objective = metrics, targets.is_sample.sum()
-        return StepMetrics(targets.is_target.sum()[None], loss[None], jnp.zeros(1), [], of_objective), cotangents
+        by_device = jnp.where(targets.is_target, slopes, 0).reshape(-1, *found.shape)
+        totals = StepMetrics(
+            targets=targets.is_target.sum()[None],
+            losses=loss[None],
+            acceptance=jnp.zeros(1),
+            counts=[],
+            objective_metrics=metrics,
+            samples=targets.is_sample.sum(),
+        )
+        return totals, by_device[lax.axis_index(self._scoring_axes)]
 
-    def _log_probs_of_parts(self, model: Decoder, weights: Weights, parts: Batch, count: Any) -> Array:
-        def score(part: Batch) -> Array:
-            (hidden, head, _), rows = self._forward(model, weights, part)
-            return self._log_probs(hidden[0], head, rows)
+    def _log_probs_of_parts(self, model: Decoder, weights: Weights, parts: Batch, count: Count) -> Array:
+        return _stack_over(lambda part: self._log_probs(*self.forward(model, weights, part)), parts, count)
 
-        return _stack_over(score, parts, count)
-
-    def _log_probs(self, hidden: Array, head: Head, rows: Batch) -> Array:
+    def _log_probs(self, output: Output, rows: Batch) -> Array:
         assert self.objective
-        return log_probs(hidden, replace(head, temperature=self.objective.temperature), rows.targets.array)
+        return log_probs(output.hidden[0], replace(output.head, temperature=self.objective.temperature), rows.targets)
 
-    def _balancing_loss(self, router_stats: Sequence[Any], tokens: Array) -> Array:
-        total = sum(stats.balancing_loss.sum() for stats in router_stats)
+    def _balancing_loss(self, output: Output, tokens: Array) -> Array:
+        total = sum(stats.balancing_loss.sum() for stats in output.router_stats)
         return self.loss_weights.balancing * total / tokens / max(self.model.architecture.expert_layers, 1)
 
     def _rounded(self, gradients: Weights) -> Weights:
         return jax.tree.map(lambda x: x.astype(self.layout.execution.gradient_dtype), gradients)
 
-    def _forward(self, model: Decoder, weights: Weights, part: Batch) -> tuple[Output, Batch]:
-        """Returns the model's output for this pipeline stage's rows, and those rows."""
-        specs = _specs(like(self.all_shapes, weights))
-        shards = as_shards(model, weights, specs, self.layout.execution.gradient_dtype, self.layout.expert_group)
-        rows = rows_of_stage(part)
-        fields: dict[str, Any] = describing(rows, self.layout, model.dtype)
-        context = ShardedContext(layout=self.layout, rows_of_all_stages=part, execution=self.layout.execution, **fields)
-        later = [each.tokens.array for each in rows.ahead]
-        return model.with_weights(shards).forward(context, rows.tokens.array, rows.positions.array, later), rows
+    def _specs(self, weights: Weights) -> Weights:
+        return jax.tree.map(lambda x: x.sharding.spec, like(self.all_shapes, weights))
 
-    def _on_each_device(self, function: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:
-        # Without `check_vma` JAX sums no gradient by itself, so that sum can wait until the last microbatch is done.
-        in_specs = _specs(self.shapes), self.layout.batch_spec, _specs(self.base_shapes)
-        return jax.shard_map(function, mesh=self.layout.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+    def _count(self, labels: list[Ordered], batch: Batch) -> Array:
+        return lax.psum(jnp.stack([count_real(x, batch) for x in labels]), self.layout.axes.pool)
 
-
-def _specs(shapes: Any) -> Any:
-    return jax.tree.map(lambda x: x.sharding.spec, shapes)
+    @property
+    def _scoring_axes(self) -> tuple[str, ...]:
+        """The axes along which devices score different tokens."""
+        return self.layout.axes.pool + self.layout.axes.pipeline
 
 
 def count_real(label: Ordered, batch: Batch) -> Array:
     """Counts the entries that are not negative. A shared token counts once for each of its documents."""
-    return jnp.sum(label.array >= 0 if batch.tree is None else jnp.where(label.array >= 0, batch.tree.copies.array, 0))
+    return jnp.sum(label.array >= 0 if batch.tree is None else jnp.where(label.array >= 0, batch.copies.array, 0))
 
 
-def _count(labels: list[Ordered], batch: Batch) -> Array:
-    return lax.psum(jnp.stack([count_real(x, batch) for x in labels]), POOL)
-
-
-def _sum_over(function: Callable[[Any], Any], parts: Any, count: Any) -> Any:
+def _sum_over(function: Callable[[Tree], Result], parts: Tree, count: Count) -> Result:
     """Sums the function's results over the first `count` parts."""
     if len(jax.tree.leaves(parts)[0]) == 1:
         return function(_part(parts, 0))
     function = jax.jit(function, inline=True)  # the loop then reuses the trace that finds the results' shapes
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(function, _part(parts, 0)))
-    return lax.fori_loop(0, count, lambda i, total: jax.tree.map(jnp.add, total, function(_part(parts, i))), zeros)
+    return lax.fori_loop(0, count, lambda index, total: added(total, function(_part(parts, index))), zeros)
 
 
-def _stack_over(function: Callable[[Batch], Any], parts: Batch, count: Any) -> Any:
+def _stack_over(function: Callable[[Batch], Result], parts: Batch, count: Count) -> Result:
     """Stacks the function's results for the first `count` parts, and zeros for the others."""
     function = jax.jit(function, inline=True)
 
-    def add_part(index: Array, results: Any) -> Any:
-        return jax.tree.map(lambda x, own: x.at[index].set(own), results, function(_part(parts, index)))
+    def add_part(index: Array, results: Result) -> Result:
+        return jax.tree.map(lambda x, result: x.at[index].set(result), results, function(_part(parts, index)))
 
-    shapes, most = jax.eval_shape(function, _part(parts, 0)), len(parts.tokens.array)
-    return lax.fori_loop(0, count, add_part, jax.tree.map(lambda x: jnp.zeros((most, *x.shape), x.dtype), shapes))
+    shapes = jax.eval_shape(function, _part(parts, 0))
+    zeros = jax.tree.map(lambda x: jnp.zeros((len(parts.tokens.array), *x.shape), x.dtype), shapes)
+    return lax.fori_loop(0, count, add_part, zeros)
 
 
-def _part(parts: Any, index: Any) -> Any:
+def _part(parts: Tree, index: Count) -> Tree:
     return jax.tree.map(lambda x: x[index], parts)

@@ -38,6 +38,7 @@ class Source:
     description: Description
     files: Repository | None = None  # where its tokenizer is, if it has one
     read_weights: Callable[[Any], Weights] | None = None  # it takes their shapes; None means fresh weights
+    lora: LoraConfig | None = None  # the adapters that `read_weights` gives too, if any
 
     @property
     def architecture(self) -> Architecture:
@@ -84,12 +85,13 @@ def open_source(name: str, step: int | None = None, revision: str | None = None)
     return Source(name, description, repository, read)
 
 
-def open_run(name: str, step: int | None = None) -> Source:
+def open_run(name: str, step: int | None = None, merge_adapters: bool = True) -> Source:
     """Opens a run, by default at its newest checkpoint. It only reads, so the run may still be training."""
     checkpoint = checkpoint_of_run(name, step)
     source = model_of_run(name)
-    read = partial(_weights_of_run, checkpoint, source.architecture)
-    return replace(source, name=f"{name} at step {checkpoint.step}", read_weights=read)
+    lora = None if merge_adapters else lora_of(checkpoint)
+    read = partial(_unmerged_weights if lora else _weights_of_run, checkpoint, source.architecture)
+    return replace(source, name=f"{name} at step {checkpoint.step}", read_weights=read, lora=lora)
 
 
 def checkpoint_of_run(name: str, step: StepOrBest | None) -> Checkpoint:
@@ -129,6 +131,11 @@ def _weights_of_run(checkpoint: Checkpoint, saved: Architecture, shapes: Weights
     wide = jax.tree.map(lambda x: x if x.dtype == np.float32 else x.update(dtype=np.float32), shapes)
     weights = _whole_weights(checkpoint, saved, wide)
     return jax.tree.map(lambda x, shape: x.astype(shape.dtype, copy=False), weights, like(shapes, weights))
+
+
+def _unmerged_weights(checkpoint: Checkpoint, saved: Architecture, shapes: Weights) -> Weights:
+    weights = read_stored(checkpoint, *on_host(stored_shapes(checkpoint, saved)))
+    return jax.tree.map(_placed_like, like(weights, shapes), shapes)
 
 
 def _merged_weights(checkpoint: Checkpoint, saved: Architecture, lora: LoraConfig, shapes: Weights) -> Weights:

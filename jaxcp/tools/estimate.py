@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh
 
 from jaxcp.attn.strategies.choice import LATENT_RING, Choice
 from jaxcp.models.decoder import Decoder
-from jaxcp.models.execution import OFFLOADING, Remat
+from jaxcp.models.execution import OFFLOADING, Execution, Remat
 from jaxcp.models.layers.basic import ParamSpec
 from jaxcp.models.layers.stack import find_pattern
 from jaxcp.ops.delta_rule import CHUNK
@@ -277,8 +277,9 @@ class Estimate:
         if policy.head_tile not in self._choices:
             train, devices = self.config.train, self.mesh.shape[SEQUENCE]
             hosts = devices, math.gcd(devices, self.devices_per_host), self.mesh.shape[TENSOR]
-            workload = Workload(self.model.architecture, self.config.data.seq_len, train.dtype, *hosts, train.quantize)
-            self._choices[policy.head_tile] = workload._replace(head_tile=policy.head_tile).choice("full_attention")
+            execution = Execution(quantize=train.quantize, head_tile=policy.head_tile)
+            workload = Workload(self.model.architecture, self.config.data.seq_len, train.dtype, *hosts, execution)
+            self._choices[policy.head_tile] = workload.choice("full_attention")
         return self._choices[policy.head_tile]
 
     @property

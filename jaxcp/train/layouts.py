@@ -15,12 +15,12 @@ from jaxcp.data.batches import Purpose
 from jaxcp.data.sharing import Sharing
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder
+from jaxcp.models.visibility import CAUSAL, TREES
 from jaxcp.objectives import Objective
 from jaxcp.objectives.dpo import dpo
 from jaxcp.parallel.config import (
     check_batch_fits,
-    check_experts_fit,
-    check_head_tile,
+    check_execution_fits,
     check_model_fits,
     check_pool_fits,
 )
@@ -33,7 +33,7 @@ from jaxcp.parallel.layout import Layout
 from jaxcp.parallel.mesh import neighbours_along
 from jaxcp.parallel.sharded_model import LossWeights, ShardedModel
 from jaxcp.parallel.sharding import DATA, FSDP, PIPELINE, POOL, SEQUENCE, TENSOR
-from jaxcp.parallel.static import static_layout
+from jaxcp.parallel.static import Workload, static_layout
 from jaxcp.train.balancing import balancing_of
 from jaxcp.train.config import Config, TrainConfig, with_dtype_for
 
@@ -61,8 +61,6 @@ def sharded_model_of(
     loss_weights = _loss_weights(config, architecture)
     model = Decoder.blank(architecture, train.dtype, lora=config.lora)
     objective = purpose_of(config, architecture, own).objective
-    _check_latent_ring(config, architecture)
-    check_experts_fit(architecture, config.parallel.expert, mesh.shape[FSDP], mesh.shape[SEQUENCE])
     layout = (_dynamic_layout if config.parallel.dynamic else _static_layout)(config, model, mesh, machines)
     return ShardedModel(model, layout, loss_weights, objective=objective)
 
@@ -94,13 +92,23 @@ def obstacle_to_sharing(architecture: Architecture, seq_len: int) -> str | None:
 
 
 def _static_layout(config: Config, model: Decoder, mesh: Mesh, machines: Sequence[str] | None) -> Layout:
-    train, data, sizes, architecture = config.train, config.data, mesh.shape, model.architecture
+    train = config.train
+    data = config.data
+    sizes = mesh.shape
+    architecture = model.architecture
     check_model_fits(architecture, sizes[PIPELINE], sizes[FSDP], sizes[TENSOR])
-    check_head_tile(architecture, sizes[TENSOR], train.head_tile)
     trees = has_trees(config, architecture)
-    kernels = choose_kernels(architecture, mesh.devices.flat[0], train.dtype, config.execution, trees)
-    rest = config.parallel.order, machines, trees
-    layout = static_layout(architecture, mesh, config.execution, data.seq_len, train.dtype, kernels, *rest)
+    workload = Workload(
+        architecture,
+        data.seq_len,
+        train.dtype,
+        devices=sizes[SEQUENCE],
+        devices_per_host=neighbours_along((SEQUENCE,), mesh, machines),
+        tensor=sizes[TENSOR],
+        execution=config.execution,
+        mask_kind=TREES if trees else CAUSAL,
+    )
+    layout = static_layout(workload, mesh, config.parallel.order)
     microbatches = train.microbatches or sizes[PIPELINE]
     check_batch_fits(data.batch_size, sizes[DATA], sizes[FSDP], sizes[PIPELINE], microbatches)
     if budget := config.parallel.tokens_per_device:
@@ -119,7 +127,7 @@ def _dynamic_layout(config: Config, model: Decoder, mesh: Mesh, machines: Sequen
         schedulers=schedulers_of(config, architecture, mesh.shape, costs),
         kernels=choose_kernels(architecture, mesh.devices.flat[0], train.dtype, config.execution, trees),
         execution=config.execution,
-        has_trees=trees,
+        mask_kind=TREES if trees else CAUSAL,
         may_send_latent=_may_send_latent(config, architecture),
     )
 
@@ -129,16 +137,6 @@ def _loss_weights(config: Config, architecture: Architecture) -> LossWeights:
     if mtp_weight is not None and not architecture.mtp_depth:
         raise InputError(f"train.mtp_weight={mtp_weight} has no effect without model.mtp_depth; set that too.")
     return LossWeights(_MTP_WEIGHT if mtp_weight is None else mtp_weight, balancing_of(config, architecture).strength)
-
-
-def _check_latent_ring(config: Config, architecture: Architecture) -> None:
-    strategy = config.parallel.strategy
-    if strategy == LATENT_RING and not architecture.mla:
-        raise InputError(
-            f"parallel.strategy={strategy} needs latent attention (MLA), which this model lacks; use ring."
-        )
-    if strategy == LATENT_RING and config.train.quantize:
-        raise InputError(f"parallel.strategy={strategy} sends no heads for train.quantize to round; use auto.")
 
 
 def _may_send_latent(config: Config, architecture: Architecture) -> bool:
@@ -178,9 +176,8 @@ def schedulers_of(
     """Returns a scheduler for each size of all-to-all that the config allows."""
     parallel, devices = config.parallel, math.prod(sizes[axis] for axis in POOL)
     check_model_fits(architecture, sizes[PIPELINE], sizes[FSDP], sizes[TENSOR])
-    check_head_tile(architecture, sizes[TENSOR], config.train.head_tile)
+    check_execution_fits(architecture, config.execution, sizes[TENSOR], sizes[FSDP] * sizes[SEQUENCE])
     check_pool_fits(parallel, [sizes[axis] for axis in POOL], sizes[PIPELINE])
-    _check_latent_ring(config, architecture)
     budget = _budget(config, devices)
     whole = divisors_of(math.gcd(costs.key_heads, costs.devices_per_host, devices))
     is_ring = parallel.strategy in ("ring", LATENT_RING)

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jax
-from flax.traverse_util import unflatten_dict
 
 from jaxcp._arrays import to_host
 from jaxcp._errors import InputError, RunError
@@ -23,12 +22,13 @@ from jaxcp.data.dataset import Dataset
 from jaxcp.data.prefetch import Prefetch
 from jaxcp.distributed.hosts import Hosts
 from jaxcp.models.decoder import Weights
-from jaxcp.models.lora import merged, overlaid
-from jaxcp.parallel.language_model import LanguageModel
+from jaxcp.models.lora import overlaid
 from jaxcp.parallel.layout import Fetched
 from jaxcp.runs.folder import METRICS
 from jaxcp.runs.retention import Standing
 from jaxcp.runs.saver import Saver
+from jaxcp.runtime.mesh import Parallelism
+from jaxcp.runtime.model import LanguageModel
 from jaxcp.train import Callback, Result, Step
 from jaxcp.train.config import Config
 from jaxcp.train.metrics import Metrics, MetricsFile, mtp_and_moe_metrics, progress
@@ -153,10 +153,10 @@ class Loop:
             **mtp_and_moe_metrics(outcome.metrics),
             **layout_metrics,
         }
-        own = outcome.metrics.of_objective[0] if outcome.metrics.of_objective else {}
-        if taken := [name for name in own if name in metrics or name == "skipped" or "held_out" in name]:
+        added = outcome.metrics.objective_metrics
+        if taken := [name for name in added if name in metrics or name == "skipped" or "held_out" in name]:
             raise InputError(f"the objective has a metric {taken[0]!r}, which is a name of the trainer's; rename it.")
-        return state, metrics | {name: x.item() for name, x in own.items()}
+        return state, metrics | {name: x.item() for name, x in added.items()}
 
     def _score(self, state: State, batches: HeldOutBatches, prefix: str) -> Metrics:
         scores = []
@@ -175,9 +175,13 @@ class Loop:
         return Prefetch(lambda step: self.trainer.layout.fetch(partial(batches.row, step), batches.size), steps)
 
     def _model(self, state: State) -> LanguageModel:
-        model, mesh = self.trainer.model, self.trainer.layout.mesh
-        weights = unflatten_dict(dict(merged(overlaid(self.base, state.weights), model.lora)))
-        return LanguageModel.blank(model.architecture, model.dtype, mesh=mesh).with_weights(weights)
+        """The run's strategy may be one for a whole pool, so the loaded model chooses its own. It rounds to no FP8."""
+        model = self.trainer.model
+        layout = self.trainer.layout
+        execution = layout.execution.model_copy(update={"strategy": "auto", "ulysses_size": None, "quantize": None})
+        parallelism = Parallelism(layout.mesh, execution=execution)
+        blank = LanguageModel.blank(model.architecture, model.dtype, lora=model.lora, parallelism=parallelism)
+        return blank.with_weights(overlaid(self.base, state.weights))
 
     @contextlib.contextmanager
     def _recording(self, done: int, last: int) -> Iterator[Callable[[Metrics], None]]:

@@ -5,8 +5,6 @@ routers. If any result is not finite, it returns the state that it was given.
 """
 
 from collections import Counter
-from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,10 +15,10 @@ from jax import Array, NamedSharding, P, lax
 from jax.sharding import Mesh
 
 from jaxcp._xla_flags import xla_flags
-from jaxcp.models.context import LayerKind
-from jaxcp.models.decoder import Decoder, Weights
+from jaxcp.models.decoder import Weights
 from jaxcp.models.execution import OFFLOADING, Remat
 from jaxcp.models.lora import ADAPTERS, like, overlaid, select
+from jaxcp.models.visibility import LayerKind
 from jaxcp.parallel.batch import Batch
 from jaxcp.parallel.sharded_model import ShardedModel, StepMetrics, count_real
 from jaxcp.train.balancing import balancing_of
@@ -82,13 +80,17 @@ class Trainer:
     """`State.weights` are those that are trained. Its functions take the frozen base, if any, as a third argument."""
 
     def __init__(self, config: Config, sharded: ShardedModel) -> None:
-        self.sharded, self.layout, self.model, self._seed = sharded, sharded.layout, sharded.model, config.seed
+        self.sharded = sharded
+        self.layout = sharded.layout
+        self.model = sharded.model
+        self._seed = config.seed
         specs = self.model.trained(self.model.param_specs())
         self._optimizer = make_optimizer(config.optimizer, config.train.last_step, specs)
         self._is_elementwise = config.optimizer.name != "muon"
         self._pools_loads = balancing_of(config, self.model.architecture).is_pooled
         self._learning_rate = learning_rate_schedule(config.optimizer, config.train.last_step)
-        mesh, everywhere = self.layout.mesh, NamedSharding(self.layout.mesh, P())
+        mesh = self.layout.mesh
+        everywhere = NamedSharding(mesh, P())
         by_path = flatten_dict(sharded.shapes)
 
         def place(path: Any, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -118,27 +120,23 @@ class Trainer:
 
     def start(self, weights: Weights | None = None) -> tuple[State, Weights | None]:
         """Returns the first state and the base. Weights that are not given are initialised directly on their shards."""
-        given, base = flatten_dict(weights or {}), self.sharded.base_shapes
-        wanted = overlaid(base, self.sharded.shapes)
-        if missing := select(wanted, lambda path: path not in given):
-            weights = overlaid(weights, _converted(lambda: like(self._fresh_weights(), missing), missing))
+        base = self.sharded.base_shapes
+        weights = self.model.completed(weights or {}, overlaid(base, self.sharded.shapes), self._seed)
         trained = like(weights, self.sharded.shapes)
         # The step overwrites the trained weights, so a reference needs copies of its own.
         if base and (copied := like(base, trained)):
-            weights = overlaid(weights, _converted(partial(jax.tree.map, jnp.copy), copied, like(trained, copied)))
+            weights = overlaid(weights, _copied_as(copied, like(trained, copied)))
         optimizer = jax.jit(self._optimizer.init, out_shardings=self._shardings.optimizer)(trained)
         return State(trained, optimizer), base and like(weights, base)
-
-    def _fresh_weights(self) -> Weights:
-        return Decoder(self.model.architecture, self.model.dtype, jax.random.key(self._seed), self.model.lora).weights()
 
     def _score(self, weights: Weights, batch: Batch, base: Weights | None = None) -> Score:
         if self.sharded.objective:
             found = self.sharded.objective_value(weights, batch, base)
-            metrics, samples = found.of_objective
-            sums = {name: samples * x for name, x in ({"loss": found.losses[0]} | metrics).items()}
-            return Score(sums, samples, found.targets[0])
-        losses, targets = self.sharded.scores(weights, batch, base).losses, count_real(batch.targets, batch)
+            assert found.samples is not None
+            means = {"loss": found.losses[0]} | found.objective_metrics
+            return Score({name: found.samples * x for name, x in means.items()}, found.samples, found.targets[0])
+        losses = self.sharded.scores(weights, batch, base).losses
+        targets = count_real(batch.targets, batch)
         losses = losses if batch.tree is None else losses * batch.tree.copies.array
         return Score({"loss": losses.sum()}, targets, targets)
 
@@ -208,10 +206,10 @@ def _shardings(shapes: Any) -> Any:
     return jax.tree.map(lambda x: x.sharding, shapes)
 
 
-def _converted(make: Callable[..., Weights], shapes: Weights, *arguments: Weights) -> Weights:
-    """Runs `make` so that its results get the types and the shardings of `shapes`."""
+def _copied_as(shapes: Weights, weights: Weights) -> Weights:
+    """Copies the weights into the types and the shardings of `shapes`."""
 
-    def in_types(*arguments: Weights) -> Weights:
-        return jax.tree.map(lambda x, shape: x.astype(shape.dtype), make(*arguments), shapes)
+    def copy(weights: Weights) -> Weights:
+        return jax.tree.map(lambda x, shape: jnp.array(x, shape.dtype), weights, shapes)
 
-    return jax.jit(in_types, out_shardings=_shardings(shapes))(*arguments)
+    return jax.jit(copy, out_shardings=_shardings(shapes))(weights)

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from jaxcp.cli import app
 from jaxcp.eval.passkey import make_trial, passkey_grid, passkeys
 from jaxcp.eval.subject import Subject, SubjectConfig
-from jaxcp.ops.cross_entropy import Scores
+from jaxcp.ops.head import Scores
 from jaxcp.parallel.config import ParallelConfig
 from jaxcp.parallel.mesh import make_mesh
 from tests.hf.helpers import TEXT, edit_json, from_folder, logits_of, succeed

@@ -10,8 +10,8 @@ from jaxcp.models.context_extension import rescaled
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.parsing import read_architecture
 from jaxcp.parallel.hardware import CARDS
-from jaxcp.parallel.language_model import LanguageModel
 from jaxcp.parallel.sharding import AXES
+from jaxcp.runtime.model import LanguageModel
 from jaxcp.tools.estimate import Estimate, MemoryPolicy, Model
 from jaxcp.tools.plan import Memory, compile_step, memory_of, trainer_for
 from jaxcp.train.config import load_config, with_dtype_for

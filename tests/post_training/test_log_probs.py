@@ -15,7 +15,7 @@ from jaxcp.attn.trees import parents_of, subtree_stops
 from jaxcp.models.families.gpt2 import Gpt2
 from jaxcp.models.families.llama import Llama
 from jaxcp.objectives import Objective
-from jaxcp.parallel.model_inputs import checked_inputs
+from jaxcp.runtime.inputs import checked_inputs
 from tests.cases import cpu_mesh, in_ranges
 from tests.grids import grid
 from tests.hf.helpers import VARIANTS, from_folder, logits_of, random_tokens, tiny_model, tiny_tokenizer
@@ -142,7 +142,7 @@ def test_both_copies_of_block_diffusion_have_the_same_positions():
 def test_only_a_mask_that_says_so_is_a_tree_or_is_not_causal():
     def read(**mask):
         inputs = checked_inputs(Llama(**SIZES), TOKENS[:1, :4], None, None, **mask)
-        return inputs.filled_positions.tolist(), inputs.parents.tolist(), inputs.is_causal
+        return inputs.filled_positions.tolist(), inputs.parents.tolist(), inputs.mask_kind.is_causal
 
     tree, row = masks.tree(np.array([[-1, 0, 0, 2]])), ([[0, 1, 2, 3]], [[0, 0, 1, 2]])
     assert read(**tree) == ([[0, 1, 1, 2]], [[0, 0, 0, 2]], True)

@@ -1,3 +1,5 @@
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,8 +13,8 @@ from jaxcp.models.families.llama import Llama
 from jaxcp.models.families.mistral import Mistral
 from jaxcp.models.layers.basic import Init
 from jaxcp.models.layers.stack import LayerStack, find_pattern
-from jaxcp.ops.cross_entropy import MAX_CHUNK, Head, token_scores, total_scores
-from jaxcp.parallel.language_model import LanguageModel
+from jaxcp.ops.head import MAX_CHUNK, CrossEntropy, Head, HeadLabels, token_scores, total_scores
+from jaxcp.runtime.model import LanguageModel
 from tests.cases import cpu_mesh
 from tests.training.helpers import SIZES
 
@@ -40,7 +42,7 @@ def test_prefix_pattern_and_remainder_run_as_a_plain_list_of_layers_would():
         def attention(self, kind, *qkv, logits_soft_cap, **options):
             return jax.nn.dot_product_attention(*qkv, is_causal=True, **options)
 
-    context = Dense(cos_sin=architecture.cos_sin(jnp.arange(8)[None]), segment_ids=None, is_token=None)
+    context = Dense(cos_sin=architecture.cos_sin(jnp.arange(8)[None]), segment_ids=None, is_token=None, positions=None)
     x = expected = jax.random.normal(key, (1, 8, 32))
     for depth, blocks in enumerate(architecture.layers):
         expected, _ = new_layer(blocks, jax.random.fold_in(key, depth))(expected, context)
@@ -62,8 +64,12 @@ def test_the_program_does_not_grow_with_depth():
     assert program_lines(40) == program_lines(4)
 
 
-def total_loss(*arguments):
-    return total_scores(*arguments).losses
+def total_loss(hidden, head, targets):
+    return total_scores(CrossEntropy(), hidden, head, HeadLabels(targets)).losses
+
+
+def each_score(hidden, head, targets):
+    return token_scores(CrossEntropy(), hidden, head, HeadLabels(targets))
 
 
 @pytest.mark.parametrize("cap", [None, 2.0])
@@ -79,11 +85,11 @@ def test_the_chunked_loss_is_plain_cross_entropy(cap):
         return losses.sum() / 3, (losses, logits.argmax(-1) == targets)
 
     def own_part(hidden, matrix, targets):
-        head = Head(matrix, cap, "sequence")
+        head = Head(matrix, cap, ("sequence",))
         loss, (of_hidden, of_head) = jax.value_and_grad(lambda *x: total_loss(*x, targets) / 3 / 2, (0, 1))(
             hidden, head
         )
-        scores = token_scores(hidden, head, targets)
+        scores = each_score(hidden, head, targets)
         return (2 * loss, scores), (jax.lax.psum(of_hidden, "sequence"), of_head.matrix)
 
     expected = jax.value_and_grad(plain, (0, 1), has_aux=True)(hidden, matrix)
@@ -95,9 +101,46 @@ def test_the_chunked_loss_is_plain_cross_entropy(cap):
         np.testing.assert_allclose(got, wanted, atol=1e-5 * np.abs(wanted).max())
 
 
+class Distillation(NamedTuple):
+    """KL(teacher || student). It is all that a new head loss takes."""
+
+    teacher: Head
+
+    def __call__(self, logits, labels):
+        theirs = logits._replace(values=self.teacher.logits(labels.extras)).log_softmax()
+        return logits.sum(jnp.exp(theirs) * (theirs - logits.log_softmax()))
+
+
+def test_another_head_loss_gets_chunks_and_a_split_vocabulary():
+    rng = np.random.default_rng(0)
+    shape = 1, MAX_CHUNK + 3
+    sizes = (*shape, 8), (12, 8), (*shape, 5), (12, 5)
+    hidden, matrix, teachers_hidden, teachers_matrix = (rng.standard_normal(size, np.float32) for size in sizes)
+    labels = HeadLabels(rng.integers(-1, 3, shape), rng.integers(1, 4, shape), teachers_hidden)
+
+    def plain(hidden, matrix):
+        theirs = jax.nn.softmax(teachers_hidden @ teachers_matrix.T)
+        losses = optax.kl_divergence(jax.nn.log_softmax(hidden @ matrix.T), theirs)
+        return (losses * labels.weights * (labels.targets >= 0)).sum()
+
+    by_vocabulary = jax.P("sequence")
+
+    @jax.shard_map(
+        mesh=cpu_mesh(2), in_specs=(jax.P(), by_vocabulary, by_vocabulary), out_specs=jax.P(), check_vma=False
+    )
+    def split(hidden, matrix, teachers_matrix):
+        head = Head(matrix, axis=("sequence",))
+        return total_scores(Distillation(Head(teachers_matrix)), hidden, head, jax.tree.map(jnp.asarray, labels)).losses
+
+    found = jax.jit(jax.value_and_grad(split, (0, 1)))(hidden, matrix, teachers_matrix)
+    expected = jax.value_and_grad(plain, (0, 1))(hidden, matrix)
+    for got, wanted in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-5 * np.abs(wanted).max())
+
+
 def test_the_logits_never_exist_whole():
     tokens, vocab = 64 * MAX_CHUNK, 4096
     hidden, matrix, targets = map(jax.ShapeDtypeStruct, [(1, tokens, 8), (vocab, 8), (1, tokens)], "ffi")
-    for function in (jax.grad(total_loss, (0, 1)), token_scores):
+    for function in (jax.grad(total_loss, (0, 1)), each_score):
         compiled = jax.jit(function).lower(hidden, Head(matrix), targets).compile()
         assert compiled.memory_analysis().temp_size_in_bytes < 4 * tokens * vocab / 10

@@ -15,7 +15,7 @@ from jaxcp.models.families.llama import Llama
 from jaxcp.models.families.qwen import Qwen2
 from jaxcp.models.layers.basic import ParamSpec
 from jaxcp.parallel import sharding
-from jaxcp.parallel.language_model import LanguageModel
+from jaxcp.runtime.model import LanguageModel
 from jaxcp.train.config import OptimizerConfig
 from jaxcp.train.optimizer import learning_rate_schedule, make_optimizer
 from tests.cases import relative_rms

@@ -6,12 +6,12 @@ from typing import ClassVar, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from jaxcp.models.architecture import LayerSpec, TensorNames
-from jaxcp.models.context import LayerKind
 from jaxcp.models.families.common import LlamaLike
 from jaxcp.models.layers.basic import Init
 from jaxcp.models.layers.moe import GroupedRouter, Moe, MoeConfig
 from jaxcp.models.mixers.attention import AttentionConfig
 from jaxcp.models.mixers.mla import LatentAttention, MlaConfig
+from jaxcp.models.visibility import LayerKind
 
 
 class DeepseekMoe(LlamaLike):

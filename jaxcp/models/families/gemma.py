@@ -10,12 +10,13 @@ from flax import nnx
 from pydantic import PositiveFloat, PositiveInt, field_validator
 
 from jaxcp.models.architecture import Architecture, Depth, LayerSpec, Theta
-from jaxcp.models.context import Context, Hidden, LayerKind
+from jaxcp.models.context import Context, Hidden
 from jaxcp.models.families.common import Alternating, LlamaLike, TwoRopes
 from jaxcp.models.layers.basic import Activation, Init, Norm
 from jaxcp.models.layers.moe import RouterStats
 from jaxcp.models.layers.stack import DecoderLayer
 from jaxcp.models.mixers.attention import Attention, AttentionConfig
+from jaxcp.models.visibility import LayerKind
 
 
 class SandwichLayer(DecoderLayer):

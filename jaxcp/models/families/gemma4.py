@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from jaxcp.models.architecture import Fused, LayerSpec, TensorNames, Theta
-from jaxcp.models.context import LayerKind
 from jaxcp.models.families.common import TwoRopes
 from jaxcp.models.layers.basic import Activation, Init, Mlp
 from jaxcp.models.layers.gemma4 import (
@@ -19,6 +18,7 @@ from jaxcp.models.layers.moe import Moe, MoeConfig
 from jaxcp.models.mixers.attention import AttentionConfig
 from jaxcp.models.mixers.sharing import REUSES_KV, STORES_KV, SharingAttention
 from jaxcp.models.rope import Rope
+from jaxcp.models.visibility import LayerKind
 
 _THETA = 1_000_000.0
 _OF_FULL_LAYERS = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}

@@ -12,11 +12,12 @@ from jax import Array
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from jaxcp.models.architecture import Fused, LayerSpec, TensorNames, Theta
-from jaxcp.models.context import Context, LayerKind
+from jaxcp.models.context import Context
 from jaxcp.models.families.common import LlamaLike, LocalExperts, SomeWithoutRope
 from jaxcp.models.layers.basic import Init, Mlp, rms_normalised
 from jaxcp.models.layers.moe import ByExpert, Experts, Moe, MoeConfig, SoftmaxRouter
 from jaxcp.models.mixers.attention import Attention, AttentionConfig, Temperature
+from jaxcp.models.visibility import LayerKind
 from jaxcp.ops.grouped_matmul import Groups
 
 

@@ -4,9 +4,9 @@ from typing import Any, ClassVar, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from jaxcp.models.context import LayerKind
 from jaxcp.models.families.mistral import Mistral
 from jaxcp.models.mixers.attention import AttentionConfig, Temperature
+from jaxcp.models.visibility import LayerKind
 
 _BETA = "llama_4_scaling_beta"
 _ROPE = {

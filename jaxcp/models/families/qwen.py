@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 from pydantic import NonNegativeInt, PositiveInt
 
 from jaxcp.models.architecture import LayerSpec
-from jaxcp.models.context import AttentionKind, LayerKind
 from jaxcp.models.families.common import LlamaLike, RouterLoss
 from jaxcp.models.layers.basic import Init
 from jaxcp.models.layers.moe import Moe, MoeConfig, SoftmaxRouter
 from jaxcp.models.mixers.attention import Attention
+from jaxcp.models.visibility import AttentionKind, LayerKind
 
 
 class Qwen2(LlamaLike):

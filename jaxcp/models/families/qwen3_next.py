@@ -6,13 +6,13 @@ from flax import nnx
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from jaxcp.models.architecture import Fused, LayerSpec, TensorNames
-from jaxcp.models.context import LayerKind
 from jaxcp.models.families.common import LlamaLike, PartialRope
 from jaxcp.models.families.qwen import QwenMoe
 from jaxcp.models.layers.basic import Init, Norm
 from jaxcp.models.layers.moe import MoeConfig
 from jaxcp.models.mixers.attention import Attention
 from jaxcp.models.mixers.deltanet import DeltaNetConfig, GatedDeltaNet
+from jaxcp.models.visibility import LayerKind
 
 
 class QwenHybrid(LlamaLike, PartialRope):

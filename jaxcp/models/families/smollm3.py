@@ -5,9 +5,9 @@ from typing import ClassVar
 from pydantic import PositiveInt
 
 from jaxcp.models.architecture import Theta
-from jaxcp.models.context import AttentionKind, LayerKind
 from jaxcp.models.families.common import SomeWithoutRope
 from jaxcp.models.families.llama import Llama
+from jaxcp.models.visibility import AttentionKind, LayerKind
 
 
 class SmolLm3(Llama, SomeWithoutRope):

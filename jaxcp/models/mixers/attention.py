@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxcp.models.context import Context, Hidden, LayerKind
+from jaxcp.models.context import Context, Hidden
 from jaxcp.models.layers.basic import COLUMN, ROW, Init, Norm, param
 from jaxcp.models.mixers.head_tiles import HeadTile, in_head_tiles
+from jaxcp.models.visibility import LayerKind
 
 
 class Temperature(NamedTuple):

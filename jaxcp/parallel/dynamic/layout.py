@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +16,13 @@ from jaxcp.attn.placement import Placement
 from jaxcp.attn.plan import Plan
 from jaxcp.attn.strategies.base import Job
 from jaxcp.attn.strategies.choice import Choice
-from jaxcp.models.context import LayerKind
+from jaxcp.models.visibility import LayerKind
 from jaxcp.parallel.batch import Batch, Row
 from jaxcp.parallel.dynamic.attention import ANY_LENGTHS
 from jaxcp.parallel.dynamic.schedule import Schedule, labels_on
 from jaxcp.parallel.dynamic.scheduler import Scheduler, fitted_with_seconds
 from jaxcp.parallel.layout import DocumentLengths, Fetched, Layout, Overrides
 from jaxcp.parallel.pipeline import in_parts
-from jaxcp.parallel.sharding import POOL
 
 # A layout is fitted to the run's first steps: as many as hold this many documents, within these bounds.
 _SAMPLE_DOCUMENTS, _FEWEST_SAMPLE_STEPS, _MOST_SAMPLE_STEPS = 2000, 2, 16
@@ -36,9 +35,13 @@ class DynamicLayout(Layout):
     schedulers: tuple[Scheduler, ...]  # all that the config allows; the first is in use
     may_send_latent: bool  # whether MLA's latent travels in place of K and V, unless an all-to-all needs the heads
 
-    axis: ClassVar = POOL
-    batch_spec: ClassVar = P(None, POOL)
-    score_spec: ClassVar = batch_spec
+    @property
+    def axis(self) -> tuple[str, ...]:
+        return self.axes.pool
+
+    @property
+    def batch_spec(self) -> P:
+        return P(None, self.axis)
 
     @property
     def scheduler(self) -> Scheduler:
@@ -53,14 +56,16 @@ class DynamicLayout(Layout):
 
     def fetch(self, row: Callable[[int], Row], batch_size: int) -> Fetched:
         """Every host plans the whole step from the documents' lengths, and all arrive at the same plan."""
-        sharding, devices, slots = self.batch_sharding, self.scheduler.devices, self.scheduler.tokens_per_device
+        sharding = self.batch_sharding
+        devices = self.scheduler.devices
+        slots = self.scheduler.tokens_per_device
         shards: Any = sharding.addressable_devices_indices_map((1, devices)).values()
-        own = np.unique([shard[1].start or 0 for shard in shards])
-        schedule, batch = self._arranged([row(index) for index in range(batch_size)], own)
+        local = np.unique([shard[1].start or 0 for shard in shards])
+        schedule, batch = self._arranged([row(index) for index in range(batch_size)], local)
 
         def place(x: np.ndarray) -> Array:
             def part(shard: Any) -> np.ndarray:
-                return x.reshape(len(x), -1, slots)[:, own.searchsorted((shard[1].start or 0) // slots)]
+                return x.reshape(len(x), -1, slots)[:, local.searchsorted((shard[1].start or 0) // slots)]
 
             return jax.make_array_from_callback((len(x), devices * slots), sharding, part)
 
@@ -102,12 +107,12 @@ class DynamicLayout(Layout):
 
     def split(self, batch: Batch) -> tuple[Batch, Any]:
         is_used = (batch.segment_ids.array >= 0).any(1)
-        count = lax.pmax(jnp.max(jnp.arange(len(is_used)) + 1, where=is_used, initial=0), POOL)
+        count = lax.pmax(jnp.max(jnp.arange(len(is_used)) + 1, where=is_used, initial=0), self.axis)
         return in_parts(batch, len(is_used)), count
 
     def plan(self, kind: LayerKind, job: Job) -> Plan:
         choice = Choice("dynamic", self.scheduler.ulysses_size)
-        return Plan(Placement(axis=POOL), job, choice, ANY_LENGTHS, sends_latent=self.sends_latent)
+        return Plan(Placement(axis=self.axis), job, choice, ANY_LENGTHS, sends_latent=self.sends_latent)
 
 
 def quickest(schedulers: Sequence[Scheduler], documents: DocumentLengths, longest: int) -> Scheduler:

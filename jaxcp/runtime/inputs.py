@@ -24,6 +24,7 @@ from jaxcp.attn.orders import Ordered, TokenOrder, whole_rows
 from jaxcp.attn.ranges import TreeRange, mask_ranges
 from jaxcp.attn.trees import ancestors, depths, follow, indices_like, parents_of
 from jaxcp.models.architecture import Architecture
+from jaxcp.models.visibility import MaskKind, Range, Visibility
 
 
 @jax.tree_util.register_dataclass
@@ -34,12 +35,10 @@ class Inputs:
     tokens: Any
     segment_ids: Any
     positions: Any
-    key_range: tuple[Any, Any]
-    query_range: tuple[Any, Any]
+    key_range: Range
+    query_range: Range
     order: TokenOrder | None
-    is_causal: bool = field(metadata={"static": True})
-    is_tree: bool = field(metadata={"static": True})  # whether a token may follow another than the one before it
-    has_two_copies: bool = field(metadata={"static": True})  # as in block diffusion
+    mask_kind: MaskKind = field(metadata={"static": True})
     is_valid: Any = None  # the result of checks on traced values; if it is false, the model's output is NaN
 
     @cached_property
@@ -47,21 +46,24 @@ class Inputs:
         """The segment ids. In a tree the positions also fall at each branch, so only 0 starts a document."""
         if self.segment_ids is not None or self.positions is None:
             return self.segment_ids
-        starts = self.positions <= (0 if self.is_tree else jnp.roll(self.positions, 1, axis=1))
+        starts = self.positions <= (0 if self.mask_kind.is_tree else jnp.roll(self.positions, 1, axis=1))
         return jnp.cumsum(starts, axis=1, dtype=jnp.int32)
 
     @cached_property
     def parents(self) -> Array:
         """The index of the token that each token follows. A document's first token and padding follow themselves."""
-        index, ids = indices_like(self.tokens), self.documents
-        stops = self.query_range[1]
-        found = parents_of(jnp.broadcast_to(stops, index.shape)) if self.is_tree else jnp.maximum(index - 1, 0)
+        index = indices_like(self.tokens)
+        ids = self.documents
+        if self.mask_kind.is_tree:
+            found = parents_of(self._for_each_row(self.query_range.stop))
+        else:
+            found = jnp.maximum(index - 1, 0)
         return found if ids is None else jnp.where((follow(ids, found) == ids) & (ids >= 0), found, index)
 
     @cached_property
     def filled_positions(self) -> Array:
         """Padding gets position 0, so that a long run of it does not pass the end of a table of learned positions."""
-        if self.positions is None and self.has_two_copies:
+        if self.positions is None and self.mask_kind.has_two_copies:
             return self.depths % jnp.maximum(self._one_past_largest(self.depths) // 2, 1)
         if self.positions is None:
             return self.depths
@@ -70,7 +72,7 @@ class Inputs:
     @cached_property
     def depths(self) -> Array:
         """How many tokens of its document, or of its path in a tree, come before each token."""
-        if self.is_tree:
+        if self.mask_kind.is_tree:
             return depths(self.parents)
         index = indices_like(self.tokens)
         return index - lax.cummax(jnp.where(self.parents == index, index, 0), axis=1)
@@ -85,13 +87,17 @@ class Inputs:
         sorted_ids, positions = lax.sort((ids, positions), num_keys=2)
         return 1 + follow(positions, jax.vmap(partial(jnp.searchsorted, side="right"))(sorted_ids, ids) - 1)
 
-    def oldest_keys(self, window: int, in_chunks: bool) -> Array:
-        """Returns the index of the oldest key that each query of a sliding or a chunked layer sees along its path."""
+    def visibility(self, architecture: Architecture) -> Visibility:
+        key_range, query_range = jax.tree.map(self._for_each_row, (self.key_range, self.query_range))
         index = indices_like(self.tokens)
-        if in_chunks and not self.is_tree:
-            return index - self.depths % window
-        parents = jnp.where(self.depths % window == 0, index, self.parents) if in_chunks else self.parents
-        return ancestors(parents, window - 1)
+        oldest = None
+        if self.mask_kind.is_tree and (window := architecture.window_size):
+            starts_a_chunk = architecture.has_chunks & (self.depths % window == 0)
+            oldest = ancestors(jnp.where(starts_a_chunk, index, self.parents), window - 1)
+        return Visibility(index, self.depths, key_range, query_range, oldest, self.mask_kind)
+
+    def _for_each_row(self, x: Any) -> Array:
+        return jnp.broadcast_to(x, self.tokens.shape)
 
 
 def checked_inputs(
@@ -123,23 +129,23 @@ def checked_inputs(
     meanings = mask_ranges(key_range, query_range)
     runs_causally = all(each.is_causal for each in meanings) if is_causal is None else is_causal
     checked_mask(runs_causally, None, *meanings)
-    inputs = Inputs(
-        _as_int32(tokens),
-        segment_ids,
-        positions,
+    ranges = (
         _checked_range("key_range", key_range, tokens.shape),
         _checked_range("query_range", query_range, tokens.shape),
-        order,
+    )
+    mask_kind = MaskKind(
         is_causal=bool(runs_causally),
+        has_ranges=bool(jax.tree.leaves(ranges)),
         is_tree=isinstance(query_range, TreeRange),
         has_two_copies=any(each.has_two_copies for each in meanings),
     )
-    if not inputs.is_causal and segment_ids is None and positions is not None:
+    inputs = Inputs(_as_int32(tokens), segment_ids, positions, *ranges, order, mask_kind)
+    if not inputs.mask_kind.is_causal and segment_ids is None and positions is not None:
         raise ValueError(
             "under a mask that is not causal, positions do not tell where documents start; pass segment_ids too."
         )
     _check_model_takes_mask(architecture, inputs)
-    is_causal_by_default = is_causal is None and inputs.is_causal and not mask_ranges(key_range)
+    is_causal_by_default = is_causal is None and inputs.mask_kind.is_causal and not mask_ranges(key_range)
     is_valid = all_valid(
         ids_fit,
         mask_is_valid(key_range, query_range),
@@ -150,26 +156,24 @@ def checked_inputs(
     return replace(inputs, is_valid=is_valid)
 
 
-def _checked_range(name: str, given: Any, shape: tuple[int, int]) -> tuple[Any, Any]:
+def _checked_range(name: str, given: Any, shape: tuple[int, int]) -> Range:
     ends = range_ends(name, given).items()
-    start, stop = (None if x is None else checked_range_end(end, _natural(x), shape) for end, x in ends)
-    return start, stop
+    return Range(*(None if x is None else checked_range_end(end, _natural(x), shape) for end, x in ends))
 
 
 def _check_model_takes_mask(architecture: Architecture, inputs: Inputs) -> None:
     length = inputs.tokens.shape[1]
-    has_ranges = any(end is not None for end in (*inputs.key_range, *inputs.query_range))
-    if architecture.recurrent_layers and (has_ranges or not inputs.is_causal):
+    if architecture.recurrent_layers and (inputs.mask_kind.has_ranges or not inputs.mask_kind.is_causal):
         raise ValueError(
             f"{architecture.model_type} has recurrent layers, which read every earlier token of a document and take no "
             "other mask; give each sample its own segment id instead."
         )
-    if inputs.is_tree and length > architecture.fixed_rope_length:
+    if inputs.mask_kind.is_tree and length > architecture.fixed_rope_length:
         raise ValueError(
             f"past {architecture.fixed_rope_length:.0f} tokens this model's RoPE depends on each sample's length, so "
             "samples cannot share a prefix; give each its own segment id instead."
         )
-    if inputs.has_two_copies and (window := architecture.window_size) and window < length:
+    if inputs.mask_kind.has_two_copies and (window := architecture.window_size) and window < length:
         raise ValueError(
             f"{architecture.model_type} has layers that see only {window} tokens, but such a window cannot span the "
             f"two copies of block diffusion; use rows of at most {window} tokens, or a model without a window."
@@ -178,7 +182,8 @@ def _check_model_takes_mask(architecture: Architecture, inputs: Inputs) -> None:
 
 def _sees_no_later_token(inputs: Inputs) -> Array | None:
     """Refuses plain ranges that the model's default would cut. If they are traced, it returns whether they pass."""
-    key_stop, query_start = inputs.key_range[1], inputs.query_range[0]
+    key_stop = inputs.key_range.stop
+    query_start = inputs.query_range.start
     if key_stop is None and query_start is None:
         return None
     with jax.ensure_compile_time_eval():
@@ -198,9 +203,8 @@ def _sees_no_later_token(inputs: Inputs) -> Array | None:
 
 def _has_learned_positions(inputs: Inputs, count: int) -> Array | None:
     """Refuses a position that has no embedding. If the positions are traced, it returns whether they pass."""
-    if not all(map(is_known, (inputs.segment_ids, inputs.positions, inputs.query_range[1]))):
-        # A position past the table reads NaN by itself, but a negative one would count from the table's end.
-        return None if inputs.positions is None else _is_below(inputs.positions, count, inputs)
+    if not all(map(is_known, (inputs.segment_ids, inputs.positions, inputs.query_range.stop))):
+        return _is_below(inputs.filled_positions, count, inputs)
     with jax.ensure_compile_time_eval():
         positions = np.asarray(inputs.filled_positions)
     if (outside := positions[(positions < 0) | (positions >= count)]).size:

@@ -7,11 +7,12 @@ import contextlib
 import json
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.traverse_util import unflatten_dict
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
@@ -28,11 +29,23 @@ from jaxcp.hf.weights import HEAD, TensorMap, named_arrays, read_weights, stored
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.context_extension import ModelConfig, rescaled
 from jaxcp.models.decoder import Weights
-from jaxcp.parallel.language_model import LanguageModel
-from jaxcp.parallel.sharding import SEQUENCE, placed
+from jaxcp.models.execution import Execution
+from jaxcp.models.lora import ADAPTERS, LoraConfig, lazily_merged, select
+from jaxcp.parallel.sharded_model import ShardedModel
+from jaxcp.parallel.sharding import SEQUENCE
+from jaxcp.runtime.mesh import Parallelism
+from jaxcp.runtime.model import LanguageModel
 
 FLOAT_TYPES = ("float32", "bfloat16", "float16")
-Read = Callable[[Weights], Weights]  # from the shapes of the weights to their values
+
+
+class _Stored(NamedTuple):
+    """A model whose weights are not read yet."""
+
+    architecture: Architecture
+    read: Callable[[Weights], Weights]  # from the shapes of the weights to their values
+    files: Repository | None = None
+    lora: LoraConfig | None = None  # the adapters that `read` gives too, if any
 
 
 def load(
@@ -42,6 +55,11 @@ def load(
     rope_scaling: Mapping[str, Any] | None = None,
     revision: str | None = None,
     axis: str | tuple[str, ...] = SEQUENCE,
+    *,
+    tensor_axis: str | None = None,
+    lora: Mapping[str, Any] | None = None,
+    merge_adapters: bool = True,
+    **execution: Any,
 ) -> LanguageModel:
     """Loads a Hugging Face language model as an `nnx.Module`: `model(tokens, segment_ids=None, positions=None)`.
 
@@ -50,44 +68,81 @@ def load(
     Args:
         source: A hub id, a folder, or a folder's `gs://` or `s3://` URL. No code of the model's own is run, and
             safetensors need no torch. It may also be the folder of a run, which gives its newest weights.
-        mesh: Its `axis` splits the tokens and the larger weights. The default is the current mesh, if any.
+        mesh: Its `axis` splits the tokens and the larger weights, and its other axes split the rows. One named `fsdp`
+            splits the weights too. The default is the current mesh, if any.
         dtype: The type of activations. Weights and logits are float32.
         rope_scaling: A RoPE scaling with the keys of transformers, such as `{"rope_type": "yarn", "factor": 4}`. It
             replaces any that the model has.
         revision: A branch, tag or commit of a model on the hub. The default is `main`.
         axis: The mesh axis, or axes, that the sequence is split over.
+        tensor_axis: The mesh axis for tensor parallelism. The default is one named `tensor`, `model`, `heads` or `tp`,
+            if its size divides the model's.
+        lora: The keys of a config's `lora` section, such as `{"rank": 8}`. The model gets new adapters, as a run with
+            seed 0 does, and its other weights are frozen.
+        merge_adapters: Whether the adapters of a LoRA run are added to its weights. If not, they can be trained on.
+        **execution: The trainer's options, by their names in a config: `implementation`, `quantize`, `remat`,
+            `mlp_tile`, `head_tile`, `prefetch_weights`, `gradient_dtype`, `strategy`, `ulysses_size` and `expert`.
 
     Raises:
         ValueError: The files cannot be fetched or read, or hold something that is not implemented.
     """
-    files, architecture, read = _opened(source, revision)
+    parallelism = _checked_parallelism(mesh, axis, tensor_axis, execution)
+    if lora is not None and not merge_adapters:
+        raise ValueError("lora makes new adapters, and merge_adapters=False keeps those of a run; pass only one.")
+    stored = _opened(source, revision, merge_adapters)
+    if not (merge_adapters or stored.lora):
+        raise ValueError(f"merge_adapters=False has no effect, since {str(source)!r} is no LoRA run; leave it out.")
     if rope_scaling is not None:
-        keys = {"source": files.name, "rope_scaling": rope_scaling, "replace_rope_scaling": True}
-        architecture = rescaled(architecture, validate(ModelConfig, keys))
-    return _build(architecture, read, mesh, dtype, axis)
+        keys = {"source": str(source), "rope_scaling": rope_scaling, "replace_rope_scaling": True}
+        stored = stored._replace(architecture=rescaled(stored.architecture, validate(ModelConfig, keys)))
+    return _build(stored, dtype, parallelism, lora)
 
 
-def _opened(source: str | os.PathLike[str], revision: str | None) -> tuple[Repository, Architecture, Read]:
+def _opened(source: str | os.PathLike[str], revision: str | None, merge_adapters: bool = True) -> _Stored:
     if revision is None and isinstance(source, str | os.PathLike) and is_run(name := os.fspath(source)):
-        from jaxcp.runs.source import open_source  # only a run needs Orbax
+        from jaxcp.runs.source import open_run  # only a run needs Orbax
 
-        run = open_source(name)
-        assert run.files
-        return run.files, run.architecture, run.weights_by_way_of_the_host
+        run = open_run(name, merge_adapters=merge_adapters)
+        return _Stored(run.architecture, run.weights_by_way_of_the_host, run.files, run.lora)
     files = open_repository(source, revision)
     architecture = architecture_of(read_config(files), files.name)
-    return files, architecture, lambda shapes: read_weights(architecture, stored_tensors(files), shapes, files.name)
+
+    def read(shapes: Weights) -> Weights:
+        return read_weights(architecture, stored_tensors(files), shapes, files.name)
+
+    return _Stored(architecture, read, files)
 
 
 def _build(
-    architecture: Architecture, read: Read, mesh: Mesh | None, dtype: DTypeLike, axis: Any = SEQUENCE
+    stored: _Stored, dtype: DTypeLike, parallelism: Parallelism, lora: Mapping[str, Any] | None
 ) -> LanguageModel:
     """Checks the arguments before it reads the weights, which may take a download."""
-    axes = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
-    architecture, dtype, mesh = architecture.changed(mtp_depth=0), float_type(dtype), _checked_mesh(mesh, axes)
+    architecture = stored.architecture.changed(mtp_depth=0)
+    dtype = float_type(dtype)
+    new_adapters = None if lora is None else validate(LoraConfig, lora, "lora: ")
+    mesh = parallelism.mesh
     with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
-        model = LanguageModel.blank(architecture, dtype, mesh=mesh, axis=axes)
-        return model.with_weights(read(placed(model, mesh, sequence=axes) if mesh else model.weights()))
+        model = LanguageModel.blank(architecture, dtype, lora=new_adapters or stored.lora, parallelism=parallelism)
+        shapes = model.weights()
+        if mesh:
+            layout = parallelism.layout(mesh, architecture, dtype, architecture.max_position_embeddings)
+            shapes = ShardedModel(model, layout).all_shapes
+        if not new_adapters:
+            return model.with_weights(stored.read(shapes))
+        weights = stored.read(select(shapes, lambda path: path[-1] not in ADAPTERS))
+        return model.with_weights(model.completed(weights, shapes, seed=0))
+
+
+def _checked_parallelism(mesh: Any, axis: Any, tensor_axis: Any, execution: dict[str, Any]) -> Parallelism:
+    axes = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
+    if not axes or not all(isinstance(name, str) for name in axes) or len(set(axes)) < len(axes):
+        raise TypeError(f"axis={axis!r} must name a mesh axis, or be a tuple of different names; try 'sequence'.")
+    if not isinstance(tensor_axis, str | None) or tensor_axis in axes:
+        raise TypeError(f"tensor_axis={tensor_axis!r} must name one mesh axis that axis={axis!r} does not.")
+    mesh = jax.sharding.get_mesh() if mesh is None else mesh
+    if not isinstance(mesh, Mesh):
+        raise TypeError(f"mesh={mesh!r} is not a mesh; make one with jax.make_mesh((devices,), ('sequence',)).")
+    return Parallelism(None if mesh.empty else mesh, axes, tensor_axis, validate(Execution, execution))
 
 
 def save(
@@ -101,7 +156,7 @@ def save(
 ) -> None:
     """Writes a model as a Hugging Face folder, which `load` and transformers read. It needs no torch.
 
-    With several processes, all must call it, and process 0 writes.
+    Any adapters are added to the weights. With several processes, all must call it, and process 0 writes.
 
     Args:
         model: What `load` or `from_torch` returned, with any weights.
@@ -115,18 +170,25 @@ def save(
         raise TypeError(f"save got a {type(model).__name__}, but takes what jaxcp.hf.load or from_torch returns.")
     if revision and source is None:
         raise ValueError(f"revision={revision!r} has no effect without source; pass that too.")
-    dtype, architecture = float_type(dtype), model.architecture.changed(mtp_depth=0)
-    weights = {key: x for key, x in model.weights().items() if key != "mtp"}
-    weights = jax.tree.map(lambda x: np.asarray(x) if is_known(x) else process_allgather(x, tiled=True), weights)
+    dtype = float_type(dtype)
+    architecture = model.architecture.changed(mtp_depth=0)
+    weights = _plain_weights(model)
     if jax.process_index():
         return
-    files = None if source is None else _opened(source, revision)[0]
+    files = None if source is None else _opened(source, revision).files
     description = Description.read(files) if files else Description(architecture, {}, {})
     with new_export(os.fspath(folder), overwrite, "overwrite=True") as new:
         description._replace(architecture=architecture).as_exported().write(
             new, own_tokenizer(files) if files else None, dtype
         )
         write_weights(new, architecture, weights, dtype)
+
+
+def _plain_weights(model: LanguageModel) -> Weights:
+    """Returns the weights on the host, with no MTP modules. Each adapter is merged when its weight is read."""
+    weights = select(model.weights(), lambda path: path[0] != "mtp")
+    weights = jax.tree.map(lambda x: np.asarray(x) if is_known(x) else process_allgather(x, tiled=True), weights)
+    return unflatten_dict(lazily_merged(weights, model.lora)) if model.lora else weights
 
 
 def float_type(dtype: DTypeLike) -> str:
@@ -136,27 +198,23 @@ def float_type(dtype: DTypeLike) -> str:
     raise ValueError(f"dtype={dtype!r} is not supported; use one of {', '.join(FLOAT_TYPES)}.")
 
 
-def _checked_mesh(mesh: Mesh | None, axes: tuple[Any, ...]) -> Mesh | None:
-    if not axes or not all(isinstance(name, str) for name in axes) or len(set(axes)) < len(axes):
-        raise TypeError(f"axis={axes!r} must name a mesh axis, or be a tuple of different names; try 'sequence'.")
-    mesh = jax.sharding.get_mesh() if mesh is None else mesh
-    if not isinstance(mesh, Mesh):
-        raise TypeError(f"mesh={mesh!r} is not a mesh; make one with jax.make_mesh((devices,), ('sequence',)).")
-    if mesh.size > 1 and (missing := [name for name in axes if name not in mesh.axis_names]):
-        raise ValueError(
-            f"the mesh {dict(mesh.shape)} has no axis {missing[0]!r} to split the tokens over; name one so, or pass "
-            "its name to load as axis."
-        )
-    return None if mesh.empty else mesh
-
-
 def from_torch(
-    model: Any, config: Any = None, *, mesh: Mesh | None = None, dtype: DTypeLike = "float32"
+    model: Any,
+    config: Any = None,
+    *,
+    mesh: Mesh | None = None,
+    dtype: DTypeLike = "float32",
+    axis: str | tuple[str, ...] = SEQUENCE,
+    tensor_axis: str | None = None,
+    lora: Mapping[str, Any] | None = None,
+    **execution: Any,
 ) -> LanguageModel:
     """Returns what `load` would give for a transformers model, or for a state dict with its `config`.
 
-    `config` is a transformers config, or a dict of its keys. By default it is the model's own.
+    `config` is a transformers config, or a dict of its keys. By default it is the model's own. The other arguments
+    are those of `load`.
     """
+    parallelism = _checked_parallelism(mesh, axis, tensor_axis, execution)
     is_state_dict = isinstance(model, Mapping)
     if not is_state_dict and not hasattr(model, "state_dict"):
         raise TypeError(f"from_torch got a {type(model).__name__}, but takes a transformers model or a state dict.")
@@ -167,18 +225,20 @@ def from_torch(
     origin = "the state dict" if is_state_dict else type(model).__name__
     tensors = tensors_of(model if is_state_dict else model.state_dict(), origin)
     architecture = architecture_of(keys, origin)
-    return _build(architecture, lambda shapes: read_weights(architecture, tensors, shapes, origin), mesh, dtype)
+    stored = _Stored(architecture, lambda shapes: read_weights(architecture, tensors, shapes, origin))
+    return _build(stored, dtype, parallelism, lora)
 
 
 def to_torch(model: LanguageModel, *, dtype: DTypeLike = "float32", as_state_dict: bool = False) -> Any:
     """Returns a transformers model on the CPU in evaluation mode, or its state dict, with weights in `dtype`."""
     if not isinstance(model, LanguageModel):
         raise TypeError(f"to_torch got a {type(model).__name__}, but takes what jaxcp.hf.load or from_torch returns.")
-    torch, architecture, dtype = import_torch("to_torch"), model.architecture.changed(mtp_depth=0), float_type(dtype)
-    weights = {key: x for key, x in model.weights().items() if key != "mtp"}
+    torch = import_torch("to_torch")
+    architecture = model.architecture.changed(mtp_depth=0)
+    dtype = float_type(dtype)
     state_dict = {
         name: torch.from_numpy(array.copy()).to(getattr(torch, stored_type(name, dtype)))
-        for name, array in named_arrays(architecture, weights, in_memory=True)
+        for name, array in named_arrays(architecture, _plain_weights(model), in_memory=True)
     }
     if as_state_dict:
         return {HEAD: state_dict[TensorMap(architecture).embedding]} | state_dict

@@ -1,0 +1,46 @@
+"""`Execution` holds the options that decide how a model is computed, as opposed to what the model is.
+
+A run reads them from its config, and `jaxcp.hf.load` takes them as keyword arguments. The layout and each layer's
+`Context` carry the whole value, so a new option needs only its field here and the code that reads it.
+"""
+
+from typing import Literal
+
+from pydantic import PositiveInt
+
+from jaxcp._schema import Section
+from jaxcp.attn.kernels.registry import Implementation
+from jaxcp.attn.strategies.choice import StrategyName
+
+Remat = Literal["none", "layer", "full", "offload", "offload_inputs"]
+OFFLOADING: tuple[Remat, ...] = "offload", "offload_inputs"
+
+
+class TrainOptions(Section):
+    """The options that a config holds in its `train` section."""
+
+    implementation: Implementation = "auto"
+    quantize: Literal["fp8"] | None = None
+    gradient_dtype: Literal["float32", "bfloat16"] = "float32"  # the type in which gradients are sent and summed
+    remat: Remat = "layer"
+    mlp_tile: PositiveInt | None = None  # how many tokens an MLP takes at a time
+    head_tile: PositiveInt | None = None  # how many of a device's query heads attention takes at a time
+    prefetch_weights: bool = True  # whether a layer's weights are gathered while the layer before it runs
+
+
+class ParallelOptions(Section):
+    """The options that a config holds in its `parallel` section."""
+
+    expert: PositiveInt = 1  # how many devices share out a layer's experts
+    strategy: Literal[StrategyName, "latent_ring"] = "auto"
+    ulysses_size: PositiveInt | None = None
+
+
+class Execution(TrainOptions, ParallelOptions):
+    """It is frozen and hashable, so it can be a static argument of `jit`."""
+
+    @classmethod
+    def of(cls, train: TrainOptions, parallel: ParallelOptions) -> "Execution":
+        """Collects the options from the two sections of a config, which have other keys too."""
+        keys = dict(train) | dict(parallel)
+        return cls(**{name: keys[name] for name in cls.model_fields})

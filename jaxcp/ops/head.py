@@ -1,0 +1,211 @@
+"""The output head, and any loss on its logits, computed a chunk of tokens at a time.
+
+Logits for all tokens would take `[tokens, vocab]`, and a chunk takes at most `[1024, vocab]`. Training takes each
+chunk's gradients while its logits are at hand, as Liger Kernel does (Hsu et al., arXiv 2410.10989), so no logits are
+computed twice. A `HeadLoss` scores one chunk, and knows neither of the others nor of a split vocabulary.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from numbers import Real
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxcp._arrays import ceil_div, pad_to_multiple
+from jaxcp._shapes import Float, Int
+
+MAX_CHUNK = 1024
+_in_float32 = partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Head:
+    matrix: Any  # [vocab, width]
+    soft_cap: float | None = field(default=None, metadata={"static": True})
+    axis: tuple[str, ...] = field(default=(), metadata={"static": True})  # the mesh axes that split the vocabulary
+    temperature: float = field(default=1.0, metadata={"static": True})
+
+    def logits(self, hidden: Float[Array, "*tokens width"]) -> Float[Array, "*tokens vocab"]:
+        return self.logits_from(self.products(hidden))
+
+    def products(self, hidden: Float[Array, "*tokens width"]) -> Float[Array, "*tokens vocab"]:
+        return _in_float32("...w,vw->...v", hidden, self.matrix.astype(hidden.dtype))
+
+    def logits_from(self, products: Array) -> Array:
+        """The soft cap is part of the model, and a sampler divides what the model returns. So the cap comes first."""
+        capped = products if self.soft_cap is None else self.soft_cap * jnp.tanh(products / self.soft_cap)
+        return capped if self.temperature == 1 else capped / self.temperature
+
+    def rounded(self, dtype: DTypeLike) -> "Head":
+        """Converts the matrix once, so that each chunk does not have to."""
+        return replace(self, matrix=self.matrix.astype(dtype))
+
+
+def checked_temperature(temperature: Any) -> float:
+    if isinstance(temperature, jax.core.Tracer):
+        raise TypeError(
+            "temperature is traced, but must be known when compiling; under jit, make it a static argument."
+        )
+    is_number = isinstance(temperature, Real | Array | np.ndarray) and not isinstance(temperature, bool)
+    if not (is_number and np.ndim(temperature) == 0 and 0 < float(temperature) < math.inf):
+        raise ValueError(
+            f"temperature={temperature!r} must be a finite number above 0; pass the sampler's, or 1 if it was greedy."
+        )
+    return float(temperature)
+
+
+class Logits(NamedTuple):
+    """One chunk's logits, in float32. If `axis` splits the vocabulary, the methods exchange a few numbers per token."""
+
+    values: Float[Array, "tokens vocab"]  # this device's part of the vocabulary
+    axis: tuple[str, ...] = ()
+
+    def log_prob(self, targets: Int[Array, " tokens"]) -> Float[Array, " tokens"]:
+        lse = jax.nn.logsumexp(self.values, axis=-1)
+        if not self.axis:
+            return _target_logits(self.values, targets) - lse
+        size = self.values.shape[-1]
+        columns = targets - lax.axis_index(self.axis) * size
+        is_local = (columns >= 0) & (columns < size)
+        target_logit = jnp.where(is_local, _target_logits(self.values, columns), 0)
+        lses, target_logits = lax.all_gather(jnp.stack([lse, target_logit]), self.axis, axis=1)
+        return target_logits.sum(0) - jax.nn.logsumexp(lses, axis=0)
+
+    def log_softmax(self) -> Float[Array, "tokens vocab"]:
+        lse = jax.nn.logsumexp(self.values, axis=-1, keepdims=True)
+        return self.values - (jax.nn.logsumexp(lax.all_gather(lse, self.axis), axis=0) if self.axis else lse)
+
+    def sum(self, terms: Float[Array, "tokens vocab"]) -> Float[Array, " tokens"]:
+        """Sums an array of the shape of `values` over the whole vocabulary."""
+        return lax.psum(terms.sum(-1), self.axis)
+
+    def likeliest(self) -> Int[Array, " tokens"]:
+        values = lax.stop_gradient(self.values)
+        if not self.axis:
+            return values.argmax(-1)
+        device = lax.all_gather(values.max(-1), self.axis).argmax(0)
+        token = device * values.shape[-1] + values.argmax(-1)
+        return lax.psum(jnp.where(device == lax.axis_index(self.axis), token, 0), self.axis)
+
+
+@jax.custom_jvp
+def _target_logits(logits: Array, targets: Array) -> Array:
+    return jnp.take_along_axis(logits, targets[:, None], axis=-1, mode="clip")[:, 0]
+
+
+@_target_logits.defjvp
+def _target_logits_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Uses a mask, which XLA fuses with the softmax's gradient. A gather's gradient would be a large scatter."""
+    logits, targets = primals
+    is_target = targets[:, None] == jnp.arange(logits.shape[-1])
+    return _target_logits(logits, targets), jnp.sum(tangents[0], axis=-1, where=is_target)
+
+
+class HeadLabels(NamedTuple):
+    """What a loss knows of each token. Every array starts with `[batch, seq]`, or in a chunk with `[tokens]`."""
+
+    targets: Array  # a token whose target is negative has no loss
+    weights: Array | None = None  # how many times each token counts in a total
+    extras: Any = None  # any pytree that the loss reads, such as a teacher's hidden states
+
+
+# It gives each token of a chunk its loss. It must be a pytree, such as a named tuple, whose arrays get no gradient.
+HeadLoss = Callable[[Logits, HeadLabels], Float[Array, " tokens"]]
+
+
+class CrossEntropy(NamedTuple):
+    def __call__(self, logits: Logits, labels: HeadLabels) -> Float[Array, " tokens"]:
+        return -logits.log_prob(labels.targets)
+
+
+class Scores(NamedTuple):
+    """Both are zero for a token that has no target."""
+
+    losses: Array
+    hits: Array  # whether the target is the likeliest token
+
+
+def token_scores(loss: HeadLoss, hidden: Float[Array, "batch seq width"], head: Head, labels: HeadLabels) -> Scores:
+    """Scores each of one device's tokens."""
+    scores = _scores_by_chunk(loss, head, *_in_chunks(hidden, labels))
+    return jax.tree.map(lambda x: x.ravel()[: labels.targets.size].reshape(labels.targets.shape), scores)
+
+
+def total_scores(loss: HeadLoss, hidden: Float[Array, "batch seq width"], head: Head, labels: HeadLabels) -> Scores:
+    """Sums `token_scores` in float32. The loss is differentiable in `hidden` and `head`."""
+    return _total(loss, head, *_in_chunks(hidden, labels))
+
+
+def chunk_scores(loss: HeadLoss, head: Head, products: Array, labels: HeadLabels) -> Scores:
+    logits = Logits(head.logits_from(products), head.axis)
+    return Scores(jnp.where(labels.targets < 0, 0, loss(logits, labels)), logits.likeliest() == labels.targets)
+
+
+class ChunkGradients(NamedTuple):
+    total: Scores
+    hidden: Array
+    matrix: Array  # in float32
+
+
+def chunk_gradients(loss: HeadLoss, head: Head, hidden: Array, labels: HeadLabels) -> ChunkGradients:
+    """Differentiates the weighted sum of one chunk's losses."""
+
+    def total_loss(products: Array) -> tuple[Array, Scores]:
+        total = _summed(chunk_scores(loss, head, products, labels), labels.weights)
+        return total.losses, total
+
+    dproducts, total = jax.grad(total_loss, has_aux=True)(head.products(hidden))
+    dproducts = dproducts.astype(hidden.dtype)  # or both products would be in float32, at a third of the rate
+    dhidden = _in_float32("tv,vw->tw", dproducts, head.matrix).astype(hidden.dtype)
+    return ChunkGradients(total, dhidden, _in_float32("tv,tw->vw", dproducts, hidden))
+
+
+def _in_chunks(hidden: Array, labels: HeadLabels) -> tuple[Array, HeadLabels]:
+    count = ceil_div(labels.targets.size, MAX_CHUNK)
+
+    def cut(x: Array, filler: int = 0) -> Array:
+        x = pad_to_multiple(lax.collapse(x, 0, 2), count, axis=0, value=filler)
+        return x.reshape(count, -1, *x.shape[1:])
+
+    return cut(hidden), jax.tree.map(cut, labels)._replace(targets=cut(labels.targets, -1))
+
+
+def _scores_by_chunk(loss: HeadLoss, head: Head, hidden: Array, labels: HeadLabels) -> Scores:
+    head = head.rounded(hidden.dtype)
+    return lax.map(lambda chunk: chunk_scores(loss, head, head.products(chunk[0]), chunk[1]), (hidden, labels))
+
+
+def _summed(scores: Scores, weights: Array | None = None) -> Scores:
+    return Scores(*((x if weights is None else weights * x).sum().astype(jnp.float32) for x in scores))
+
+
+@jax.custom_vjp
+def _total(loss: HeadLoss, head: Head, hidden: Array, labels: HeadLabels) -> Scores:
+    return _summed(_scores_by_chunk(loss, head, hidden, labels), labels.weights)
+
+
+def _total_and_gradients(loss: HeadLoss, head: Head, hidden: Array, labels: HeadLabels) -> tuple[Scores, Any]:
+    """Computes the gradients in the forward pass. The backward pass only multiplies them by its scalar cotangent."""
+    rounded = head.rounded(hidden.dtype)
+
+    def add_chunk(dmatrix: Array, chunk: tuple[Array, HeadLabels]) -> tuple[Array, tuple[Scores, Array]]:
+        gradients = chunk_gradients(loss, rounded, *chunk)
+        return dmatrix + gradients.matrix, (gradients.total, gradients.hidden)
+
+    dmatrix, (totals, dhidden) = lax.scan(add_chunk, jnp.zeros_like(head.matrix, jnp.float32), (hidden, labels))
+    return _summed(totals), (None, replace(head, matrix=dmatrix.astype(head.matrix.dtype)), dhidden, None)
+
+
+def _scaled(gradients: Any, factors: Scores) -> Any:
+    return jax.tree.map(lambda x: (factors.losses * x).astype(x.dtype), gradients)
+
+
+_total.defvjp(_total_and_gradients, _scaled)

@@ -1,0 +1,190 @@
+"""The model that `jaxcp.hf.load` returns: a `Decoder` that users call on their own mesh, under their own `jit`.
+
+Each call enters one `shard_map`, and runs the trainer's forward pass in it. JAX derives the backward pass, which has
+the trainer's collectives too.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, NamedSharding, P, lax
+from jax.typing import DTypeLike
+
+from jaxcp._arrays import nan_unless
+from jaxcp.attn.checks import explaining_other_devices
+from jaxcp.attn.masks import PADDING
+from jaxcp.attn.orders import Ordered, TokenOrder
+from jaxcp.attn.placement import Placement, find_mesh, find_replicas
+from jaxcp.attn.reshard import from_zigzag
+from jaxcp.attn.trees import follow, indices_like
+from jaxcp.models.architecture import Architecture
+from jaxcp.models.decoder import Decoder, Output, Weights
+from jaxcp.models.lora import LoraConfig, overlaid
+from jaxcp.ops.head import checked_temperature
+from jaxcp.ops.log_probs import log_probs
+from jaxcp.parallel.batch import Batch
+from jaxcp.parallel.sharded_model import ShardedModel
+from jaxcp.parallel.sharding import size_of
+from jaxcp.runtime.inputs import Inputs, checked_inputs
+from jaxcp.runtime.mesh import NO_MESH, Parallelism
+
+
+class LanguageModel(Decoder):
+    """With no `mesh` of its own, it runs on the mesh in context, or else on one device.
+
+    Its three methods take the same arguments. `tokens` is `[batch, seq]` integers. If it is `Ordered`, the result is in
+    the same order.
+
+    Either of `segment_ids` and `positions` follows from the other. Positions restart at each document, and a new
+    document starts wherever the positions stop rising. A position that jumps ahead stays in its document.
+
+    `key_range`, `query_range` and `is_causal` are those of `attention`. The model is causal by default, unless a mask
+    of `jaxcp.masks` says that it is not. With `masks.tree`, each token follows its parent: positions, windows and
+    `log_probs` go along its path, and only a position of 0 starts a document. With `masks.block_diffusion`, the
+    positions count from 0 in each copy.
+    """
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        dtype: DTypeLike,
+        key: Array,
+        lora: LoraConfig | None = None,
+        parallelism: Parallelism = Parallelism(),
+    ) -> None:
+        super().__init__(architecture, dtype, key, lora)
+        self.parallelism = parallelism
+
+    def __call__(self, tokens: Any, segment_ids: Any = None, positions: Any = None, **mask: Any) -> Any:
+        """Returns the logits, as `[batch, seq, vocab]` in float32."""
+        return self._run(partial(_states, as_logits=True), tokens, segment_ids, positions, mask)
+
+    def hidden_states(self, tokens: Any, segment_ids: Any = None, positions: Any = None, **mask: Any) -> Any:
+        """Returns the output of the final norm, as `[batch, seq, width]` in the model's `dtype`."""
+        return self._run(partial(_states, as_logits=False), tokens, segment_ids, positions, mask)
+
+    def log_probs(
+        self, tokens: Any, segment_ids: Any = None, positions: Any = None, *, temperature: float = 1.0, **mask: Any
+    ) -> Any:
+        """Returns the log-probability of each token, given those before it, as `[batch, seq]` in float32.
+
+        It is 0 at a document's first token and on padding. No whole logits exist in either pass. `temperature` divides
+        the logits, as a sampler's does.
+        """
+        function = partial(_log_probs, temperature=checked_temperature(temperature))
+        return self._run(function, tokens, segment_ids, positions, mask)
+
+    def trained_weights(self) -> Weights:
+        """Returns the weights that get a gradient, in nested dicts. With adapters, the other weights are frozen."""
+        return self.trained(self.weights())
+
+    def with_weights(self, weights: Weights) -> Self:
+        """Returns a model that has these weights in place of its own. They may be a part, as `trained_weights` is."""
+        return super().with_weights(overlaid(self.weights(), weights))
+
+    @explaining_other_devices()
+    def _run(self, function: Callable[..., Array], tokens: Any, ids: Any, positions: Any, mask: dict[str, Any]) -> Any:
+        inputs = checked_inputs(self.architecture, tokens, ids, positions, **mask)
+        found = find_mesh(self.parallelism.mesh, inputs.tokens, self.norm.scale[...])
+        mesh = NO_MESH if found is None else found.abstract_mesh
+        if mesh.explicit_axes:  # the model runs with all axes Auto, and the result is then split as `tokens` is
+            spec = jax.typeof(tokens.array if inputs.order else inputs.tokens).sharding.spec
+            function = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=NamedSharding(mesh, spec))
+        with jax.sharding.use_abstract_mesh(mesh):
+            result = function(inputs, self)
+        return tokens.with_array(result) if inputs.order else result
+
+
+@jax.jit(static_argnames="as_logits")
+def _states(inputs: Inputs, model: LanguageModel, as_logits: bool) -> Array:
+    call = _Call(inputs, model)
+    layout = call.layout
+    has_split_vocabulary = as_logits and model.architecture.vocab_size % layout.tensor == 0
+
+    def read(output: Output, _: Batch) -> Array:
+        hidden = output.hidden[0]
+        if inputs.order is None and layout.order == "zigzag":
+            hidden = from_zigzag(hidden, layout.axis)
+        return output.head.logits(hidden) if as_logits else hidden
+
+    found = call.run(read, P(*layout.batch_spec, layout.axes.tensor if has_split_vocabulary else None))
+    return found if inputs.order else found[:, : layout.seq_len]
+
+
+@jax.jit(static_argnames="temperature")
+def _log_probs(inputs: Inputs, model: LanguageModel, temperature: float) -> Array:
+    call = _Call(inputs, model)
+    layout = call.layout
+    targets = jnp.where(inputs.parents != indices_like(inputs.parents), inputs.tokens, PADDING)
+
+    def score(hidden: Array, output: Output, rows: Batch) -> Array:
+        return log_probs(hidden, replace(output.head, temperature=temperature), rows.targets)
+
+    if inputs.mask_kind.is_tree:  # a fork has several targets, so each token fetches its parent's hidden state
+
+        def score_from_parents(output: Output, rows: Batch) -> Array:
+            whole_rows = lax.all_gather(output.hidden[0], layout.axis, axis=1, tiled=True)
+            return score(follow(whole_rows, rows.columns["parent_slots"][..., None]), output, rows)
+
+        slots = follow(jnp.argsort(call.order.places), inputs.parents)
+        found = call.run(score_from_parents, layout.batch_spec, targets, parent_slots=slots)
+        return found if inputs.order else Ordered(found, call.order).restore()
+
+    # Elsewhere only numbers move: the targets one token back, and their results one token on.
+    next_targets = jnp.roll(targets, -1, axis=1)
+    found = call.run(lambda output, rows: score(output.hidden[0], output, rows), layout.batch_spec, next_targets)
+    found = jnp.roll(Ordered(found, call.order).restore(), 1, axis=1)
+    return call.order.reorder(found).array if inputs.order else found
+
+
+class _Call:
+    """One call of a model, with its layout on the mesh in context. It reorders the tokens once, for all layers."""
+
+    def __init__(self, inputs: Inputs, model: LanguageModel) -> None:
+        self.inputs = inputs
+        self.model = model
+        rows, length = inputs.tokens.shape
+        mesh = jax.sharding.get_abstract_mesh()
+        splitting = Placement(axis=tuple(name for name in mesh.axis_names if name not in mesh.manual_axes))
+        replicas = find_replicas(None if mesh.empty else mesh, splitting, inputs.tokens)
+        self.layout = model.parallelism.layout(
+            mesh, model.architecture, model.dtype.name, length, inputs.mask_kind, inputs.order, replicas
+        )
+        order = inputs.order or getattr(TokenOrder, self.layout.order)(length, self.layout.devices)
+        self.order = replace(order, places=jnp.broadcast_to(order.places, (rows, order.places.shape[1])))
+
+    def run(
+        self, read: Callable[[Output, Batch], Array], spec: P, targets: Array | None = None, **columns: Array
+    ) -> Array:
+        """Runs the model, and returns what `read` makes of each device's output. `spec` says how that is split."""
+        sharded = ShardedModel(self.model, self.layout)
+
+        def on_device(weights: Weights, batch: Batch, base: Weights | None) -> Array:
+            return read(*sharded.forward(self.model, overlaid(base, weights), batch))
+
+        batch = self._batch(targets, columns)
+        frozen = lax.stop_gradient(self.model.frozen(self.model.weights()))
+        found = sharded.on_each_device(on_device, spec, self.model.trained_weights(), batch, frozen)
+        return nan_unless(self.inputs.is_valid, found[: len(self.inputs.tokens)])
+
+    def _batch(self, targets: Array | None, columns: dict[str, Array]) -> Batch:
+        """Where the devices do not divide the rows, the spare devices repeat the last row, and nothing reads theirs."""
+        inputs = self.inputs
+        architecture = self.model.architecture
+        batch = Batch(
+            inputs.tokens,
+            inputs.tokens if targets is None else targets,
+            inputs.filled_positions,
+            jnp.zeros_like(inputs.tokens) if inputs.documents is None else inputs.documents,
+            columns=columns,
+            lengths=inputs.lengths if architecture.fixed_rope_length < math.inf else None,
+            visibility=inputs.visibility(architecture),
+        )
+        spare_rows = -len(inputs.tokens) % size_of(self.layout.mesh, self.layout.axes.batch)
+        ordered = jax.tree.map(self.order.reorder, batch, batch.fills)
+        return jax.tree.map(lambda x: jnp.pad(x, ((0, spare_rows), (0, 0)), mode="edge"), ordered)
