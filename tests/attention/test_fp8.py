@@ -10,7 +10,7 @@ import pytest
 from jaxcp import Scheduler, attention, dynamic_attention
 from jaxcp.attn import plan
 from jaxcp.attn.kernels.pallas.launch import PallasKernel
-from tests.attention.test_kernels import INTERPRETED, SMALL_TILES, interpreted_mosaic
+from tests.attention.test_kernels import SMALL_TILES, interpreted_mosaic
 from tests.cases import NAMES, TOLERANCE, Case, assert_close, cpu_mesh, outputs_and_gradients, relative_rms
 from tests.grids import grid
 from tests.instruments.traffic import LAYOUTS, Shape, bytes_sent
@@ -73,27 +73,25 @@ def test_the_pallas_kernel_agrees_with_xla(capability, monkeypatch):
     quantized.cache_clear()
 
 
-if "mosaic" in INTERPRETED:
-
-    @pytest.mark.every_jax
-    @pytest.mark.parametrize(
-        ("form", "options"),
-        grid(
-            ["mosaic_fused", "mosaic", "mosaic with cp.async"],
-            [{}, {"soft_cap": 2.0, "bias": "bhk", "dropout": 0.1}],
-            in_ci=[("mosaic_fused", {}), ("mosaic", {"soft_cap": 2.0, "bias": "bhk", "dropout": 0.1})],
-        ),
-    )
-    def test_the_mosaic_kernels_agree_with_xla(form, options, monkeypatch):
-        """The queries' sizes differ widely, so that each token's scale matters."""
-        case = Case(batch=1, length=128, heads=2, kv_heads=1, dim=64, dtype="bfloat16", packed=True, **options)
-        (q, *others), cotangents = case.arrays()
-        inputs = (q * 2.0 ** (np.arange(128) % 5 - 3)[:, None, None]).astype(q.dtype), *others
-        expected = outputs_and_gradients(case.bound(attention, quantize="fp8"), inputs, cotangents)
-        kernel = interpreted_mosaic(monkeypatch, form)
-        monkeypatch.setattr(plan, "choose_kernel", lambda *_: kernel)
-        found = outputs_and_gradients(case.bound(attention, quantize="fp8"), inputs, cotangents)
-        assert_close(found, expected, TOLERANCE["bfloat16"], [*NAMES, "dbias"][: len(expected)])
+@pytest.mark.every_jax
+@pytest.mark.parametrize(
+    ("form", "options"),
+    grid(
+        ["mosaic_fused", "mosaic", "mosaic with cp.async"],
+        [{}, {"soft_cap": 2.0, "bias": "bhk", "dropout": 0.1}],
+        in_ci=[("mosaic_fused", {}), ("mosaic", {"soft_cap": 2.0, "bias": "bhk", "dropout": 0.1})],
+    ),
+)
+def test_the_mosaic_kernels_agree_with_xla(form, options, monkeypatch):
+    """The queries' sizes differ widely, so that each token's scale matters."""
+    kernel = interpreted_mosaic(monkeypatch, form)
+    case = Case(batch=1, length=128, heads=2, kv_heads=1, dim=64, dtype="bfloat16", packed=True, **options)
+    (q, *others), cotangents = case.arrays()
+    inputs = (q * 2.0 ** (np.arange(128) % 5 - 3)[:, None, None]).astype(q.dtype), *others
+    expected = outputs_and_gradients(case.bound(attention, quantize="fp8"), inputs, cotangents)
+    monkeypatch.setattr(plan, "choose_kernel", lambda *_: kernel)
+    found = outputs_and_gradients(case.bound(attention, quantize="fp8"), inputs, cotangents)
+    assert_close(found, expected, TOLERANCE["bfloat16"], [*NAMES, "dbias"][: len(expected)])
 
 
 @pytest.mark.gpu

@@ -17,17 +17,16 @@ from jaxcp import attention
 from jaxcp.attn import plan
 from jaxcp.attn.kernels.backend import Needs
 from jaxcp.attn.kernels.contract import AttentionOutput, Keys, Queries
-from jaxcp.attn.kernels.mosaic import HAS_MMA_SYNC
 from jaxcp.attn.kernels.pallas.launch import PallasKernel
 from jaxcp.attn.kernels.registry import make_kernel, obstacle
 from jaxcp.attn.kernels.settings import Setting, Settings, settings_from
-from jaxcp.attn.kernels.triton import obstacle_to_jax_triton
 from jaxcp.attn.kernels.xla import XlaKernel
 from jaxcp.attn.message import Message
 from jaxcp.attn.strategies.base import Job, backward_inputs, nothing_seen, zero_sums
 from jaxcp.kernels.cards import nvidia_capability
 from tests.cases import TOLERANCE, Case, assert_close
 from tests.grids import grid
+from tests.skips import skip_without_mma_sync, skip_without_mosaics_interpreter, skip_without_triton
 
 TAKE_EVERYTHING = "xla", "pallas"
 # Small tiles of different sizes, so that short rows have tiles of every kind.
@@ -42,43 +41,23 @@ MOSAIC_FORMS = {
     "mosaic with cp.async": {"capability": (8, 0)},
     "mosaic with stores by TMA": {"capability": (9, 0), "stores_by_tma": True},
 }
-# Mosaic's interpreter is complete from JAX 0.12.1 on.
-INTERPRETED = [
-    "pallas",
-    *(MOSAIC_FORMS if jax.__version_info__ >= (0, 12, 1) else []),
-    *["triton"] * (not obstacle_to_jax_triton()),
-]
+FORMS = "pallas", *MOSAIC_FORMS, "triton"
+# A card that needs `cp.async` runs that form under the plain name.
+ON_A_GPU = [pytest.param(f"{form} on a gpu", marks=pytest.mark.gpu) for form in FORMS if "cp.async" not in form]
 
 
-def runs_on_this_gpu(form):
-    """A card with TMA can run the `mma.sync` form of a later card, and tuning tries the variations on any such card."""
-    device, name = jax.devices()[0], form.split()[0]
-    if obstacle(name, device, Needs("bfloat16", 64, 64)):
-        return False
-    return name == form or (nvidia_capability(device) == (9, 0) and (HAS_MMA_SYNC or "mma.sync" not in form))
-
-
-ON_A_GPU = [
-    pytest.param(f"{form} on a gpu", marks=pytest.mark.gpu)
-    for form in ("pallas", *MOSAIC_FORMS, "triton")
-    if "cp.async" not in form and (jax.default_backend() != "gpu" or runs_on_this_gpu(form))
-]
-
-
-def kernels(mark_of_other_forms):
-    def marks(form):
-        if form == "pallas":
-            return []
-        return [pytest.mark.every_jax, *([mark_of_other_forms] if form not in ("mosaic_fused", "triton") else [])]
-
-    return ["xla", *(pytest.param(f"{form} interpreted", marks=marks(form)) for form in INTERPRETED), *ON_A_GPU]
+def kernels(mark_of_other_forms, marks_of_triton):
+    marks = {"pallas": [], "mosaic_fused": [pytest.mark.every_jax], "triton": marks_of_triton}
+    others = [pytest.mark.every_jax, mark_of_other_forms]
+    return ["xla", *(pytest.param(f"{form} interpreted", marks=marks.get(form, others)) for form in FORMS), *ON_A_GPU]
 
 
 # Mosaic's interpreter is slow, so CI runs the forms other than Hopper's default only on the tests with this mark.
-for_every_form = pytest.mark.parametrize("kernel", kernels(pytest.mark.slow), indirect=True)
+# Triton's interpreter runs on every JAX, so only these tests repeat it on the newest.
+for_every_form = pytest.mark.parametrize("kernel", kernels(pytest.mark.slow, [pytest.mark.every_jax]), indirect=True)
 
 
-@pytest.fixture(params=kernels(pytest.mark.exhaustive))
+@pytest.fixture(params=kernels(pytest.mark.exhaustive, []))
 def kernel(request, monkeypatch):
     name = request.param.split()[0]
     if request.param.endswith("gpu"):
@@ -86,6 +65,7 @@ def kernel(request, monkeypatch):
     elif name.startswith("mosaic"):
         made = interpreted_mosaic(monkeypatch, request.param.removesuffix(" interpreted"))
     elif name == "triton":
+        skip_without_triton()
         from jaxcp.attn.kernels.triton import launch
         from tests.triton_interpreter import interpreted_call
 
@@ -101,7 +81,15 @@ def kernel(request, monkeypatch):
 
 
 def on_this_gpu(param):
+    """A card with TMA can run the `mma.sync` form of a later card, and tuning tries the variations on any such card."""
     form = param.removesuffix(" on a gpu")
+    name = form.split()[0]
+    if reason := obstacle(name, jax.devices()[0], Needs("bfloat16", 64, 64)):
+        pytest.skip(f"{name} {reason}")
+    if name != form and nvidia_capability(jax.devices()[0]) != (9, 0):
+        pytest.skip("the other forms of mosaic are tested on a Hopper GPU")
+    if "mma.sync" in form:
+        skip_without_mma_sync()
     return mosaic(form) if " with " in form else make_kernel(form, jax.devices()[0])
 
 
@@ -118,6 +106,7 @@ def mosaic(form, steps=None):
 
 
 def interpreted_mosaic(monkeypatch, form="mosaic"):
+    skip_without_mosaics_interpreter()
     from tests.mosaic_interpreter import teach
 
     teach(monkeypatch, is_fused=form == "mosaic_fused")
@@ -348,11 +337,11 @@ case = Case(batch=1, length=192, key_length=1, heads=1, kv_heads=1, dtype="float
 jax.block_until_ready(run(interpreted_mosaic(pytest.MonkeyPatch()), case, *case.arrays(), case.labels()))
 """
 
-if "mosaic" in INTERPRETED:
 
-    @pytest.mark.slow
-    @pytest.mark.every_jax
-    def test_mosaics_interpreter_would_see_a_stage_reused_too_soon(request):
-        """In a process of its own, since a race leaves the interpreter unusable."""
-        options = {"cwd": request.config.rootpath, "capture_output": True, "text": True, "timeout": 600}
-        assert "RACE DETECTED" in subprocess.run([sys.executable, "-c", RELEASED_TOO_SOON], **options).stderr
+@pytest.mark.slow
+@pytest.mark.every_jax
+def test_mosaics_interpreter_would_see_a_stage_reused_too_soon(request):
+    """In a process of its own, since a race leaves the interpreter unusable."""
+    skip_without_mosaics_interpreter()
+    options = {"cwd": request.config.rootpath, "capture_output": True, "text": True, "timeout": 600}
+    assert "RACE DETECTED" in subprocess.run([sys.executable, "-c", RELEASED_TOO_SOON], **options).stderr

@@ -12,7 +12,6 @@ from jax.sharding import AxisType, Mesh
 from jaxcp import attention, ring_attention, varlen_attention
 from jaxcp.attn.kernels.mosaic import HAS_MMA_SYNC
 from jaxcp.attn.kernels.settings import Setting, Settings
-from jaxcp.attn.kernels.triton import obstacle_to_jax_triton
 from jaxcp.tools.absent import compile_for
 from tests.grids import grid
 from tests.instruments.absent import CARDS as HARDWARE
@@ -20,6 +19,7 @@ from tests.instruments.absent import absent_mesh
 from tests.instruments.overlap import exchanges
 from tests.instruments.ring_hop import compiled_ring, writes_in
 from tests.instruments.usage import training_call, usage_on
+from tests.skips import skip_unless_it_compiles, skip_without_mma_sync, skip_without_triton
 
 CARDS = ["a100", "l4", "h100"]
 slow = pytest.mark.slow
@@ -71,13 +71,13 @@ INSTRUCTIONS = {
     "b200": ("cp.async.bulk.tensor", "mma.sync"),
     "rtx-pro-6000": ("cp.async.bulk.tensor", "mma.sync"),
 }
-MOSAIC_CARDS = list(INSTRUCTIONS) if HAS_MMA_SYNC else ["h100"]
+MOSAIC_CARDS = list(INSTRUCTIONS)
 EACH_CARD = [
     ("a100", 128, 128, "bfloat16", True),
     ("l4", 64, 64, "float16", True),
     ("b200", 128, 128, "float16", False),
     ("rtx-pro-6000", 256, 256, "bfloat16", True),
-    ("h100", 64, 64, "float16", True),
+    ("h100", 64, 64, "float16", True) if HAS_MMA_SYNC else ("h100", 192, 128, "bfloat16", True),
 ]
 
 
@@ -95,10 +95,11 @@ def assert_mosaic_is_sound(programs, card, dim):
         MOSAIC_CARDS,
         [*SHIPPED, *LOPSIDED],
         quick=[("h100", 128, 128, "float16", False)],
-        in_ci=EACH_CARD if HAS_MMA_SYNC else [("h100", 192, 128, "bfloat16", True)],
+        in_ci=EACH_CARD,
     ),
 )
 def test_mosaic_uses_each_cards_hardware(card, dim, value_dim, dtype, every_option):
+    skip_unless_it_compiles("mosaic", card)
     programs = usage_on("mosaic", card, dim, value_dim, dtype, every_option=every_option)
     assert_mosaic_is_sound(programs, card, max(dim, value_dim))
 
@@ -107,6 +108,7 @@ def test_mosaic_uses_each_cards_hardware(card, dim, value_dim, dtype, every_opti
     ("card", "dim", "every_option"), grid(MOSAIC_CARDS, [64, 128], [False, True], in_ci=[("h100", 128, True)])
 )
 def test_mosaic_continues_in_a_ring_with_alibi_dropout_and_a_bias_for_each_key(card, dim, every_option):
+    skip_unless_it_compiles("mosaic", card)
     options = {"alibi_slopes": np.ones(8), "dropout_rate": 0.1, "dropout_key": np.zeros(2, np.uint32)}
     options["bias"] = np.zeros((8, 1, 16_384), np.float32)
     programs = usage_on("mosaic", card, dim, dim, "bfloat16", devices=2, every_option=every_option, **options)
@@ -117,13 +119,15 @@ def test_mosaic_continues_in_a_ring_with_alibi_dropout_and_a_bias_for_each_key(c
 @pytest.mark.parametrize(
     ("kernel", "card", "dim", "every_option"),
     grid(
-        [("pallas", card) for card in CARDS] + [("mosaic", card) for card in CARDS if card in MOSAIC_CARDS],
+        ["pallas", "mosaic"],
+        CARDS,
         [64, 128],
         [False, True],
         in_ci=[("mosaic", "h100", 128, True), ("pallas", "a100", 128, False)],
     ),
 )
 def test_ranges_cause_no_spills_at_dims_64_and_128(kernel, card, dim, every_option):
+    skip_unless_it_compiles(kernel, card)
     programs = usage_on(kernel, card, dim, dim, "bfloat16", devices=2, every_option=every_option, ranges=True)
     assert_is_sound(programs, card, may_spill=False)
 
@@ -173,24 +177,23 @@ def test_the_variations_that_tuning_tries_compile(monkeypatch):
     assert all(re.search(r"cp\.async\.bulk\.tensor\.\dd\.global\.shared", usage.ptx) for usage in programs)
 
 
-if HAS_MMA_SYNC:
+@pytest.mark.every_jax
+def test_a_result_is_a_left_operand_of_mma_sync_as_it_stands():
+    """The interpreter cannot check `as_left_operand`, so this compares who holds each element, and where."""
+    skip_without_mma_sync()
+    from jax.experimental.pallas.mosaic_gpu import Layout
 
-    @pytest.mark.every_jax
-    def test_a_result_is_a_left_operand_of_mma_sync_as_it_stands():
-        """The interpreter cannot check `as_left_operand`, so this compares who holds each element, and where."""
-        from jax.experimental.pallas.mosaic_gpu import Layout
+    def holders(layout, shape=(128, 64)):
+        tiled, registers = layout.tiling.tile_shape(shape), layout.registers_shape(shape)
+        axes = (*layout.warp_dims, *layout.lane_dims, layout.vector_dim)
+        # An axis that is replicated once tells no threads apart.
+        of_thread = [axis % len(tiled) for axis in axes if getattr(axis, "times", None) != 1]
+        for element in np.ndindex(shape):
+            index = layout.tiling.tile_indices(element)
+            register = [0 if axis in of_thread else each for axis, each in enumerate(index)]
+            yield [index[axis] for axis in of_thread], np.ravel_multi_index(register, registers)
 
-        def holders(layout, shape=(128, 64)):
-            tiled, registers = layout.tiling.tile_shape(shape), layout.registers_shape(shape)
-            axes = (*layout.warp_dims, *layout.lane_dims, layout.vector_dim)
-            # An axis that is replicated once tells no threads apart.
-            of_thread = [axis % len(tiled) for axis in axes if getattr(axis, "times", None) != 1]
-            for element in np.ndindex(shape):
-                index = layout.tiling.tile_indices(element)
-                register = [0 if axis in of_thread else each for axis, each in enumerate(index)]
-                yield [index[axis] for axis in of_thread], np.ravel_multi_index(register, registers)
-
-        assert list(holders(Layout.WGMMA.to_mgpu())) == list(holders(Layout.MMA_LHS(jnp.bfloat16).to_mgpu()))
+    assert list(holders(Layout.WGMMA.to_mgpu())) == list(holders(Layout.MMA_LHS(jnp.bfloat16).to_mgpu()))
 
 
 def test_triton_says_which_versions_it_needs(monkeypatch):
@@ -199,21 +202,22 @@ def test_triton_says_which_versions_it_needs(monkeypatch):
         trace("triton")
 
 
-if not obstacle_to_jax_triton():
+@pytest.mark.every_jax
+@pytest.mark.parametrize(
+    ("card", "dim", "value_dim", "dtype", "every_option"),
+    grid(CARDS, SHIPPED, in_ci=[("a100", 128, 128, "bfloat16", True)]),
+)
+def test_triton_compiles(card, dim, value_dim, dtype, every_option):
+    skip_without_triton()
+    programs = usage_on("triton", card, dim, value_dim, dtype, every_option=every_option)
+    assert_is_sound(programs, card, may_spill=dim > 128)
 
-    @pytest.mark.every_jax
-    @pytest.mark.parametrize(
-        ("card", "dim", "value_dim", "dtype", "every_option"),
-        grid(CARDS, SHIPPED, in_ci=[("a100", 128, 128, "bfloat16", True)]),
-    )
-    def test_triton_compiles(card, dim, value_dim, dtype, every_option):
-        programs = usage_on("triton", card, dim, value_dim, dtype, every_option=every_option)
-        assert_is_sound(programs, card, may_spill=dim > 128)
 
-    @pytest.mark.parametrize(("card", "dim"), grid(CARDS, [64, 128]))
-    def test_triton_has_no_spills_with_ranges(card, dim):
-        programs = usage_on("triton", card, dim, dim, "bfloat16", every_option=True, ranges=True)
-        assert_is_sound(programs, card, may_spill=False)
+@pytest.mark.parametrize(("card", "dim"), grid(CARDS, [64, 128]))
+def test_triton_has_no_spills_with_ranges(card, dim):
+    skip_without_triton()
+    programs = usage_on("triton", card, dim, dim, "bfloat16", every_option=True, ranges=True)
+    assert_is_sound(programs, card, may_spill=False)
 
 
 def trace(implementation, card="h100", dtype="bfloat16", **options):
@@ -238,8 +242,9 @@ def test_a_named_kernel_refuses_what_it_lacks_and_names_one_that_serves(name, op
         trace(name, **options)
 
 
-@pytest.mark.parametrize("name", grid(["pallas", *["triton"] * (not obstacle_to_jax_triton())], in_ci=["pallas"]))
+@pytest.mark.parametrize("name", grid(["pallas", "triton"], in_ci=["pallas"]))
 def test_the_other_kernels_compile_in_a_ring(name):
+    skip_unless_it_compiles(name)
     mesh = absent_mesh("h100", 2)
     call = training_call(mesh, 64, 64, "bfloat16", every_option=False, implementation=name)
     found = exchanges(compile_for(mesh, *call).as_text())

@@ -15,12 +15,12 @@ from jaxcp.attn.kernels.contract import BackwardInputs, Keys, Queries, Scoring
 from jaxcp.attn.kernels.mosaic import HAS_MMA_SYNC
 from jaxcp.attn.kernels.registry import make_kernel
 from jaxcp.attn.kernels.settings import settings_from
-from jaxcp.attn.kernels.triton import obstacle_to_jax_triton
 from jaxcp.attn.masks import Labels, Mask
 from jaxcp.attn.schedule import MOST_CHANGES
 from tests import grids
 from tests.instruments.absent import absent_mesh
 from tests.instruments.usage import usage_on
+from tests.skips import skip_unless_it_compiles, skip_without_triton
 
 pytestmark = pytest.mark.every_jax
 
@@ -140,9 +140,10 @@ def test_pallas_offsets_fit_under_vmap(pallas_programs):
     assert_offsets_fit(pallas_programs(), grid, length // TILE, 3 * math.prod(shape))
 
 
-@pytest.mark.parametrize("card", grids.grid(["h100", *["a100"] * HAS_MMA_SYNC], in_ci=[] if HAS_MMA_SYNC else ["h100"]))
+@pytest.mark.parametrize("card", grids.grid(["h100", "a100"], in_ci=[] if HAS_MMA_SYNC else ["h100"]))
 def test_mosaic_multiplies_by_a_rows_stride_in_64_bits(card):
     """Mosaic's offsets are 64 bits wide, but for those inside a tile. LLVM narrows only what cannot overflow."""
+    skip_unless_it_compiles("mosaic", card)
     rows, tokens = 257, 2**21 + 128
     forward = usage_on("mosaic", card, 64, 64, "bfloat16", every_option=False, rows=rows, tokens=tokens)[0]
     tiles = tokens // (128 if card == "h100" else 64)
@@ -154,27 +155,27 @@ def test_mosaic_multiplies_by_a_rows_stride_in_64_bits(card):
         assert all("wide" in each or each.endswith("64") for each in products), products
 
 
-if not obstacle_to_jax_triton():
+@pytest.mark.parametrize(
+    "shape",
+    [
+        pytest.param((4, 2**20 - TILE, 1024, 64), id="matrices and vectors over 2^31"),
+        pytest.param((129, 2**20, 1, 64), id="the schedule over 2^31"),
+        pytest.param((2**12, TILE, 2**20, 64), id="rows times heads and one tile over 2^31"),
+    ],
+)
+def test_triton_offsets_fit(shape, monkeypatch):
+    skip_without_triton()
     from triton.backends.nvidia.compiler import CUDABackend
 
-    @pytest.mark.parametrize(
-        "shape",
-        [
-            pytest.param((4, 2**20 - TILE, 1024, 64), id="matrices and vectors over 2^31"),
-            pytest.param((129, 2**20, 1, 64), id="the schedule over 2^31"),
-            pytest.param((2**12, TILE, 2**20, 64), id="rows times heads and one tile over 2^31"),
-        ],
-    )
-    def test_triton_offsets_fit(shape, monkeypatch):
-        batch, length, heads, _ = shape
-        programs, optimise = [], CUDABackend.make_ttir
+    batch, length, heads, _ = shape
+    programs, optimise = [], CUDABackend.make_ttir
 
-        def recorded(*arguments):
-            module = optimise(*arguments)
-            programs.append(str(module))
-            return module
+    def recorded(*arguments):
+        module = optimise(*arguments)
+        programs.append(str(module))
+        return module
 
-        monkeypatch.setattr(CUDABackend, "make_ttir", staticmethod(recorded))
-        lower("triton", shape, "bfloat16")
-        tiles = length // TILE
-        assert_offsets_fit(programs, (tiles, heads, batch), tiles, math.prod(shape))
+    monkeypatch.setattr(CUDABackend, "make_ttir", staticmethod(recorded))
+    lower("triton", shape, "bfloat16")
+    tiles = length // TILE
+    assert_offsets_fit(programs, (tiles, heads, batch), tiles, math.prod(shape))

@@ -15,18 +15,17 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxcp import _compat, attention
-from jaxcp.attn.kernels.triton import obstacle_to_jax_triton
 from jaxcp.tools import plan
 from jaxcp.tools.absent import compile_for
 from tests.gpu_compile.test_train_step import TINY
 from tests.grids import grid
 from tests.instruments.absent import absent_mesh
 from tests.instruments.overlap import kernel_calls
+from tests.skips import skip_unless_it_compiles
 from tests.training.helpers import make_trainer
 
-KERNELS = ["mosaic_fused", "mosaic", "pallas", *["triton"] * (not obstacle_to_jax_triton())]
+KERNELS = ["mosaic_fused", "mosaic", "pallas", "triton"]
 FUSING = {"xla_gpu_enable_dynamic_slice_fusion": True}
-HAS_THE_FAULTS = jax.__version_info__ < (0, 12)
 
 
 def compiled(function, *shapes, devices=1, dtype="bfloat16"):
@@ -119,6 +118,7 @@ def from_equal_zeros(xs):
 
 @pytest.mark.parametrize("kernel", grid(KERNELS, in_ci=["mosaic_fused"]))
 def test_the_forward_kernel_runs_once_in_a_users_scan(kernel):
+    skip_unless_it_compiles(kernel)
     program = users_scan(kernel)
     assert forward_calls(program) == 1
     assert not sharing_memory(program)
@@ -133,6 +133,7 @@ def test_results_that_start_from_equal_zeros_get_memory_of_their_own():
 @pytest.mark.parametrize("kernel", grid(KERNELS))
 def test_no_kernel_of_a_ring_updates_memory_that_another_operand_has(kernel):
     """The bias is zeros of the shape from which its gradient starts."""
+    skip_unless_it_compiles(kernel)
     options = {} if kernel == "triton" else {"bias": jnp.zeros((2, 1, 1024))}
     program = users_scan(kernel, devices=2, **options)
     assert forward_calls(program) == 2
@@ -141,6 +142,7 @@ def test_no_kernel_of_a_ring_updates_memory_that_another_operand_has(kernel):
 
 @pytest.mark.parametrize("kernel", grid(KERNELS, in_ci=["mosaic_fused"]))
 def test_a_ring_under_vmap_keeps_its_running_results(kernel):
+    skip_unless_it_compiles(kernel)
     program = under_vmap(kernel)
     assert forward_calls(program) == 2
     assert not losing_their_starts(program) + sharing_memory(program)
@@ -157,12 +159,11 @@ def test_a_train_step_has_none_of_the_faults(remat, forwards, monkeypatch):
     assert not losing_their_starts(program) + sharing_memory(program)
 
 
-if HAS_THE_FAULTS:
-
-    @pytest.mark.slow
-    def test_each_fault_is_seen_without_the_barriers(monkeypatch):
-        monkeypatch.setattr(_compat, "lax", SimpleNamespace(optimization_barrier=lambda arrays: arrays))
-        assert forward_calls(users_scan("mosaic_fused")) == 2
-        assert sharing_memory(compiled(partial(from_equal_zeros), (4, 1024), dtype="float32"))
-        assert losing_their_starts(under_vmap("mosaic_fused"))
-        jax.clear_caches()
+@pytest.mark.slow
+@pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="XLA has these faults only before JAX 0.12")
+def test_each_fault_is_seen_without_the_barriers(monkeypatch):
+    monkeypatch.setattr(_compat, "lax", SimpleNamespace(optimization_barrier=lambda arrays: arrays))
+    assert forward_calls(users_scan("mosaic_fused")) == 2
+    assert sharing_memory(compiled(partial(from_equal_zeros), (4, 1024), dtype="float32"))
+    assert losing_their_starts(under_vmap("mosaic_fused"))
+    jax.clear_caches()
