@@ -1,5 +1,6 @@
 import re
 from collections import Counter
+from pathlib import Path
 
 import jax
 import pytest
@@ -89,17 +90,27 @@ def test_without_the_prefetch_some_weights_are_waited_for():
     assert not all(transfer.spans_compute for transfer in weight_transfers(program))
 
 
-@pytest.mark.parametrize(
-    ("name", "most_gib", "host_gib"),
-    grid(
-        # By default JAX takes 75% of a card of 80 GB, which is 55.8 GiB.
-        [("128k", 55.8, 0), ("1m", 55.8, 0), ("6m", 72, 192), ("lora_512k", 72, 128)],
-    ),
-)
-def test_llama_3_8b_fits_cards_of_80_gb_as_plan_says(name, most_gib, host_gib, capfd):
+# For each config, the most GiB on a card, and the GiB on the host. By default JAX takes 75% of a card, or 55.8 GiB.
+LIMITS = {"128k": (55.8, 0), "1m": (55.8, 0), "6m": (72, 192), "lora_512k": (72, 128)}
+# The README gives these figures, in whole GiB. They are those of JAX 0.10, which its commands install on Python 3.11.
+PUBLISHED_GIB = {"6m": 70.9, "lora_512k": 54.3}
+
+
+@pytest.mark.parametrize("name", PUBLISHED_GIB)
+def test_the_readme_gives_the_figures_that_are_guarded(name):
+    length = name.removeprefix("lora_").upper()
+    assert re.search(rf"{length} tokens, in {PUBLISHED_GIB[name]:.0f} GiB", Path("README.md").read_text("utf-8"))
+
+
+@pytest.mark.parametrize("name", grid(LIMITS, in_ci=PUBLISHED_GIB))
+def test_llama_3_8b_fits_cards_of_80_gb_as_plan_says(name, capfd):
+    """The model has all its layers. They are one scan, so they compile as one."""
+    most_gib, host_gib = LIMITS[name]
     compiled = compile_run(f"llama3_8b_{name}", "llama3_8b")
     gib = compiled.state_gib + compiled.temporary_gib
     assert gib <= most_gib
+    if name in PUBLISHED_GIB and jax.__version_info__ < (0, 11):
+        assert round(gib, 1) <= PUBLISHED_GIB[name]
     assert compiled.estimated_gib == pytest.approx(gib, rel=0.15)
     assert compiled.host_gib == pytest.approx(host_gib, rel=0.01)
     assert not compiled.whole_rows_gathered
