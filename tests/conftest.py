@@ -24,6 +24,8 @@ if "XLA_FLAGS" not in os.environ and os.environ["JAX_PLATFORMS"] == "cpu":
 elif "XLA_FLAGS" not in os.environ:  # and on a GPU, timing the products of the dense reference
     os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
 gc.set_threshold(200_000)  # tracing makes many objects, and few of them are garbage
+paths = os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("startup"))
+os.environ.update(PYTHONPATH=os.pathsep.join(filter(None, paths)), TESTS_START_QUICKLY="1")
 
 # The tests for a GPU also run where only JAX, NumPy and pytest are installed.
 if importlib.util.find_spec("jaxtyping") and importlib.util.find_spec("beartype"):

@@ -23,7 +23,7 @@ SIZES = {
     "num_key_value_heads": 2,
     "initializer_range": 0.2,
 }
-OF_TESTS = "XLA_FLAGS", "JAX_COMPILATION_CACHE_DIR", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"
+OF_TESTS = "XLA_FLAGS", "JAX_COMPILATION_CACHE_DIR", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "TESTS_START_QUICKLY"
 
 
 def make_trainer(*overrides, architecture=None, devices=None):
