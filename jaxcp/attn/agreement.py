@@ -13,7 +13,7 @@ from jax import Array
 from jaxcp._arrays import to_host
 from jaxcp.attn.fp8 import E4M3
 from jaxcp.attn.kernels.backend import Needs
-from jaxcp.attn.kernels.contract import AttentionOutput, BackwardInputs, Kernel, Keys, Queries, Scoring
+from jaxcp.attn.kernels.contract import AttentionOutput, Kernel, Keys, Queries, Scoring
 from jaxcp.attn.kernels.xla import XlaKernel
 from jaxcp.attn.masks import PADDING, Labels
 from jaxcp.attn.message import Message
@@ -53,9 +53,10 @@ def packed_ids(length: int) -> np.ndarray:
 def both_passes(kernel: Kernel, scoring: Scoring, row: PackedRow, in_halves: bool = False) -> tuple[Array, ...]:
     """Returns the output, dq, dk and dv. With `in_halves`, it visits the keys in two calls, as a ring of two does."""
     queries, keys, dout = row
+    cotangent = AttentionOutput(dout, jnp.zeros(dout.shape[:3], jnp.float32))
     if not in_halves:
         result = kernel.forward(queries, keys, scoring)
-        gradients = kernel.backward(queries, keys, _backward_inputs(result, dout), scoring)
+        gradients = kernel.backward(queries, keys, backward_inputs(result, cotangent), scoring)
         return result.out, gradients.queries.q, gradients.keys.k, gradients.keys.v
 
     job = Job((), kernel, scoring)
@@ -68,14 +69,10 @@ def both_passes(kernel: Kernel, scoring: Scoring, row: PackedRow, in_halves: boo
     for half in halves:
         # With the barrier, the kernel reads K and V from the very message that it adds to.
         message = jax.lax.optimization_barrier(Message.pack((zero_sums(half), job.keys_to_send(half))))
-        dq, message = job.accumulate(queries, message.unpack()[1], _backward_inputs(result, dout), dq, message)
+        dq, message = job.accumulate(queries, message.unpack()[1], backward_inputs(result, cotangent), dq, message)
         dkeys.append(message.unpack()[0])
     dk, dv, *_ = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *dkeys)
     return result.out, job.sorted_dq(dq, queries).q, dk, dv
-
-
-def _backward_inputs(result: AttentionOutput, dout: Array) -> BackwardInputs:
-    return backward_inputs(result, AttentionOutput(dout, jnp.zeros_like(result.lse)))
 
 
 def against_xla(scoring: Scoring, row: PackedRow) -> Callable[[Kernel], float]:

@@ -83,7 +83,9 @@ BACKENDS = {
     "pallas": Backend(obstacle=lambda device, _: needs_triton_lowering(device), make=_make),
     "xla": Backend(obstacle=lambda *_: None, make=lambda *_: None),  # without a kernel, `moe` runs its plain loop
 }
-GROUPED_PRODUCTS: Operation[GroupedKernel | None] = Operation(dict.fromkeys(BACKENDS, __name__), lambda _: ["pallas"])
+GROUPED_PRODUCTS: Operation[GroupedKernel | None] = Operation(
+    modules={"pallas": __name__, "xla": __name__}, preferred=lambda _: ["pallas"]
+)
 
 
 def choose_grouped_kernel(implementation: str, device: Device | None, call: GroupedCall) -> GroupedKernel | None:
@@ -159,11 +161,6 @@ def _block_size(size: int, wanted: int) -> int:
     return block // 2 if block > 128 and -size % block > size // 32 else block
 
 
-def covered(size: int, wanted: int) -> int:
-    """How many rows or columns the blocks compute, with their overlap."""
-    return _blocks(size, wanted) * _block_size(size, wanted)
-
-
 def _blocks(size: int, wanted: int) -> int:
     return ceil_div(size, _block_size(size, wanted))
 
@@ -221,14 +218,14 @@ def _weight_gradient(kernel: GroupedKernel, first_tiles: Any, x: Any, dy: Any, o
 
 
 def against_dense_products(call: GroupedCall) -> Callable[[GroupedKernel], float]:
-    """Computes a product and its gradients densely, and returns a function that measures a kernel's error on them.
+    """Computes an expert's two shapes of product densely, and returns a function that measures a kernel's error.
 
     One expert gets no token, and some tokens get no expert.
     """
     rng = np.random.default_rng(0)
     ids = jnp.asarray(rng.choice([-1, 0, 1, 3], 640, p=[0.1, 0.6, 0.05, 0.25]))
-    shapes = (len(ids), call.inputs), (4, call.inputs, call.outputs), (len(ids), call.outputs)
-    inputs = [jnp.asarray(rng.standard_normal(shape, np.float32), call.dtype) for shape in shapes]
+    x, dout = jnp.asarray(rng.standard_normal((2, len(ids), call.inputs), np.float32), call.dtype)
+    up = jnp.asarray(rng.standard_normal((4, call.inputs, call.outputs), np.float32) / call.inputs**0.5, call.dtype)
 
     def product(kernel: GroupedKernel | None, x: Array, matrices: Array) -> Array:
         if kernel is None:
@@ -238,9 +235,9 @@ def against_dense_products(call: GroupedCall) -> Callable[[GroupedKernel], float
         return take(groups.matmul(take(x, choices), matrices), rows)
 
     @partial(jax.jit, static_argnums=0)
-    def both_passes(kernel: GroupedKernel | None, x: Array, matrices: Array, dout: Array) -> tuple[Array, ...]:
-        out, pull_back = jax.vjp(partial(product, kernel), x, matrices)
+    def both_passes(kernel: GroupedKernel | None, x: Array, up: Array, dout: Array) -> tuple[Array, ...]:
+        out, pull_back = jax.vjp(lambda x, up, down: product(kernel, product(kernel, x, up), down), x, up, up.mT)
         return out, *pull_back(dout)
 
-    expected = to_host(both_passes(None, *inputs))
-    return lambda kernel: largest_error(both_passes(kernel, *inputs), expected)
+    expected = to_host(both_passes(None, x, up, dout))
+    return lambda kernel: largest_error(both_passes(kernel, x, up, dout), expected)

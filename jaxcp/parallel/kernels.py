@@ -7,7 +7,7 @@ import jax
 
 from jaxcp._errors import InputError
 from jaxcp.attn.kernels.backend import FP8, RANGES, Needs
-from jaxcp.attn.kernels.contract import Kernel, name_of
+from jaxcp.attn.kernels.contract import Kernel
 from jaxcp.attn.kernels.registry import ATTENTION, choose_kernel, obstacle
 from jaxcp.kernels.cards import Device
 from jaxcp.kernels.operation import Operation, Replicas
@@ -30,7 +30,9 @@ class KernelChoice(NamedTuple):
         return self.kernel.name if self.kernel else "xla"
 
     def describe(self) -> str:
-        return name_of(self.kernel) if self.kernel else "a plain loop"
+        if self.kernel is None:
+            return "a plain loop"
+        return f"{self.name}, interpreted" if self.kernel.interpret else self.name
 
 
 @dataclass(frozen=True)

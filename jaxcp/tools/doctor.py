@@ -14,7 +14,7 @@ from jaxcp.attn.kernels.backend import Needs
 from jaxcp.attn.kernels.registry import ATTENTION
 from jaxcp.attn.kernels.settings import settings_from
 from jaxcp.kernels import tuning
-from jaxcp.kernels.accuracy import TOLERANCES
+from jaxcp.kernels.accuracy import TOLERANCES, most_apart
 from jaxcp.kernels.cards import HOPPER, nvidia_capability
 from jaxcp.ops.grouped_matmul import GROUPED_PRODUCTS, GroupedCall
 from jaxcp.parallel.hardware import DeviceStandIn
@@ -41,7 +41,7 @@ def doctor(problems: Sequence[Needs], tunes: bool, seconds: float) -> None:
             "For the cause, run `python -c 'import jax; jax.devices()'`; for the CPU alone, set JAX_PLATFORMS=cpu."
         )
         checkup.failures.append("CUDA")
-    ring = checkup.check("the ring", "ring", "float32")[1] if found["count"] > 1 else "nothing to exchange"
+    ring = checkup.check("the ring", "ring", TOLERANCES["float32"])[1] if found["count"] > 1 else "nothing to exchange"
     say(f"mesh:     sequence={found['count']}; {ring}")
     say(f"experts:  {checkup.examine_experts(problems[0].dtype)}")
     for needs in problems:
@@ -64,7 +64,8 @@ class _Checkup:
         name = GROUPED_PRODUCTS.usable(self.device, call)[0]
         if name == "xla":
             return "a plain loop"
-        return f"{name}; " + self.check("the grouped products", "grouped", dtype, name=name, problem=call)[1]
+        _, verdict = self.check("the grouped products", "grouped", most_apart(dtype), name=name, problem=call)
+        return f"{name}; {verdict}"
 
     def examine(self, needs: Needs) -> None:
         card = self.device.device_kind
@@ -78,7 +79,7 @@ class _Checkup:
                 continue
             arguments = {"name": name, "problem": needs, "is_timed": self.tunes}
             found, verdict = self.check(
-                f"{name} at {problem}", "kernel", needs.dtype, settings=in_use.get(name), **arguments
+                f"{name} at {problem}", "kernel", TOLERANCES[needs.dtype], settings=in_use.get(name), **arguments
             )
             say(f"  {name:12} {verdict}" + (", interpreted" if found.get("interpreted") else ""))
             if "seconds" in found:
@@ -91,11 +92,11 @@ class _Checkup:
                 raise RunError(f"writing {error.filename} failed ({error.strerror}); set XDG_CACHE_HOME.") from None
         say(f"  auto takes {ATTENTION.usable(self.device, needs)[0]}")
 
-    def check(self, what: str, task: str, dtype: str, **arguments: Any) -> tuple[dict[str, Any], str]:
+    def check(self, what: str, task: str, tolerance: float, **arguments: Any) -> tuple[dict[str, Any], str]:
         try:
             found = in_a_subprocess(task, self.seconds, **arguments)
-            if found["error"] > TOLERANCES[dtype]:
-                raise TrialError(f"its error is {found['error']:.1e}, and the tolerance {TOLERANCES[dtype]:g}")
+            if found["error"] > tolerance:
+                raise TrialError(f"its error is {found['error']:.1e}, and the tolerance {tolerance:g}")
         except TrialError as error:
             self.failures.append(what)
             return {}, f"FAILED: {error}"

@@ -7,6 +7,7 @@ import json
 import statistics
 import subprocess
 import sys
+from contextlib import AbstractContextManager
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -16,14 +17,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxcp.attn.agreement import PackedRow, both_passes, packed_ids, random_inputs
+from jaxcp.attn.agreement import PackedRow, both_passes, packed_ids
 from jaxcp.attn.api import ring_attention
 from jaxcp.attn.kernels.backend import Needs
 from jaxcp.attn.kernels.contract import Kernel, Keys, Queries, Scoring
 from jaxcp.attn.kernels.reference import dense_attention
 from jaxcp.attn.kernels.registry import make_kernel
 from jaxcp.attn.kernels.settings import settings_from
-from jaxcp.attn.masks import Labels, Mask
+from jaxcp.attn.masks import Mask
 from jaxcp.kernels.accuracy import TOLERANCES, token_error
 from jaxcp.ops.grouped_matmul import GROUPED_PRODUCTS, GroupedCall, against_dense_products
 from jaxcp.tools.timing import BenchmarkMask, forward_and_backward, race
@@ -98,22 +99,19 @@ def kernel(name: str, problem: list[Any], settings: Any, is_timed: bool) -> dict
 
 def grouped(name: str, problem: list[Any]) -> dict[str, Any]:
     call = GroupedCall(*problem[:3])
-    with _precision_for(call.dtype):
-        return {"error": against_dense_products(call)(GROUPED_PRODUCTS.make(name, jax.devices()[0], call))}
+    return {"error": against_dense_products(call)(GROUPED_PRODUCTS.make(name, jax.devices()[0], call))}
 
 
 def ring() -> dict[str, Any]:
     return {"error": _error_on_mesh("xla", Needs("float32", 32, 32), jax.devices())}
 
 
-def _error_on_mesh(name: str, needs: Needs, devices: list[Any]) -> float:
-    inputs = random_inputs(128 * len(devices), 2, 1, needs.dim, needs.value_dim, needs.dtype)
+def _error_on_mesh(name: str, needs: Needs, devices: list[jax.Device]) -> float:
+    row = PackedRow.random(needs, np.zeros(128 * len(devices)), heads=2, kv_heads=1)
     attend = partial(ring_attention, mesh=Mesh(devices, ("sequence",)), is_causal=True, implementation=name)
-    labels = Labels(jnp.zeros((1, inputs[0].shape[1]), jnp.int32), jnp.arange(inputs[0].shape[1])[None])
-    problem = Queries(inputs[0], labels), Keys(inputs[1], inputs[2], labels), inputs[3]
     with _precision_for(needs.dtype):
-        expected = _dense(Scoring(Mask(right=0), needs.dim**-0.5), *problem)
-        return token_error(forward_and_backward(attend, inputs)(), expected)
+        found = forward_and_backward(attend, [row.queries.q, row.keys.k, row.keys.v, row.dout])()
+        return token_error(found, _dense(Scoring(Mask(right=0), needs.dim**-0.5), *row))
 
 
 @partial(jax.jit, static_argnums=0)
@@ -125,13 +123,13 @@ def _dense(scoring: Scoring, queries: Queries, keys: Keys, dout: jax.Array) -> t
     return out, *pull_back(dout.astype(jnp.float32))
 
 
-def _precision_for(dtype: Any) -> Any:
+def _precision_for(dtype: str) -> AbstractContextManager:
     """A GPU would round float32 to TF32. The half types run as they do in training."""
     return jax.default_matmul_precision("highest" if dtype == "float32" else "default")
 
 
 def _error(tried: Kernel, scoring: Scoring, row: PackedRow, in_halves: bool = False) -> float:
-    with _precision_for(row.dout.dtype):
+    with _precision_for(row.dout.dtype.name):
         return token_error(both_passes(tried, scoring, row, in_halves), _dense(scoring, *row))
 
 

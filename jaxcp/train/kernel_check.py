@@ -5,7 +5,6 @@ A wrong kernel still gives a plausible loss curve, and a compiler bug may affect
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +57,6 @@ def _fault(choice: KernelChoice, layout: Layout) -> str | None:
     with jax.default_device(jax.local_devices()[0]):
         # The reference runs outside the `try`. If an earlier kernel has broken the device, that error is then not
         # blamed on this kernel.
-        error_of: Callable[[Any], float]
         error_of = against_dense_products(choice.call) if choice.part == EXPERTS else _on_a_row(choice, layout)
         try:
             error = error_of(choice.kernel)

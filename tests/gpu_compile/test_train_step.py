@@ -45,14 +45,15 @@ def test_the_train_step_compiles_for_four_h100s(architecture, length, dtype):
     assert all(exchange.spans_kernel for exchange in kv_hops)
 
 
+@pytest.mark.exhaustive
 def test_gemma_4s_window_layers_take_mosaic_although_its_global_layers_cannot():
     kinds = ["sliding_attention", "full_attention"]
     gemma = Gemma4(**SIZES, layer_types=kinds, hidden_size_per_layer_input=0)
     overrides = "parallel.context=1", "train.dtype=bfloat16"
     trainer, _ = make_trainer(*overrides, architecture=gemma, devices=list(absent_mesh("h100").devices))
     calls = kernel_calls(compile_step(trainer, 2, 1024).as_text())
-    # A call's first result has the head dim of its layer as its last axis.
-    found = {(int(re.search(r"(\d+)\]", line)[1]), "mosaic_gpu" in line) for line in calls}
+    # A call's first result in bfloat16 has the head dim of its layer as its last axis.
+    found = {(int(re.search(r"bf16\[[\d,]*,(\d+)\]", line)[1]), "mosaic_gpu" in line) for line in calls}
     assert found == {(256, True), (512, False)}
 
 

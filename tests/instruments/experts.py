@@ -16,7 +16,7 @@ from jaxcp.models.layers.moe import MoeConfig
 from jaxcp.models.parsing import read_architecture
 from jaxcp.ops import expert_parallel
 from jaxcp.ops.expert_parallel import ExpertGroup, in_rounds
-from jaxcp.ops.grouped_matmul import GroupedKernel, covered, in_groups
+from jaxcp.ops.grouped_matmul import GroupedKernel, _block_size, _blocks, in_groups
 from jaxcp.parallel.hardware import CARDS
 from jaxcp.tools.plan import compile_step, memory_of, trainer_for
 from jaxcp.train.config import load_config
@@ -65,6 +65,11 @@ class Compiled(NamedTuple):
     most_experts: int  # in any array that has the shape of an expert's matrix
     flops: float  # of the grouped products, over those of the nine products that each choice needs
     traffic: float
+
+
+def covered(size: int, wanted: int) -> int:
+    """How many rows or columns the blocks compute, with their overlap."""
+    return _blocks(size, wanted) * _block_size(size, wanted)
 
 
 def compile_run(name: str, *overrides: str) -> Compiled:

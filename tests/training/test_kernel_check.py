@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import jax
 import pytest
+from jaxcp.models.execution import Execution
 from typer.testing import CliRunner
 
 from jaxcp._errors import InputError, RunError
@@ -15,7 +16,6 @@ from jaxcp.attn.kernels.xla import XlaKernel
 from jaxcp.cli import app
 from jaxcp.distributed.hosts import Hosts
 from jaxcp.kernels.operation import Operation, Replicas
-from jaxcp.models.execution import Execution
 from jaxcp.models.families.gemma import Gemma2
 from jaxcp.models.families.gemma4 import Gemma4
 from jaxcp.models.families.llama import Llama
@@ -142,7 +142,7 @@ def checked(*overrides, architecture=None, hosts=None):
     return checked_kernels(on_h100s(*overrides, architecture=architecture).layout, hosts or Hosts()).describe()
 
 
-@pytest.mark.parametrize("overrides", [[], ["train.quantize=fp8"]], ids=str)
+@pytest.mark.parametrize("overrides", [[], pytest.param(["train.quantize=fp8"], marks=pytest.mark.exhaustive)], ids=str)
 def test_a_sound_kernel_stays(kernels, overrides, capsys):
     """Gemma 4's scale of 1 would make the logits of random inputs so sharp that rounding looks like a fault."""
     kernels["pallas"] = PallasKernel((9, 0), interpret=True)

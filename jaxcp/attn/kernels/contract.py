@@ -159,7 +159,3 @@ class Wrapper:
 def schedule_for(tiling: Tiling, queries: Queries, keys: Keys, scoring: Scoring) -> Schedule:
     """Takes the schedule from those that the layers share, or else builds it."""
     return (queries.schedules or {}).get(tiling) or schedule(scoring.mask, queries.labels, keys.labels, tiling)
-
-
-def name_of(kernel: Kernel) -> str:
-    return f"{kernel.name}, interpreted" if kernel.interpret else kernel.name
