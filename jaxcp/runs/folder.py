@@ -15,7 +15,7 @@ from jaxcp._terminal import say
 from jaxcp.distributed.hosts import Hosts
 from jaxcp.hf.repository import CHECKPOINTS, LOCK, is_description
 from jaxcp.runs.bucket import Lease, Mirror, check_can_save, clear_leftovers
-from jaxcp.runs.checkpoint import checkpoints_in
+from jaxcp.runs.checkpoint import Checkpoint, checkpoints_in
 from jaxcp.storage.files import Location, check_bucket, files_under, location, reaching
 
 if TYPE_CHECKING:
@@ -38,6 +38,11 @@ class RunFolder(NamedTuple):
     @property
     def checkpoints(self) -> Location:
         return self.stored / CHECKPOINTS
+
+
+def checkpoints_of(output_dir: str) -> list[Checkpoint]:
+    """Lists a run's checkpoints, with the newest first. It needs no claim."""
+    return checkpoints_in(location(output_dir) / CHECKPOINTS)
 
 
 @contextlib.contextmanager
@@ -131,7 +136,7 @@ def _refuse_a_users_model(folder: Location, output_dir: str) -> None:
     if not (model.exists() or model.is_symlink()):
         return
     is_ours = (folder / LOCK).exists() and all(is_description(Path(name)) for name in files_under(model))
-    if not is_ours and not checkpoints_in(folder / CHECKPOINTS):
+    if not is_ours and not checkpoints_of(output_dir):
         raise InputError(f"output_dir={output_dir!r} holds {MODEL!r}, a name that a run needs; choose another folder.")
 
 

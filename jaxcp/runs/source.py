@@ -23,9 +23,9 @@ from jaxcp.models.lora import LoraConfig, like, merged, overlaid
 from jaxcp.models.parsing import is_file_of_sizes, read_architecture
 from jaxcp.parallel.sharding import placed
 from jaxcp.runs.base import read_base
-from jaxcp.runs.checkpoint import Checkpoint, checkpoints_in, standings_in
+from jaxcp.runs.checkpoint import Checkpoint, standings_in
 from jaxcp.runs.config import fault_of_run_url
-from jaxcp.runs.folder import CHECKPOINTS, DIGESTS, MODEL
+from jaxcp.runs.folder import CHECKPOINTS, DIGESTS, MODEL, checkpoints_of
 from jaxcp.runs.retention import best_step
 from jaxcp.storage.files import Location, location, read_json, replace_json, whole_or_nothing
 
@@ -99,7 +99,7 @@ def checkpoint_of_run(name: str, step: StepOrBest | None) -> Checkpoint:
         raise InputError(f"{name!r} is not a run, which has a folder named {CHECKPOINTS}; give a run's output_dir.")
     if fault := fault_of_run_url(name):
         raise InputError(f"{name!r} {fault}")
-    if not (saved := {each.step: each for each in checkpoints_in(location(name) / CHECKPOINTS)}):
+    if not (saved := {each.step: each for each in checkpoints_of(name)}):
         raise InputError(f"{name!r} has no checkpoint yet; train until checkpoint.every, or set train.stop_after.")
     if step == "best":
         step = _best_step_of(name)

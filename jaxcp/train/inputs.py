@@ -10,11 +10,11 @@ from jaxcp.data.dataset import Dataset, Sources
 from jaxcp.hf.repository import is_run
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.context_extension import lengthened, rescaled
+from jaxcp.models.parsing import is_file_of_sizes
 from jaxcp.objectives import Objective
-from jaxcp.runs.checkpoint import Checkpoint, DamagedError, checkpoints_in
-from jaxcp.runs.folder import CHECKPOINTS
-from jaxcp.runs.source import Source, checkpoint_of_run, is_file_of_sizes, model_of_run, open_source
-from jaxcp.storage.files import location
+from jaxcp.runs.checkpoint import Checkpoint, DamagedError
+from jaxcp.runs.folder import checkpoints_of
+from jaxcp.runs.source import Source, checkpoint_of_run, model_of_run, open_source
 from jaxcp.train.config import Config, with_dtype, with_dtype_for, with_overrides
 from jaxcp.train.layouts import purpose_of
 from jaxcp.train.settings import data_changes, data_start, refuse_another_model
@@ -53,11 +53,11 @@ def _saved_settings(config: Config) -> dict[str, Any] | None:
     """Returns the settings of the run in `output_dir`: None without a checkpoint, and `{}` if all are damaged."""
     if checkpoint := _newest_readable(config):
         return checkpoint.metadata()["settings"]
-    return {} if checkpoints_in(location(config.output_dir) / CHECKPOINTS) else None
+    return {} if checkpoints_of(config.output_dir) else None
 
 
 def _newest_readable(config: Config) -> Checkpoint | None:
-    for checkpoint in checkpoints_in(location(config.output_dir) / CHECKPOINTS):
+    for checkpoint in checkpoints_of(config.output_dir):
         with contextlib.suppress(DamagedError):
             checkpoint.metadata()
             return checkpoint

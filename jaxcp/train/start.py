@@ -25,8 +25,8 @@ from jaxcp.models.decoder import Weights
 from jaxcp.objectives import Objective
 from jaxcp.parallel.mesh import describe, explaining_lack_of_memory, make_mesh
 from jaxcp.runs.base import base_metadata, read_base, save_base
-from jaxcp.runs.checkpoint import checkpoints_in, restore
-from jaxcp.runs.folder import CHECKPOINTS, claim
+from jaxcp.runs.checkpoint import restore
+from jaxcp.runs.folder import checkpoints_of, claim
 from jaxcp.runs.retention import Standings, best_step, held_out_digest
 from jaxcp.runs.saver import Saver
 from jaxcp.runs.source import Source, record_inputs
@@ -62,7 +62,7 @@ def train(config: Config, callbacks: Sequence[Callback], signals: Signals, own: 
             return _train(config, callbacks, signals, hosts, own)
     except Interrupted as interruption:
         hosts.say(str(interruption))
-        saved = checkpoints_in(location(config.output_dir) / CHECKPOINTS)
+        saved = checkpoints_of(config.output_dir)
         return Result("preempted", saved[0].step if saved else 0)
 
 
