@@ -32,7 +32,7 @@ from jaxcp.data.corpus import DOCUMENT, SAMPLE, TOKEN, VALUE, Corpus, Digest
 from jaxcp.data.listing import Listing
 from jaxcp.data.plain_entries import still_holds
 from jaxcp.data.preparation import Extras, Preparation
-from jaxcp.data.records import kind_of, opened
+from jaxcp.data.records import kind_of, opened, read_files
 from jaxcp.hf.tokenizer import Tokenizer
 from jaxcp.storage.files import cache_home, clear_partials, read_json, user_path, whole_or_nothing, write_json
 from jaxcp.storage.remote import File, RemoteFile
@@ -66,7 +66,8 @@ class Cached(NamedTuple):
 def cached(listing: Listing, reading: Reading, tokenizer: Tokenizer, config: DataConfig, extras: Extras) -> Cached:
     """Returns the tokens of the files, and tokenises them first if the cache lacks them."""
     root = user_path(config.cache_dir) if config.cache_dir else cache_home()
-    kinds, stamps = list(map(kind_of, listing.paths)), stamps_of(listing.paths)
+    kinds = list(map(kind_of, listing.paths))
+    stamps = stamps_of(listing.paths)
     digests = file_digests(listing.paths, stamps, root / "digests")
     choices = reading.model_dump(include=Reading.model_fields.keys() - {"files"})
     variables = config.chat_template_kwargs
@@ -202,11 +203,15 @@ def _fill(
 ) -> None:
     names = [name for name in _ARRAYS if name != "columns" or extras.columns]
     size = sum(path.stat().st_size for path in listing.paths)
+    preparation = Preparation(tokenizer, reading, variables, extras)
     with contextlib.ExitStack() as stack, byte_progress(f"tokenising {listing.key}", size) as show:
         outputs = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in names}
-        summary = Preparation(tokenizer, reading, variables, extras, outputs).run(listing.paths, show)
+        records = stack.enter_context(contextlib.closing(read_files(listing.paths, preparation.columns, show)))
+        for part in preparation.parts(records, list(map(str, listing.paths))):
+            for name, output in outputs.items():
+                output.write(getattr(part, name).tobytes())
     checksums = list(map(file_digest, _Entry(folder).files))
-    write_json(folder / _SUMMARY, {"format": FORMAT, "checksums": checksums} | summary)
+    write_json(folder / _SUMMARY, {"format": FORMAT, "checksums": checksums} | preparation.summary())
 
 
 def key_of(*parts: Any) -> str:

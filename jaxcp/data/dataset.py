@@ -10,7 +10,7 @@ from jaxcp.data.cache import Cached, cached
 from jaxcp.data.chat import ChatTemplate
 from jaxcp.data.config import STANDARD_LIBRARY, DataConfig, Reading
 from jaxcp.data.drafts import IN_TEMPLATE, JOINED, RENDERED
-from jaxcp.data.fields import Place
+from jaxcp.data.fields import Origin
 from jaxcp.data.held_out import Split, split_by_files, split_by_share
 from jaxcp.data.listing import Listing, list_files
 from jaxcp.data.preparation import Extras
@@ -50,15 +50,12 @@ class Tokenised:
 
     def origin(self, document: int) -> str:
         entry = self.cache.corpus.documents[document]
-        return self._where(*entry[["file", "line", "number"]].tolist())
+        return Origin(*entry[["file", "line", "number"]].tolist()).among(self.listing.paths)
 
     def count_records(self, documents: np.ndarray | slice) -> int:
         """Counts the records that the chosen documents came from."""
         origins = self.cache.corpus.documents[["file", "line", "number"]][documents]
         return 1 + int(np.count_nonzero(origins[1:] != origins[:-1]))
-
-    def _where(self, file: int, line: int, number: int) -> str:
-        return Place(line, number).within(self.listing.paths[file])
 
     def notes(self) -> list[str]:
         summary = self.cache.summary
@@ -68,7 +65,7 @@ class Tokenised:
         if summary.get("unread_keys"):
             notes.append(f"keys of messages not read: {', '.join(summary['unread_keys'])}")
         for kind, (count, first) in summary["notes"].items():
-            notes.append(f"records: {count:,} {_NOTES[kind]}; the first is {self._where(*first)}")
+            notes.append(f"records: {count:,} {_NOTES[kind]}; the first is {Origin(*first).among(self.listing.paths)}")
         return notes
 
 
@@ -80,10 +77,10 @@ def tokenised(
     config: DataConfig | None,
     purpose: Purpose = PLAIN,
 ) -> Tokenised:
-    config, columns = config or DataConfig(), tuple(purpose.objective.columns) if purpose.objective else ()
+    extras = Extras(purpose.on_pairs, tuple(purpose.objective.columns) if purpose.objective else ())
     if purpose.on_pairs and reading.column:
         raise InputError(f"{listing.key}: column={reading.column!r} has no effect on preference data; remove it.")
-    data = Tokenised(listing, cached(listing, reading, tokenizer, config, Extras(purpose.on_pairs, columns)))
+    data = Tokenised(listing, cached(listing, reading, tokenizer, config or DataConfig(), extras))
     summary = data.cache.summary
     documents_in = np.diff(np.searchsorted(data.cache.corpus.documents["file"], range(len(listing.paths) + 1)))
     for entry, files in listing.entries.items():
@@ -114,18 +111,19 @@ class Part(Tokenised):
     purpose: Purpose
 
     def describe(self) -> str:
-        forms, rows = self.cache.summary["forms"], self.rows
-        read_as = ", ".join(f"{count:,} as {form}" for form, count in forms.items())
-        return (
-            f"{self.listing.description} (records: {read_as}), {rows.lengths.sum():,} tokens, packed as "
-            f"{len(rows):,} x {rows.seq_len:,}"
-        )
+        read_as = ", ".join(f"{count:,} as {form}" for form, count in self.cache.summary["forms"].items())
+        return f"{self.listing.description} (records: {read_as}), {self.rows.lengths.sum():,} tokens, {self.packed_as}"
+
+    @property
+    def packed_as(self) -> str:
+        return f"packed as {len(self.rows):,} x {self.rows.seq_len:,}"
 
     def notes(self) -> list[str]:
         return super().notes() + self.packing_notes()
 
     def packing_notes(self) -> list[str]:
-        rows, notes = self.rows, []
+        rows = self.rows
+        notes = []
         if saved := rows.shared.sum():
             notes.append(f"tokens: {saved:,} saved by sharing prefixes, which is {saved / rows.kept.sum():.1%}")
         elif self.purpose.sharing and self.purpose.sharing.across_records:
@@ -188,7 +186,9 @@ class Dataset:
             purpose = purpose._replace(sharing=sharing)
         if purpose.objective and config.long_documents == "auto":  # it would see a part as if it were the whole
             config = config.model_copy(update={"long_documents": "drop"})
-        self.config, self.tokenizer, self.purpose = config, tokenizer, purpose
+        self.config = config
+        self.tokenizer = tokenizer
+        self.purpose = purpose
         self.start = FROM_THE_BEGINNING  # a resumed run replaces it
 
         corpora = {key: data[key].cache.corpus for key in config.training}
@@ -214,7 +214,8 @@ class Dataset:
             self.parts[name] = self._packed(data, name, is_held_out)
 
     def _packed(self, data: Tokenised, name: str, is_used: np.ndarray | bool = True) -> Part:
-        config, corpus = self.config, data.cache.corpus
+        config = self.config
+        corpus = data.cache.corpus
         has_prompt = corpus.has_prompt(len(self.tokenizer.opening))
         unsplittable = None if config.long_documents == "split" else has_prompt
         if self.purpose.objective:  # it would take each part for a sample
@@ -257,11 +258,9 @@ class Dataset:
         for part, share in zip(self.training, self.config.shares, strict=True):
             lines += _lines(f"data:     {share:.1%} from " if share < 1 else "data:     ", part)
         for part in self.held_out if self.config.held_out and self.config.held_out.share else ():
-            tokens, rows = part.rows.lengths.sum(), f"{len(part.rows):,} x {part.rows.seq_len:,}"
-            records = (
-                f"{part.count_records(part.rows.lengths > 0):,} of its {part.count_records(slice(None)):,} records"
-            )
-            lines.append(f"held out: {tokens:,} tokens of {part.listing.key} ({records}), packed as {rows}")
+            tokens = f"{part.rows.lengths.sum():,} tokens of {part.listing.key}"
+            records = f"{part.count_records(part.rows.lengths > 0):,} of its {part.count_records(slice(None)):,}"
+            lines.append(f"held out: {tokens} ({records} records), {part.packed_as}")
             lines += (" " * 10 + note for note in part.packing_notes())
         asks_to_share = self.has_turns if self.config.share_prefixes == "auto" else self.config.share_prefixes
         if asks_to_share and (obstacle := self.purpose.obstacle_to_sharing):

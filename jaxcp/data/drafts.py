@@ -20,7 +20,9 @@ _A_TEMPLATES_TAG = re.compile(r"\s*(?:<s>|<bos>)?\s*(<\|\w+\|>|<start_of_turn>|\
 _EDGE = 256  # characters
 
 # These say what was done with a record of texts, after the names of its columns.
-IN_TEMPLATE, JOINED, RENDERED = " in the chat template", " with no chat template", " that is rendered already"
+IN_TEMPLATE = " in the chat template"
+JOINED = " with no chat template"
+RENDERED = " that is rendered already"
 
 
 class Draft(NamedTuple):
@@ -74,20 +76,20 @@ class Drafter:
         """A shortcut for `draft`. It returns None if the text may need more than the tokenizer."""
         if not text or text.isspace() or self._specials.at_an_edge(text):
             return None
-        return Draft(text, True, self._parses is True) if text.isascii() or not _HALF_A_CHARACTER.search(text) else None
+        return None if _has_half_a_character(text) else Draft(text, is_framed=True, parses=self._parses is True)
 
     def draft(self, document: Document) -> Drafted:
         if isinstance(document, TokenIds):
             return Drafted([Draft(document)])
         if isinstance(document, str):
-            drafted = self._of_text(document)
+            drafted = self._draft_text(document)
         elif isinstance(document, Completion):
-            drafted = self._of_completion(document)
+            drafted = self._draft_completion(document)
         else:
-            drafted = self._of_conversation(document)
+            drafted = self._draft_conversation(document)
         return _mended(drafted)
 
-    def _of_text(self, text: str) -> Drafted:
+    def _draft_text(self, text: str) -> Drafted:
         special = self._special_at_an_edge(text)
         if special and (markers := self._markers_if_rendered(text)):
             draft = Draft(self._completed(text, markers), parses=True)
@@ -95,7 +97,7 @@ class Drafter:
         self._refuse_if_unclear(special)
         return Drafted([Draft(text, is_framed=True, parses=self._parses is True)])
 
-    def _of_completion(self, document: Completion) -> Drafted:
+    def _draft_completion(self, document: Completion) -> Drafted:
         """The prompt decides what is done, so that both answers of a pair are treated alike."""
         prompt, completion, conversation = document
         text = prompt + completion
@@ -147,12 +149,12 @@ class Drafter:
             conversation = document.conversation._replace(messages=[*document.conversation.messages[:-1], last])
         else:
             conversation = Conversation([{"role": "user", "content": document.prompt}, last])
-        return self._of_conversation(conversation)._replace(treatment=IN_TEMPLATE)
+        return self._draft_conversation(conversation)._replace(treatment=IN_TEMPLATE)
 
     def _special_at_an_edge(self, text: str) -> str | None:
         return None if self._parses is False else self._specials.at_an_edge(text)
 
-    def _of_conversation(self, conversation: Conversation) -> Drafted:
+    def _draft_conversation(self, conversation: Conversation) -> Drafted:
         templates = self._tokenizer.chat_templates
         name = "tool_use" if conversation.tools and "tool_use" in templates else "default"
         if name not in templates:
@@ -219,15 +221,18 @@ def _check_length(*texts: str) -> None:
         raise RecordError(f"over {MAX_MARKED:,} characters, the limit for a conversation or a completion; split it.")
 
 
+def _has_half_a_character(text: str) -> bool:
+    return not text.isascii() and bool(_HALF_A_CHARACTER.search(text))
+
+
 def _mended(drafted: Drafted) -> Drafted:
     """JSON can hold half of a surrogate pair, as it often does when a text was cut in the middle of an emoji."""
     for index, draft in enumerate(drafted.drafts):
         content = draft.content
         text = content.text if isinstance(content, Marked) else str(content)
-        if not text.isascii() and _HALF_A_CHARACTER.search(text):
+        if _has_half_a_character(text):
             text = _HALF_A_CHARACTER.sub("\ufffd", text)
-            drafted.drafts[index] = draft._replace(
-                content=content._replace(text=text) if isinstance(content, Marked) else text
-            )
+            content = content._replace(text=text) if isinstance(content, Marked) else text
+            drafted.drafts[index] = draft._replace(content=content)
             drafted = drafted._replace(remarks={*drafted.remarks, "mended"})
     return drafted

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,11 @@ from jaxcp.data.drafts import Draft
 from jaxcp.hf.tokenizer import Tokenizer
 
 
+class Encoded(NamedTuple):
+    tokens: np.ndarray  # of all documents, end to end; a token that is no target is stored as `~id`
+    lengths: np.ndarray
+
+
 class Encoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -22,26 +28,25 @@ class Encoder:
         self._opening = ~np.array(tokenizer.opening, np.int32)
         self._closing = np.array(closing, np.int32)
 
-    def encode(self, drafts: Sequence[Draft]) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the documents' tokens end to end, and each document's length. A non-target is stored as `~id`.
-
-        The tokenizer spreads each call over the cores.
-        """
+    def encode(self, drafts: Sequence[Draft]) -> Encoded:
+        """Drafts of one kind go to the tokenizer in one call, which it spreads over the cores."""
         plain = {parses: self._plain(drafts, parses) for parses in (False, True)}
         marked = {parses: self._marked(drafts, parses) for parses in (False, True)}
 
         def parts_of(draft: Draft) -> tuple[np.ndarray, ...]:
             content = draft.content
             if isinstance(content, str):
-                stored, has_targets = next(plain[draft.parses]), True
+                stored = next(plain[draft.parses])
+                has_targets = True
             else:
                 ids, is_target = next(marked[draft.parses]) if isinstance(content, Marked) else content
-                stored, has_targets = np.where(is_target, ids, ~ids), bool(is_target.any())
+                stored = np.where(is_target, ids, ~ids)
+                has_targets = bool(is_target.any())
             return self._framed(stored, has_targets, draft.parses) if draft.is_framed else (stored,)
 
         documents = list(map(parts_of, drafts))
         tokens = np.concatenate([part for parts in documents for part in parts], dtype=np.int32)
-        return tokens, np.array([sum(map(len, parts)) for parts in documents])
+        return Encoded(tokens, np.array([sum(map(len, parts)) for parts in documents]))
 
     def _plain(self, drafts: Sequence[Draft], parses: bool) -> Iterator[np.ndarray]:
         texts = [draft.content for draft in drafts if draft.parses == parses and isinstance(draft.content, str)]

@@ -4,6 +4,7 @@ import ast
 import json
 import re
 import reprlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jaxcp.storage.remote import File
@@ -28,6 +29,17 @@ class Place(NamedTuple):
             return repr(str(file)) + (f", row {self.number}" if self.number else "")
         # A JSON array is often written on one line, and then only the number identifies the record.
         return f"{str(file)!r}, line {self.line}" + (f" (record {self.number})" if self.number > self.line else "")
+
+
+class Origin(NamedTuple):
+    """A record's `Place`, with the index of its file. The cache stores one for each document."""
+
+    file: int
+    line: int = 0
+    number: int = 0
+
+    def among(self, files: Sequence[File | str]) -> str:
+        return Place(self.line, self.number).within(files[self.file])
 
 
 Record = tuple[Place, Any]
@@ -82,7 +94,9 @@ def _python_literal(text: str) -> Any:
 
 
 def is_blank(value: Any) -> bool:
-    return not value or value.isspace() if isinstance(value, (str, bytes)) else value is None or value == []
+    if isinstance(value, (str, bytes)):
+        return not value or value.isspace()
+    return value is None or value == []
 
 
 def as_flag(value: Any) -> bool | None:

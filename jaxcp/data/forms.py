@@ -11,26 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcp.data import preferences
-from jaxcp.data.columns import (
-    ANSWERS,
-    CONTEXTS,
-    CONVERSATIONS,
-    GUARDED,
-    PROMPTS,
-    Columns,
-    may_matter,
-    refuse_a_lone_answer,
-    refuse_passing_over,
-    snake_case,
-)
+from jaxcp.data import columns, preferences
+from jaxcp.data.columns import ANSWERS, CONTEXTS, CONVERSATIONS, GUARDED, PROMPTS, snake_case
 from jaxcp.data.config import Reading
-from jaxcp.data.documents import Content, TokenIds
-from jaxcp.data.fields import Fields, RecordError, as_flag, is_blank, text_in
+from jaxcp.data.documents import Content, Document, TokenIds
+from jaxcp.data.fields import Fields, RecordError, as_flag, decoded, is_blank, text_in
 from jaxcp.data.messages import BESIDE_MESSAGES, conversation_of, holds_turns, messages_in
 from jaxcp.data.prompts import answered, prompt_in, unanswered_turns_in
-from jaxcp.data.token_records import TOKEN_COLUMNS, integers_in, token_documents, token_ids
-from jaxcp.data.values import values_in
+from jaxcp.data.token_records import TOKEN_COLUMNS, ids_in, token_documents
 
 _ANSWER_IDS = ("completion_ids", "response_ids")
 _USUAL_PAIRS = {"instruction": "output", "prompt": "completion"}.items()
@@ -59,15 +47,15 @@ class RecordReader:
         self._value_columns = value_columns
         self._prompt_column = reading.prompt_column
         self._column = reading.column
-        self._plain_columns: set[str] | None = None
-        self._unchecked: Fields = {}
+        self._plain_columns: set[str] | None = None  # those of the last record that was only a text
+        self._unchecked: Fields = {}  # as nulls, the columns that only a table's first row names
         asked_for = {name: name for name in value_columns}
         if reading.prompt_column:
             asked_for[reading.prompt_column] = "prompt"
         if reading.column:
             self._column = _name_to_read_as(reading.column, has_prompt=bool(reading.prompt_column))
             asked_for[reading.column] = self._column
-        self.columns = Columns(_KNOWN, asked_for, reading.ignore_columns)
+        self.columns = columns.Columns(_KNOWN, asked_for, reading.ignore_columns)
 
     def plain_text(self, record: Any) -> str | None:
         """Returns the text of a record that has the same harmless columns as an earlier text, or else None.
@@ -83,30 +71,30 @@ class RecordReader:
         if given is None or (isinstance(given, str) and is_blank(given)):
             return None
         record = self._as_fields(given)
-        # Only a table's first row names the columns that are not read. If it is left out, the next is checked for them.
-        record = self._unchecked | record if self._unchecked else record
+        if self._unchecked:  # the row that named them was left out, so this one is checked for them
+            record = self._unchecked | record
         self._unchecked = {name: None for name, x in record.items() if x is None and name not in self.columns.wanted}
         if self._prompt_column and record and "prompt" not in record:
             raise RecordError(f"no column {self._prompt_column!r}; correct prompt_column, or remove it.")
         content = preferences.pair_in(record) if self._on_pairs else _content_of(record, self._column)
         if content is None:
             return None
+        content = _without_bad_answers(record, content, self._value_columns)
         unread = record.keys() - {*content.read, *self._value_columns}
-        if unread:
-            content = _judged(record, unread, content)
-            unread.difference_update(content.read)
         if not content.documents:
             return ReadRecord(content, unread)
+
         self._unchecked = {}
         stands_alone = self._column in ("text", "input_ids")
-        refuse_passing_over(record, unread, content, stands_alone)
+        columns.refuse_passing_over(record, unread, content, stands_alone)
         if self._column and not stands_alone and isinstance(content.documents[0], str):
-            refuse_a_lone_answer(unread, self._column)
-        is_plain = content.form == "text" and record is given and not self._value_columns
-        if is_plain and not any(name in _KNOWN or may_matter(name) for name in unread):
+            columns.refuse_a_lone_answer(unread, self._column)
+        if self._value_columns:
+            return ReadRecord(content, unread, _values_in(record, self._value_columns, content.documents))
+        is_plain = content.form == "text" and record is given
+        if is_plain and not any(name in _KNOWN or columns.may_matter(name) for name in unread):
             self._plain_columns = set(record)
-        values = values_in(record, self._value_columns, content.documents) if self._value_columns else None
-        return ReadRecord(content, unread, values)
+        return ReadRecord(content, unread)
 
     def _as_fields(self, record: Any) -> Fields:
         if isinstance(record, dict):
@@ -128,6 +116,7 @@ def _name_to_read_as(column: str, has_prompt: bool) -> str:
 
 
 def _content_of(record: Fields, column: str | None) -> Content | None:
+    """Finds the column that holds the record's content, unless `column` names it, and reads the record from there."""
     candidates = _candidates(tuple(record), column)
     # A table gives each row every column, with nulls in those that it does not use.
     filled = [name for name in candidates if not is_blank(record[name])]
@@ -184,9 +173,10 @@ def _unanswered(record: Fields) -> Content | None:
 
 
 def _read(record: Fields, name: str) -> Content:
+    """Reads the column `name` as token ids, an answer, a conversation or a text, with the columns that go with it."""
     value = record[name]
     if name in _ANSWER_IDS and "prompt_ids" in record:
-        return _of_prompt_ids(record, name)
+        return _read_prompt_ids(record, name)
     if name == "input_ids" or (isinstance(value, list) and not isinstance(value[0], str | dict)):
         documents, unused = token_documents(record, name)
         return Content(name, documents, {name, *TOKEN_COLUMNS} - unused)
@@ -202,18 +192,20 @@ def _read(record: Fields, name: str) -> Content:
     return Content(name, [text_in(record, name)], (name,))
 
 
-def _of_prompt_ids(record: Fields, name: str) -> Content:
-    prompt, answer = (token_ids(integers_in(record, each), each) for each in ("prompt_ids", name))
-    ids = np.append(prompt, answer)
+def _read_prompt_ids(record: Fields, name: str) -> Content:
+    prompt = ids_in(record, "prompt_ids")
+    ids = np.append(prompt, ids_in(record, name))
     document = TokenIds(ids, np.arange(len(ids)) >= len(prompt))
     return Content(f"prompt_ids and {name}", [document], ("prompt_ids", name))
 
 
-def _judged(record: Fields, unread: Collection[str], content: Content) -> Content:
-    """Drops the documents of a record whose answer is marked as bad."""
-    if len(content.documents) == 0 or isinstance(content.documents[0], str):
+def _without_bad_answers(record: Fields, content: Content, value_columns: Collection[str]) -> Content:
+    """Drops the documents of a record whose answer is marked as bad, unless the objective itself reads the mark."""
+    if not content.documents or isinstance(content.documents[0], str):
         return content
-    for name in (name for name in _VERDICTS if name in unread):
+    for name in _VERDICTS:
+        if name not in record or name in content.read or name in value_columns:
+            continue
         # Outside KTO's own form, a `label` that is a number may as well be a class.
         is_word = str(record[name]).lower() in ("true", "false")
         is_class = name == "label" and content.form != "prompt and completion" and not is_word
@@ -223,3 +215,36 @@ def _judged(record: Fields, unread: Collection[str], content: Content) -> Conten
             if not is_good:
                 content = content._replace(documents=[], remarks={"marked_record"})
     return content
+
+
+def _values_in(record: Fields, names: Sequence[str], documents: Sequence[Document]) -> np.ndarray:
+    """Reads an objective's columns as `[tokens, columns]`, or as `[1, columns]` if each holds only one number."""
+    if missing := [name for name in names if record.get(name) is None]:
+        raise RecordError(f"no column {missing[0]!r}, which the objective needs; add it to every record.")
+    return np.stack(np.broadcast_arrays(*(_numbers_in(record[name], name, documents) for name in names)), axis=1)
+
+
+def _numbers_in(value: Any, name: str, documents: Sequence[Document]) -> np.ndarray:
+    given = decoded(value.lower() if isinstance(value, str) else value)  # a CSV holds numbers and booleans as text
+    items = given if isinstance(given, list) else [given]
+    is_float32 = (isinstance(item, int | float) and abs(item) <= np.finfo(np.float32).max.item() for item in items)
+    if not all(is_float32):
+        raise RecordError(f"{name}={reprlib.repr(value)} must be a finite number, or a list of those; correct it.")
+    numbers = np.array(items, np.float32)
+    if not isinstance(given, list):
+        return numbers
+    if len(documents) > 1 or not isinstance(document := documents[0], TokenIds):
+        raise RecordError(
+            f"{name} has a number for each token, which needs a record of one document's input_ids; save it so, or "
+            "give one number for the whole record."
+        )
+    if len(numbers) == len(document.ids):
+        return numbers
+    if len(numbers) != (targets := document.is_target[1:].sum()):
+        raise RecordError(
+            f"{name} has {len(numbers)} numbers, but must have one for each of the {len(document.ids)} tokens without "
+            f"padding, or for each of the {targets} targets; correct it."
+        )
+    by_token = np.zeros(len(document.ids), np.float32)  # the first token is never a target
+    by_token[1:][document.is_target[1:]] = numbers
+    return by_token

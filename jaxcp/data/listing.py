@@ -1,18 +1,22 @@
-"""Expands paths, folders and globs into a list of files, on a disk, in a bucket or on the hub."""
+"""Expands paths, folders and globs into a list of files, on a disk, in a bucket or on the hub.
+
+If the names of an entry's files say that they are a data set's splits, only one split is kept.
+"""
 
 import glob
+import itertools
 import json
 import os
+import re
 import sysconfig
 from collections.abc import Callable, Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from jaxcp._errors import InputError
-from jaxcp.data.records import opened
-from jaxcp.data.splits import Choice, choose_split
+from jaxcp.data.records import RECORD_SUFFIXES, content_suffix, opened
 from jaxcp.hf.hub import dataset_folder, split_dataset_url
 from jaxcp.storage.files import is_local, is_url, read_text, shipped_samples, user_path
 from jaxcp.storage.remote import File, RemoteFile, RemoteFolder, bucket_file, bucket_folder
@@ -29,6 +33,16 @@ _SCORED = {"data.held_out.files", "--text"}
 # Installations differ in whether they include these.
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
 
+_SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "holdout", "heldout"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
+_SEPARATORS = re.compile(r"[-._ 0-9/]+")
+_SHARD = re.compile(r"(?P<data>/data)?/(?P<split>\w+)-\d{5}-of-\d{5}[^/]*$")
+# Plain texts with other suffixes are mostly source code, in which `train.py` and `test/` are no splits.
+_CORPUS_SUFFIXES = {"", ".txt", ".text", ".raw", ".tokens"}
+
 
 class Listing(NamedTuple):
     key: str  # the config key or option under which the user gave the entries
@@ -36,6 +50,12 @@ class Listing(NamedTuple):
     paths: Sequence[File]
     entries: dict[str, list[int]]  # for each path or glob that the user gave, its files' indices in `paths`
     notes: list[str]
+
+
+class Choice(NamedTuple):
+    kept: list[File]
+    left_out: list[File]  # the files of other splits
+    is_clear: bool  # whether the names leave no doubt that `kept` is the split that was asked for
 
 
 def list_files(entries: Sequence[str] | None, key: str) -> Listing:
@@ -48,12 +68,13 @@ def list_files(entries: Sequence[str] | None, key: str) -> Listing:
     passed_over: list[FileOrFolder] = []
     datasets = cache(dataset_folder)  # all entries in one data set then come from the same commit
     matches = {entry: _files_of(entry, key, passed_over, datasets) for entry in entries}
-    choices = {entry: choose_split(files, for_training=key not in _SCORED) for entry, files in matches.items()}
+    choices = {entry: _choose_split(files, for_training=key not in _SCORED) for entry, files in matches.items()}
     found = {entry: choice.kept for entry, choice in choices.items()}
-    indices: dict[str, int] = {}
+    indices: dict[str, int] = {}  # each file's place in `paths`, which has it only once
     paths: list[File] = []
-    for path in (path for each in found.values() for path in each):
-        if indices.setdefault(_identity(path), len(paths)) == len(paths):
+    for path in itertools.chain.from_iterable(found.values()):
+        if _identity(path) not in indices:
+            indices[_identity(path)] = len(paths)
             paths.append(path)
 
     passed_over = sorted(set(passed_over) - set(paths), key=_parts)  # a glob may have named some
@@ -66,6 +87,67 @@ def list_files(entries: Sequence[str] | None, key: str) -> Listing:
     by_entry = {entry: [indices[_identity(path)] for path in each] for entry, each in found.items()}
     description = repr(str(paths[0])) + (f" and {len(paths) - 1:,} more" if len(paths) > 1 else "")
     return Listing(key, description, paths, by_entry, notes)
+
+
+def _choose_split(files: Sequence[File], for_training: bool) -> Choice:
+    """Keeps the training split. For scoring it keeps the validation split, or else the test split.
+
+    The names are those that Hugging Face `datasets` knows. A word such as `train`, `dev` or `test` names a split if it
+    stands in a file's or a folder's name between `-`, `.`, `_`, spaces or digits. In `NAME-00000-of-00002.parquet`, any
+    `NAME` may be a split. Files whose names do not tell them apart are all kept, so `data/test-*` means what it says.
+    """
+    splits = _splits_of(files)
+    present = set(splits)
+    if len(present) == 1:
+        return Choice(list(files), [], is_clear=True)
+    wanted = "train" if for_training else "validation" if "validation" in present else "test"
+    kept = [file for file, split in zip(files, splits, strict=True) if split in (wanted, "")]
+    left_out = [file for file, split in zip(files, splits, strict=True) if split not in (wanted, "")]
+    is_each_named = present <= set(_SPLIT_WORDS.values())
+    return Choice(kept, left_out, is_clear=not left_out or (is_each_named and wanted in present))
+
+
+def _splits_of(files: Sequence[File]) -> list[str]:
+    """Returns each file's split, or "" if its path names none. The folders above all of the files do not count."""
+    paths = [str(file).lower() for file in files]
+    top = os.path.commonprefix(paths).rpartition("/")[0]  # noqa: RUF071  (it is cut back to a whole folder)
+    below = [path.removeprefix(top) for path in paths]
+    splits = list(map(_split_named_in, below))
+
+    for index, name in _other_split_names(paths).items():
+        splits[index] = f"{splits[index]} {name}"
+    if "" not in splits:
+        return splits
+    has_train = "train" in splits
+    return [split if split and _is_meant(path, has_train) else "" for split, path in zip(splits, below, strict=True)]
+
+
+def _other_split_names(paths: list[str]) -> dict[int, str]:
+    """Finds the shards of splits such as `train_sft` or `unsupervised`, and returns that name by the path's index.
+
+    The names of shards are splits if one of them has a usual word, or if a folder called `data` has several.
+    """
+    shards = {index: shard for index, path in enumerate(paths) if (shard := _SHARD.search(f"/{path}"))}
+    names_in_data = {shard["split"] for shard in shards.values() if shard["data"]}
+    if len(names_in_data) < 2 and not any(_split_named_in(shard["split"]) for shard in shards.values()):
+        return {}
+    return {index: shard["split"] for index, shard in shards.items() if shard["split"] not in _SPLIT_WORDS}
+
+
+def _split_named_in(path: str) -> str:
+    """A path that names several splits, such as `train/test_cases.json`, is in none of the three usual ones."""
+    return " and ".join(sorted({_SPLIT_WORDS[word] for word in _SEPARATORS.split(path) if word in _SPLIT_WORDS}))
+
+
+def _is_meant(path: str, has_train: bool) -> bool:
+    """Among files that name no split, a plain text such as `The test of time.txt` may have the word by chance."""
+    suffix = content_suffix(path)
+    if suffix in RECORD_SUFFIXES:
+        return True
+    is_word_alone = any(
+        part.partition(".")[0].strip("-_ 0123456789") in _SPLIT_WORDS for part in PurePosixPath(path).parts
+    )
+    return suffix in _CORPUS_SUFFIXES and (has_train or is_word_alone)
 
 
 def _left_out(choice: Choice, taken: Collection[str], entry: str, key: str) -> list[File]:
@@ -180,7 +262,8 @@ def _saved_shards(children: dict[str, File]) -> list[File]:
 
 
 def _standard_library() -> list[Path]:
-    root, paths = Path(sysconfig.get_path("stdlib")), []
+    root = Path(sysconfig.get_path("stdlib"))
+    paths = []
     for folder, subfolders, names in os.walk(root):
         subfolders[:] = [name for name in subfolders if name not in _NOT_LIBRARY]
         paths += [Path(folder, name) for name in names if name.endswith(".py")]

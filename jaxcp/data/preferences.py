@@ -15,7 +15,7 @@ from jaxcp.data.documents import Content, Continuation, TokenIds
 from jaxcp.data.fields import Fields, RecordError, is_blank, text_in
 from jaxcp.data.messages import BESIDE_MESSAGES, conversation_of, holds_turns, messages_in
 from jaxcp.data.prompts import Prompt, answered, prompt_in
-from jaxcp.data.token_records import integers_in, token_ids
+from jaxcp.data.token_records import ids_in
 
 ANSWERS = "chosen", "rejected"
 _AS_IDS = "chosen_ids", "rejected_ids"
@@ -24,6 +24,10 @@ COLUMNS = frozenset((*ANSWERS, "prompt_ids", *_AS_IDS))
 _FORM = " and ".join(ANSWERS)
 _LONG_ENOUGH = 32  # two answers do not both start with a prompt of this many characters by chance
 _DESCRIBES_THE_PAIR = re.compile(r"(^|_)(id|idx|index|source|split|subset|model|score|rating|margin|chosen|rejected)")
+_NO_PROMPT = (
+    "no prompt, and the two answers have no common beginning that could be one; rename the prompt's column to "
+    "`prompt`, or start both answers with it."
+)
 
 
 def pair_in(record: Fields) -> Content | None:
@@ -40,20 +44,19 @@ def pair_in(record: Fields) -> Content | None:
     if any(is_blank(record.get(name)) for name in answers):
         return Content(" and ".join(answers), [], record.keys(), {"lacks_an_answer"})
     if answers == _AS_IDS:
-        return _of_ids(record)
+        return _pair_of_ids(record)
 
     if all(holds_turns(record[name]) for name in ANSWERS):
         chosen, rejected = (messages_in(record, name) for name in ANSWERS)
         if is_whole(chosen) and is_whole(rejected):
-            return _of_whole_conversations(record, chosen, rejected)
+            return _pair_of_conversations(record, chosen, rejected)
     prompt = _prompt_of(record)
     if prompt is None:
-        return _of_whole_texts(record)
+        return _pair_of_texts(record)
     first, second = (answered(record, prompt, name, may_hold_turns=True) for name in ANSWERS)
+    form = f"{prompt.columns[0]} with {_FORM}"
     documents = [*first.documents, *second.documents]
-    return Content(
-        f"{prompt.columns[0]} with {_FORM}", documents, {*first.read, *second.read}, {*first.remarks, *second.remarks}
-    )
+    return Content(form, documents, {*first.read, *second.read}, {*first.remarks, *second.remarks})
 
 
 def is_whole(messages: Sequence[Fields]) -> bool:
@@ -65,7 +68,8 @@ def _prompt_of(record: Fields) -> Prompt | None:
     prompt = prompt_in(record)
     if prompt is None:
         return None
-    name, text = prompt.columns[0], prompt.content
+    name = prompt.columns[0]
+    text = prompt.content
     remedy = f"If the answers start with their prompt, set data.ignore_columns=[{name}]."
     if is_blank(text):
         raise RecordError(f"{name} is empty, so the answers would be compared with no question; fill it. {remedy}")
@@ -75,14 +79,14 @@ def _prompt_of(record: Fields) -> Prompt | None:
     return prompt
 
 
-def _of_ids(record: Fields) -> Content:
-    prompt, chosen, rejected = (token_ids(integers_in(record, name), name) for name in ("prompt_ids", *_AS_IDS))
+def _pair_of_ids(record: Fields) -> Content:
+    prompt, chosen, rejected = (ids_in(record, name) for name in ("prompt_ids", *_AS_IDS))
     length = len(prompt) or _prompt_length(chosen.tolist(), rejected.tolist())
     both = np.append(prompt, chosen), np.append(prompt, rejected)
     return Content(" and ".join(_AS_IDS), [TokenIds(ids, np.arange(len(ids)) >= length) for ids in both], COLUMNS)
 
 
-def _of_whole_conversations(record: Fields, chosen: list[Fields], rejected: list[Fields]) -> Content:
+def _pair_of_conversations(record: Fields, chosen: list[Fields], rejected: list[Fields]) -> Content:
     common = _prompt_length(chosen, rejected)
     first, first_remarks = conversation_of(record, chosen, common)
     second, second_remarks = conversation_of(record, rejected, common)
@@ -90,7 +94,7 @@ def _of_whole_conversations(record: Fields, chosen: list[Fields], rejected: list
     return Content(_FORM, [first, second], read, first_remarks | second_remarks)
 
 
-def _of_whole_texts(record: Fields) -> Content:
+def _pair_of_texts(record: Fields) -> Content:
     if any(holds_turns(record[name]) for name in ANSWERS):
         raise RecordError(_NO_PROMPT)
     chosen, rejected = (text_in(record, name) for name in ANSWERS)
@@ -107,14 +111,8 @@ def _of_whole_texts(record: Fields) -> Content:
     return Content(_FORM, [Continuation(prompt, answer[len(prompt) :]) for answer in (chosen, rejected)], ANSWERS)
 
 
-_NO_PROMPT = (
-    "no prompt, and the two answers have no common beginning that could be one; rename the prompt's column to "
-    "`prompt`, or start both answers with it."
-)
-
-
 def _prompt_length(chosen: Sequence[Any], rejected: Sequence[Any]) -> int:
-    """Returns the length of the two answers' common beginning. It leaves each of them something of its own."""
+    """Returns the length of the two answers' common beginning. It leaves each of them at least one item."""
     if chosen[0] != rejected[0]:
         raise RecordError(_NO_PROMPT)
     most = min(len(chosen), len(rejected)) - 1

@@ -1,31 +1,27 @@
-"""Streams files through the reader, the drafter and the encoder, and writes the arrays of a `Corpus`.
+"""Streams records through the reader, the drafter and the encoder, into the arrays of a `Corpus`.
 
-The work in Python, such as rendering a conversation, runs while the tokenizer's threads encode the previous batch. Only
-two batches are in memory at a time.
+The records may come from anywhere. The work in Python, such as rendering a conversation, runs while the tokenizer's
+threads encode the previous batch. Only two batches are in memory at a time.
 """
 
 import os
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxcp._errors import InputError
 from jaxcp.data.config import Reading
 from jaxcp.data.corpus import DOCUMENT, SAMPLE, TOKEN, VALUE, Corpus, Digest, ids_of
-from jaxcp.data.documents import split_key
 from jaxcp.data.drafts import JOINED, RENDERED, Draft, Drafter
-from jaxcp.data.encode import Encoder
-from jaxcp.data.fields import Fields, Place, RecordError
+from jaxcp.data.encode import Encoded, Encoder
+from jaxcp.data.fields import Fields, Origin, RecordError
 from jaxcp.data.forms import RecordReader
-from jaxcp.data.records import opened, read_records
+from jaxcp.data.held_out import split_key
+from jaxcp.data.sharing import common_length
 from jaxcp.hf.tokenizer import Tokenizer
-from jaxcp.storage.remote import File
-
-Origin = tuple[int, int, int]  # the file's index in the listing, and the record's `Place` in the file
 
 _CHARACTERS_PER_BATCH = 2**19 * min(os.cpu_count() or 1, 32)
 _CHARACTERS_PER_DOCUMENT = 256  # stands for the memory of a document's Python objects, apart from its text
@@ -40,36 +36,24 @@ class Extras(NamedTuple):
 
 
 class _Sample(NamedTuple):
+    """A text, or a prompt with its answer. It has several drafts if it is a conversation that is split into turns."""
+
     origin: Origin
-    key: int
+    key: int  # it decides whether the sample is held out
     drafts: list[Draft]
-    values: np.ndarray | None  # of the objective's columns
-    is_joined: bool  # whether it is a prompt and an answer that were tokenised as one text
-
-
-@dataclass
-class _Batch:
-    samples: list[_Sample] = field(default_factory=list)
-    size: int = 0
+    values: np.ndarray | None = None  # of the objective's columns
+    is_joined: bool = False  # whether it is a prompt and an answer that were tokenised as one text
 
 
 class Preparation:
-    """Writes a corpus, and counts what it reads and leaves out for the cache's summary."""
+    """Turns records into a corpus, and counts what it reads and leaves out."""
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        reading: Reading,
-        template_variables: Fields,
-        extras: Extras,
-        files: Mapping[str, BinaryIO],
-    ) -> None:
-        """`files` has one for each array of a `Corpus` that there is, by its name."""
-        self._reader = RecordReader(reading, *extras)
+    def __init__(self, tokenizer: Tokenizer, reading: Reading, template_variables: Fields, extras: Extras) -> None:
+        self._reader = RecordReader(reading, extras.on_pairs, extras.columns)
         self._drafter = Drafter(tokenizer, reading, template_variables)
         self._encoder = Encoder(tokenizer)
         self._extras = extras
-        self._files = files
+        self.columns = self._reader.columns.wanted  # a table need not supply any others
         self._tokens = self._documents = self._samples = 0
         self._digest = Digest()
         self._largest: tuple[int, int] = (0, 0)  # the largest token id, and the document that has it
@@ -77,17 +61,19 @@ class Preparation:
         self._unread: set[str] = set()
         self._notes: dict[str, tuple[int, Origin]] = {}  # each note's count, and its first occurrence
 
-    def run(self, paths: Sequence[File], show_bytes_read: Callable[[int], None]) -> dict[str, Any]:
-        """Returns the summary."""
-        under_way: deque[tuple[list[_Sample], Future[tuple[np.ndarray, np.ndarray]]]] = deque()
+    def parts(self, records: Iterable[tuple[Origin, Any]], names: Sequence[str]) -> Iterator[Corpus]:
+        """Yields the corpus in parts, whose arrays are to be joined. Messages give a record's file by `names`."""
+        under_way: deque[tuple[list[_Sample], Future[Encoded]]] = deque()
         with ThreadPoolExecutor(1) as pool:
-            for samples in self._batches(paths, show_bytes_read):
+            for samples in self._batches(records, names):
                 drafts = [draft for sample in samples for draft in sample.drafts]
                 under_way.append((samples, pool.submit(self._encoder.encode, drafts)))
                 if len(under_way) > 1:
-                    self._write(*under_way.popleft())
-            for batch in under_way:
-                self._write(*batch)
+                    yield from self._finished(*under_way.popleft())
+            for samples, encoding in under_way:
+                yield from self._finished(samples, encoding)
+
+    def summary(self) -> dict[str, Any]:
         return {
             "tokens": self._tokens,
             "documents": self._documents,
@@ -100,56 +86,48 @@ class Preparation:
             "notes": self._notes,
         }
 
-    def _batches(self, paths: Sequence[File], show_bytes_read: Callable[[int], None]) -> Iterator[list[_Sample]]:
-        """A batch holds whole records."""
-        batch, bytes_done = _Batch(), 0
-        for index, path in enumerate(paths):
-            with opened(path) as file:
-                for samples in self._records(index, path, file):
-                    batch.samples += samples
-                    for sample in samples:
-                        for draft in sample.drafts:
-                            batch.size += draft.size + _CHARACTERS_PER_DOCUMENT
-                    if batch.size >= _CHARACTERS_PER_BATCH:
-                        yield batch.samples
-                        show_bytes_read(bytes_done + file.tell())
-                        batch = _Batch()
-                bytes_done += path.stat().st_size
-        if batch.samples:
-            yield batch.samples
-
-    def _records(self, index: int, path: File, file: BinaryIO) -> Iterator[list[_Sample]]:
-        place = None
-        for place, record in read_records(path, file, self._reader.columns.wanted):
+    def _batches(self, records: Iterable[tuple[Origin, Any]], names: Sequence[str]) -> Iterator[list[_Sample]]:
+        """A batch holds the samples of whole records."""
+        batch: list[_Sample] = []
+        size = 0
+        for origin, record in records:
             try:
-                samples = self._samples_of(record, (index, *place))
+                samples = self._samples_of(record, origin)
             except RecordError as error:
-                raise InputError(f"{place.within(path)}: {error}") from None
-            yield samples
-        if place is None:
-            self._note("empty", (index, *Place()))
+                raise InputError(f"{origin.among(names)}: {error}") from None
+            batch += samples
+            for sample in samples:
+                for draft in sample.drafts:
+                    size += draft.size + _CHARACTERS_PER_DOCUMENT
+            if size >= _CHARACTERS_PER_BATCH:
+                yield batch
+                batch = []
+                size = 0
+        if batch:
+            yield batch
 
     def _samples_of(self, record: Any, origin: Origin) -> list[_Sample]:
         if (text := self._reader.plain_text(record)) and (draft := self._drafter.as_it_stands(text)):
             self._forms["text"] += 1
-            return [_Sample(origin, split_key(text), [draft], None, False)]
+            return [_Sample(origin, split_key(text), [draft])]
         read = self._reader.read(record)
         if read is None:
             self._note("empty", origin)
             return []
-        content, unread, values = read
         samples: list[_Sample] = []
-        treatment, remarks = "", {*content.remarks}
-        for document in content.documents:
-            drafts, treatment, more_remarks, prompt = self._drafter.draft(document)
-            remarks.update(more_remarks)
-            key = samples[0].key if samples and self._extras.on_pairs else split_key(prompt or document)
-            samples.append(_Sample(origin, key, drafts, values, treatment in (JOINED, RENDERED)))
+        treatment = ""
+        remarks = set(read.content.remarks)
+        for document in read.content.documents:
+            drafted = self._drafter.draft(document)
+            treatment = drafted.treatment
+            remarks.update(drafted.remarks)
+            key = samples[0].key if samples and self._extras.on_pairs else split_key(drafted.prompt or document)
+            samples.append(_Sample(origin, key, drafted.drafts, read.values, treatment in (JOINED, RENDERED)))
 
-        is_text_file = origin[1] == origin[2] == 0
-        self._forms["text files" if is_text_file and not treatment else content.form + treatment] += 1
-        if unread and len(self._unread) < MOST_UNREAD:
-            self._unread.update(unread)
+        is_text_file = origin.line == origin.number == 0
+        self._forms["text files" if is_text_file and not treatment else read.content.form + treatment] += 1
+        if len(self._unread) < MOST_UNREAD:
+            self._unread.update(read.unread)
         for remark in sorted(remarks):
             self._note(remark, origin)
         return samples
@@ -158,7 +136,8 @@ class Preparation:
         count, first = self._notes.get(kind, (0, origin))
         self._notes[kind] = count + 1, first
 
-    def _write(self, samples: list[_Sample], encoding: Future[tuple[np.ndarray, np.ndarray]]) -> None:
+    def _finished(self, samples: list[_Sample], encoding: Future[Encoded]) -> Iterator[Corpus]:
+        """Yields the documents of a batch that have a target, if there are any, and counts the others."""
         tokens, lengths = encoding.result()
         sizes = np.array([len(sample.drafts) for sample in samples])
         sample_of = np.repeat(np.arange(len(samples)), sizes)  # for each document
@@ -170,11 +149,9 @@ class Preparation:
         for index in np.flatnonzero(is_wanted & (np.bincount(sample_of, targets) == 0)):
             self._note("no_targets", samples[index].origin)
         is_kept = is_wanted[sample_of] & (targets > 0)
-        if not is_kept.any():
-            return
-        if not is_kept.all():
-            tokens = tokens[np.repeat(is_kept, lengths)]
-        self._append(samples, sample_of[is_kept], tokens.astype(TOKEN, copy=False), lengths[is_kept], targets[is_kept])
+        if is_kept.any():
+            kept = Encoded(tokens[np.repeat(is_kept, lengths)].astype(TOKEN, copy=False), lengths[is_kept])
+            yield self._next_part(samples, sample_of[is_kept], kept, targets[is_kept])
 
     def _kept_pairs(
         self, samples: list[_Sample], tokens: np.ndarray, lengths: np.ndarray, sizes: np.ndarray
@@ -194,14 +171,9 @@ class Preparation:
                     _start_together(chosen, rejected)
         return is_kept
 
-    def _append(
-        self,
-        samples: list[_Sample],
-        sample_of: np.ndarray,
-        tokens: np.ndarray,
-        lengths: np.ndarray,
-        targets: np.ndarray,
-    ) -> None:
+    def _next_part(self, samples: list[_Sample], sample_of: np.ndarray, kept: Encoded, targets: np.ndarray) -> Corpus:
+        """The part's ends and its samples' numbers go on from those of the parts before it."""
+        tokens, lengths = kept
         starts = np.cumsum(lengths) - lengths
         origins = np.array([sample.origin for sample in samples])[sample_of]
         table = np.column_stack((self._tokens + starts + lengths, targets, origins))
@@ -221,8 +193,7 @@ class Preparation:
         self._documents += len(lengths)
         self._samples = int(labels["number"][-1]) + 1
         self._digest.update(part)
-        for name, file in self._files.items():
-            file.write(getattr(part, name).tobytes())
+        return part
 
 
 def _start_together(chosen: np.ndarray, rejected: np.ndarray) -> None:
@@ -233,7 +204,6 @@ def _start_together(chosen: np.ndarray, rejected: np.ndarray) -> None:
     """
     firsts = int(np.argmax(chosen >= 0)), int(np.argmax(rejected >= 0))
     length = min(firsts)
-    common = int(np.argmax(np.append(chosen[:length] != rejected[:length], True)))
-    start = max(common, 1)
+    start = max(common_length(chosen[:length], rejected[:length]), 1)
     for answer, first in zip((chosen, rejected), firsts, strict=True):
         answer[start:first] = ids_of(answer[start:first])

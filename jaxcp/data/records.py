@@ -1,17 +1,23 @@
-"""Reads a file of any kind as records. A text file is one record, and JSON, CSV, Parquet and Arrow files hold many."""
+"""Reads files of any kind as records. A text file is one record, and JSON, CSV, Parquet and Arrow files hold many.
+
+A text, JSON or CSV file may be compressed, and may hold several compressed streams, as `cat` and parallel compressors
+write it. All of them are read, and damage anywhere in the file is refused.
+"""
 
 import contextlib
+import gzip
+import io
 import re
-from collections.abc import Collection, Iterator
+import zlib
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from pathlib import PurePosixPath
-from typing import BinaryIO, Literal
+from typing import Any, BinaryIO, Literal
 
 import pyarrow as pa
 
 from jaxcp._errors import InputError
-from jaxcp.data import compression
 from jaxcp.data.csv_records import csv_records
-from jaxcp.data.fields import Place, Record
+from jaxcp.data.fields import Origin, Place, Record
 from jaxcp.data.json_records import json_records
 from jaxcp.data.table_records import arrow_records, parquet_records
 from jaxcp.storage.remote import File
@@ -31,6 +37,9 @@ RECORD_SUFFIXES: dict[str, FileKind] = {
     ".arrow": "arrow",
     ".feather": "arrow",
 }
+_COMPRESSED = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
+_PACKED_BLOCK = 2**16
+_RECORDS_PER_REPORT = 64
 _STARTS_AS_JSON = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:')
 # Read as text, these would teach a model their syntax and not their content.
 _REFUSED = {
@@ -43,7 +52,7 @@ _REFUSED = {
 def content_suffix(name: str) -> str:
     """Returns the suffix that says what a file holds, such as `.jsonl` for `Part.JSONL.gz`."""
     path = PurePosixPath(name.lower())
-    return (path.with_suffix("") if path.suffix in compression.SUFFIXES else path).suffix
+    return (path.with_suffix("") if path.suffix in _COMPRESSED else path).suffix
 
 
 def kind_of(path: File) -> FileKind:
@@ -58,13 +67,30 @@ def opened(path: File) -> Iterator[BinaryIO]:
     try:
         with path.open("rb") as file:
             yield file
-    except (OSError, pa.ArrowException, *compression.DAMAGE) as error:
+    except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
         if reason := getattr(error, "strerror", None):
             raise InputError(f"{str(path)!r} cannot be read: {reason}; give a readable file.") from None
         raise InputError(
             f"{str(path)!r} is truncated, damaged or not what its name says ({str(error).strip()[:200]}); "
             "copy it again."
         ) from None
+
+
+def read_files(
+    paths: Sequence[File], columns: Collection[str], show_bytes_read: Callable[[int], None]
+) -> Generator[tuple[Origin, Any], None, None]:
+    """Yields the records of one file after another. A file that has none gives one empty record, which is None."""
+    bytes_before = 0
+    for index, path in enumerate(paths):
+        place = None
+        with opened(path) as file:
+            for place, record in read_records(path, file, columns):
+                yield Origin(index, *place), record
+                if record and place.number % _RECORDS_PER_REPORT == 0:
+                    show_bytes_read(bytes_before + file.tell())
+        if place is None:
+            yield Origin(index), None
+        bytes_before += path.stat().st_size
 
 
 def read_records(path: File, file: BinaryIO, columns: Collection[str]) -> Iterator[Record]:
@@ -82,7 +108,7 @@ def read_records(path: File, file: BinaryIO, columns: Collection[str]) -> Iterat
     elif kind == "arrow":
         yield from arrow_records(file, name, columns)
     else:
-        content = compression.unpacked(file)
+        content = io.BufferedReader(_unpacked(file), _PACKED_BLOCK)
         with as_text(content) as stream:
             if kind == "text":
                 yield Place(), _plain(whole_text(stream, name), path)
@@ -104,3 +130,61 @@ def _plain(text: str, path: File) -> str:
     if _STARTS_AS_JSON.match(text) and (".txt" not in path.name.lower() or ".json" in path.name.lower()):
         raise InputError(f"{str(path)!r} looks like JSON; end its name in .jsonl, or in .txt if it is one text.")
     return text
+
+
+def _unpacked(file: BinaryIO) -> Any:
+    """A browser may unpack a download and keep its name, so the first bytes decide whether a file is compressed."""
+    start = file.read(16)
+    file.seek(0)
+    if start.startswith(b"\x1f\x8b"):
+        return gzip.GzipFile(fileobj=file, mode="rb")
+    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", start):  # the second is a frame that holds no data
+        return pa.CompressedInputStream(file, "zstd")
+    if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", start):
+        import bz2  # some builds of Python lack this module and the next
+
+        return _Streams(file, bz2.BZ2Decompressor, OSError)
+    if start.startswith(b"\xfd7zXZ\x00"):
+        import lzma
+
+        return _Streams(file, lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ), lzma.LZMAError)
+    return file
+
+
+class _Streams(io.RawIOBase):
+    """Reads one compressed stream after another. Zero bytes may follow each, as the xz format allows.
+
+    `lzma.open` and `bz2.open` would take such padding, or a damaged later stream, for the end of the file.
+    """
+
+    def __init__(self, file: BinaryIO, new_decompressor: Callable[[], Any], damage: type[Exception]) -> None:
+        self._file = file
+        self._new_decompressor = new_decompressor
+        self._damage = damage
+        self._decompressor = new_decompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        content = b""
+        while not content:
+            packed = b""
+            if self._decompressor.eof:
+                if not (packed := self._start_of_next_stream()):
+                    return 0
+                self._decompressor = self._new_decompressor()
+            elif self._decompressor.needs_input and not (packed := self._file.read(_PACKED_BLOCK)):
+                raise OSError("it ends inside a compressed stream")
+            try:
+                content = self._decompressor.decompress(packed, len(buffer))
+            except self._damage as error:
+                raise OSError(str(error)) from None
+        buffer[: len(content)] = content
+        return len(content)
+
+    def _start_of_next_stream(self) -> bytes:
+        packed = self._decompressor.unused_data.lstrip(b"\0")
+        while not packed and (block := self._file.read(_PACKED_BLOCK)):
+            packed = block.lstrip(b"\0")
+        return packed

@@ -25,7 +25,8 @@ from jaxcp.parallel.batch import TreeLabels
 
 # Sharing puts similar records into the same step. That is done only for a prefix of at least this many tokens, which
 # is also at least this fraction of the document.
-_LEAST_TOKENS, _LEAST_FRACTION = 16, 1 / 8
+_LEAST_TOKENS = 16
+_LEAST_FRACTION = 1 / 8
 
 
 class Sharing(NamedTuple):
@@ -79,7 +80,7 @@ def _shared_with_previous(corpus: Corpus, lengths: np.ndarray, follows: np.ndarr
     shared = np.zeros_like(lengths)
     for second in np.flatnonzero(follows & (lengths > 0)).tolist():
         both = (_shareable(corpus, lengths, index, sharing) for index in (second - 1, second))
-        shared[second] = max(_common_length(*both) - 1 - sharing.mtp_depth, 0)
+        shared[second] = max(common_length(*both) - 1 - sharing.mtp_depth, 0)
     return shared
 
 
@@ -101,13 +102,17 @@ def trees(corpus: Corpus, lengths: np.ndarray, seq_len: int, sharing: Sharing, f
 
     key = partial(_shareable, corpus, lengths, sharing=sharing)
     in_order = sorted(candidates.tolist(), key=lambda index: key(index).tobytes())
-    shared, is_first = fixed.shared.copy(), np.isin(everything, fixed.starts)
-    used, previous = 0, corpus.tokens[:0]
+    shared = fixed.shared.copy()
+    is_first = np.isin(everything, fixed.starts)
+    used = 0
+    previous = corpus.tokens[:0]
     for index in in_order:
-        common, previous = _common_length(previous, key(index)), key(index)
+        common = common_length(previous, key(index))
+        previous = key(index)
         count = common - 1 - sharing.mtp_depth
         if common >= max(_LEAST_TOKENS, _LEAST_FRACTION * lengths[index]) and used + lengths[index] - count <= seq_len:
-            shared[index], is_first[index] = count, False
+            shared[index] = count
+            is_first[index] = False
             used += lengths[index] - count
         else:
             used = lengths[index]
@@ -129,22 +134,27 @@ def _prompt(tokens: np.ndarray) -> np.ndarray:
     return tokens[: np.argmax(tokens >= 0)]
 
 
-def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
     return int(np.argmax(np.append(first[:length] != second[:length], True)))
 
 
 def tree_labels(shared: np.ndarray, lengths: np.ndarray, sharing: Sharing) -> TreeLabels:
     """Labels the tokens of one row. Its piece i shares `shared[i]` tokens with piece i - 1, and adds `lengths[i]`."""
-    ends, depth = np.cumsum(lengths), int((shared + lengths).max())
-    piece, columns = np.repeat(np.arange(len(lengths)), lengths), np.arange(ends[-1])
+    ends = np.cumsum(lengths)
+    depth = int((shared + lengths).max())
+    piece = np.repeat(np.arange(len(lengths)), lengths)
+    columns = np.arange(ends[-1])
     # `last[d]` is the last piece that passes through the present path's token at depth d.
-    last, last_piece = np.zeros(depth, int), np.zeros_like(columns)
+    last = np.zeros(depth, int)
+    last_piece = np.zeros_like(columns)
     for index, branch in reversed(list(enumerate([*shared[1:], 0]))):
         last[branch : shared[index] + lengths[index]] = index
         last_piece[ends[index] - lengths[index] : ends[index]] = last[shared[index] :][: lengths[index]]
     # `path[d]` is the column of the present path's token at depth d.
-    path, oldest, window = np.zeros(depth, int), np.zeros_like(columns), sharing.window or 0
+    path = np.zeros(depth, int)
+    oldest = np.zeros_like(columns)
+    window = sharing.window or 0
     for start, length, end in zip(shared, lengths, ends, strict=True) if window else ():
         path[start : start + length] = columns[end - length : end]
         depths = np.arange(start, start + length)

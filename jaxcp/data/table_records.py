@@ -26,9 +26,8 @@ def parquet_records(file: BinaryIO, name: str, columns: Collection[str]) -> Iter
     _refuse_joined(file, name, _end_of_pages(table.metadata), b"PAR1")
     size = sum(table.metadata.row_group(group).total_byte_size for group in range(table.num_row_groups))
     rows = min(_MOST_ROWS, 1 + BLOCK * table.metadata.num_rows // (size + 1))
-    return _batch_records(
-        table.iter_batches(rows, columns=present, use_threads=False), table.schema_arrow, present, name
-    )
+    batches = table.iter_batches(rows, columns=present, use_threads=False)
+    return _batch_records(batches, table.schema_arrow, present, name)
 
 
 def arrow_records(file: BinaryIO, name: str, columns: Collection[str]) -> Iterator[Record]:
@@ -75,10 +74,37 @@ def _batch_records(
 ) -> Iterator[Record]:
     """The first record also has the unread columns, as nulls, so that messages can name them."""
     restore = _restorer(pa.struct(map(schema.field, present)))
-    rows = _arrow_rows(batches, restore, name) if present else iter([(Place(number=1), {})])
-    for place, row in itertools.islice(rows, 1):
-        yield place, dict.fromkeys(schema.names) | row
-    yield from rows
+    if not present:
+        yield Place(number=1), dict.fromkeys(schema.names)
+        return
+    number = 1  # of the next row
+    for block in itertools.chain.from_iterable(map(_in_blocks, batches)):
+        where = Place(number=number).within(name)
+        if block.nbytes > MAX_CHARACTERS:
+            raise InputError(f"{where}: over {MAX_CHARACTERS:,} bytes, the limit for a record; split it.")
+        try:
+            rows = block.to_pylist()
+        except UnicodeDecodeError:
+            raise InputError(f"{where} or soon after: a string is not valid UTF-8; write the file again.") from None
+        for row in rows:
+            place = Place(number=number)
+            try:
+                record = _restored(row, restore)
+            except (ValueError, RecursionError):
+                raise InputError(
+                    f"{place.within(name)}: a value of Arrow's JSON type is not valid JSON; write the file again."
+                ) from None
+            yield place, dict.fromkeys(schema.names) | record if number == 1 else record
+            number += 1
+
+
+def _in_blocks(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """Halves a batch until it is small or one row, since Python objects take many times Arrow's memory."""
+    if len(batch) > 1 and batch.nbytes > BLOCK:
+        yield from _in_blocks(batch.slice(0, len(batch) // 2))
+        yield from _in_blocks(batch.slice(len(batch) // 2))
+    else:
+        yield batch
 
 
 def _restorer(kind: pa.DataType, in_tools: bool = False) -> Restorer | None:
@@ -125,34 +151,3 @@ def _content(stored: str) -> Any:
     value = json.loads(stored)
     are_parts = isinstance(value, list) and value and all(isinstance(part, dict) and "type" in part for part in value)
     return value if are_parts or isinstance(value, str) else stored
-
-
-def _arrow_rows(batches: Iterable[pa.RecordBatch], restore: Restorer | None, name: str) -> Iterator[Record]:
-    numbers = itertools.count(1)
-
-    def rows_of(batch: pa.RecordBatch) -> Iterator[Record]:
-        """Converts one block of rows at a time, since Python objects take many times Arrow's memory."""
-        if len(batch) > 1 and batch.nbytes > BLOCK:
-            yield from rows_of(batch.slice(0, len(batch) // 2))
-            yield from rows_of(batch.slice(len(batch) // 2))
-        elif batch.nbytes > MAX_CHARACTERS:
-            place = Place(number=next(numbers)).within(name)
-            raise InputError(f"{place}: over {MAX_CHARACTERS:,} bytes, the limit for a record; split it.")
-        else:
-            try:
-                rows = batch.to_pylist()
-            except UnicodeDecodeError:
-                place = Place(number=next(numbers)).within(name)
-                raise InputError(f"{place} or soon after: a string is not valid UTF-8; write the file again.") from None
-            yield from map(record_of, rows)
-
-    def record_of(row: dict[str, Any]) -> Record:
-        place = Place(number=next(numbers))
-        try:
-            return place, _restored(row, restore)
-        except (ValueError, RecursionError):
-            raise InputError(
-                f"{place.within(name)}: a value of Arrow's JSON type is not valid JSON; write the file again."
-            ) from None
-
-    return itertools.chain.from_iterable(map(rows_of, batches))

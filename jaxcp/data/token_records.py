@@ -6,7 +6,7 @@ documents again.
 
 import itertools
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -34,64 +34,81 @@ TOKEN_COLUMNS = (
 
 def token_documents(record: Fields, name: str) -> tuple[list[TokenIds], set[str]]:
     """Returns the documents in a record of token ids, and the `TOKEN_COLUMNS` in it that could not be used."""
-    ids = integers_in(record, name)
-    is_real, is_target = np.ones((2, len(ids)), bool)
-    labels, unused = [], set()  # a document starts wherever one of the labels changes
+    padded = _integers_in(record, name)
+    unused = set()
 
-    def read(columns: tuple[str, ...], use: Callable[[str], np.ndarray]) -> dict[str, np.ndarray]:
+    def usable(columns: tuple[str, ...], read: Callable[[str], np.ndarray]) -> dict[str, np.ndarray]:
         found = {}
-        for column in (column for column in columns if record.get(column) is not None):
+        for column in _filled(record, columns):
             try:
-                found[column] = use(column)
+                found[column] = read(column)
             except RecordError:
                 if column not in _LOOSE and isinstance(decoded(record[column]), list):
                     raise
                 unused.add(column)
         return found
 
+    def per_token(column: str) -> np.ndarray:
+        return _integers_in(record, column, len(padded))
+
+    is_real = np.ones(len(padded), bool)
+    numberings = []  # a document starts wherever one of these changes
     if record.get("attention_mask") is not None:
-        labels.append(integers_in(record, "attention_mask", len(ids)))
-        is_real = labels[0] != 0
-    for segments in read(_SEGMENTS, lambda column: integers_in(record, column, len(ids))).values():
-        labels.append(segments)
+        numberings.append(per_token("attention_mask"))
+        is_real = numberings[0] != 0
+    for segments in usable(_SEGMENTS, per_token).values():
+        numberings.append(segments)
         # Padding is a negative id, or a 0 after documents that count from 1.
         is_real &= segments > 0 if segments[0] == 1 else segments >= 0
-    for mask in (mask for mask in MASKS if record.get(mask) is not None):
-        is_target &= integers_in(record, mask, len(ids)) != 0
-    if record.get("labels") is not None:
-        is_target &= (wanted := integers_in(record, "labels", len(ids))) >= 0
-        if (differing := np.flatnonzero(is_target & is_real & (wanted != ids))).size:
-            raise RecordError(f"labels[{differing[0]}] is neither its token nor -100; save the labels unshifted.")
-    real_ids = token_ids(ids[is_real], name)
-    is_target[np.flatnonzero(is_real)[: _prompt_length(record, real_ids)]] = False
 
-    labels = [each[is_real] for each in labels]
-    for column, positions in read(_POSITIONS, lambda column: integers_in(record, column, len(ids))[is_real]).items():
-        labels.append(np.cumsum(np.diff(positions, prepend=0) <= 0))
+    is_target = _targets(record, padded, is_real)[is_real]
+    ids = _within_any_vocabulary(padded[is_real], name)
+    is_target[: _prompt_length(record, ids)] = False
+
+    numberings = [each[is_real] for each in numberings]
+    for column, positions in usable(_POSITIONS, lambda column: per_token(column)[is_real]).items():
+        numberings.append(np.cumsum(np.diff(positions, prepend=0) <= 0))
         if (np.diff(positions) > 1).any():
             raise RecordError(
                 f"{column} jumps ahead, but a document's tokens are trained at the positions 0, 1, 2 and so on. If "
                 f"that will do, set data.ignore_columns=[{column}]."
             )
-    labels += read((*_LENGTHS, *_OFFSETS), lambda column: _numbered(record, column, is_real)).values()
-    starts = 1 + np.flatnonzero(np.any([np.diff(each) for each in labels], axis=0)) if labels else ()
-    ids, is_target = real_ids, is_target[is_real]
+    numberings += usable((*_LENGTHS, *_OFFSETS), lambda column: _numbered(record, column, is_real)).values()
+    starts = 1 + np.flatnonzero(np.diff(numberings).any(axis=0)) if numberings else ()
     documents = [TokenIds(ids[a:b], is_target[a:b]) for a, b in itertools.pairwise((0, *starts, len(ids)))]
+
     # If a `_LOOSE` column separates a prompt from its answer, it marks those two parts rather than documents.
-    loose = {column for column in _LOOSE if record.get(column) is not None}
+    loose = set(_filled(record, _LOOSE))
     if loose and any(not one.is_target.any() and two.is_target[0] for one, two in itertools.pairwise(documents)):
         documents, unused = token_documents({key: record[key] for key in record.keys() - loose}, name)
-        return documents, unused | loose
+        unused |= loose
     return documents, unused
+
+
+def _filled(record: Fields, columns: Iterable[str]) -> list[str]:
+    return [column for column in columns if record.get(column) is not None]
+
+
+def _targets(record: Fields, padded: np.ndarray, is_real: np.ndarray) -> np.ndarray:
+    """Returns whether the record's masks and labels all call each token a target."""
+    is_target = np.ones(len(padded), bool)
+    for mask in _filled(record, MASKS):
+        is_target &= _integers_in(record, mask, len(padded)) != 0
+    if record.get("labels") is not None:
+        labels = _integers_in(record, "labels", len(padded))
+        is_target &= labels >= 0
+        if (differing := np.flatnonzero(is_target & is_real & (labels != padded))).size:
+            raise RecordError(f"labels[{differing[0]}] is neither its token nor -100; save the labels unshifted.")
+    return is_target
 
 
 def _prompt_length(record: Fields, ids: np.ndarray) -> int:
     """Returns how many of the `ids` the record's other columns call its prompt."""
-    prompt = integers_in(record, "prompt_ids")
+    prompt = _integers_in(record, "prompt_ids")
     if not np.array_equal(prompt, ids[: len(prompt)]):
         raise RecordError("the token ids do not start with prompt_ids; name the answer's own ids `completion_ids`.")
     lengths = [len(prompt)]
-    for name in (name for name in _PROMPT_LENGTHS if record.get(name) is not None):
+    for name in _filled(record, _PROMPT_LENGTHS):
         length = decoded(record[name])
         if type(length) is not int or not 0 <= length <= len(ids):
             raise RecordError(f"{name}={reprlib.repr(length)} must be from 0 to the {len(ids)} tokens; correct it.")
@@ -99,7 +116,11 @@ def _prompt_length(record: Fields, ids: np.ndarray) -> int:
     return max(lengths)
 
 
-def token_ids(ids: np.ndarray, name: str) -> np.ndarray:
+def ids_in(record: Fields, name: str) -> np.ndarray:
+    return _within_any_vocabulary(_integers_in(record, name), name)
+
+
+def _within_any_vocabulary(ids: np.ndarray, name: str) -> np.ndarray:
     if (outside := ids[(ids < 0) | (ids >= 2**31)]).size:
         raise RecordError(f"{name} holds {outside[0]}, which is outside any vocabulary; correct it.")
     return ids.astype(np.int32)
@@ -107,7 +128,7 @@ def token_ids(ids: np.ndarray, name: str) -> np.ndarray:
 
 def _numbered(record: Fields, name: str, is_real: np.ndarray) -> np.ndarray:
     """Returns the document number of each token that is not padding, from a column of document lengths or starts."""
-    values = lengths = integers_in(record, name)
+    values = lengths = _integers_in(record, name)
     if name in _OFFSETS:
         lengths = np.diff([0, *values, len(is_real)])
     if (lengths >= 0).all() and (lengths <= len(is_real)).all() and lengths.sum() in (len(is_real), is_real.sum()):
@@ -119,7 +140,7 @@ def _numbered(record: Fields, name: str, is_real: np.ndarray) -> np.ndarray:
     )
 
 
-def integers_in(record: Fields, name: str, length: int | None = None) -> np.ndarray:
+def _integers_in(record: Fields, name: str, length: int | None = None) -> np.ndarray:
     values = list_in(record, name)
     if not set(map(type, values)) <= ({int} if length is None else {int, bool}):
         wrong = next(value for value in values if type(value) is not int)

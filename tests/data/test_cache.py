@@ -12,6 +12,8 @@ import tokenizers
 
 from jaxcp._errors import InputError
 from jaxcp.data import cache, preparation
+from jaxcp.data.config import Reading
+from jaxcp.data.fields import Origin
 from jaxcp.hf.tokenizer import Bytes, open_tokenizer
 from tests.data.helpers import dataset, documents, texts, write_lines
 
@@ -63,6 +65,14 @@ def test_the_result_does_not_depend_on_the_number_of_cores(tmp_path, monkeypatch
     in_parts = dataset(path, cache_dir="other").training[0]
     assert in_parts.cache.summary == whole.cache.summary
     assert all(map(np.array_equal, in_parts.cache.corpus, whole.cache.corpus))
+
+
+def test_records_in_memory_give_the_corpus_of_their_file(tmp_path):
+    records = [{"text": "one"}, {"prompt": "two", "completion": "three"}, {"input_ids": [4, 5]}]
+    expected = dataset(write_lines(tmp_path / "a.jsonl", *records)).training[0].cache.corpus
+    stream = ((Origin(0, number, number), record) for number, record in enumerate(records, 1))
+    (corpus,) = preparation.Preparation(Bytes(), Reading(), {}, preparation.Extras()).parts(stream, ["a list"])
+    assert all(map(np.array_equal, corpus, expected))
 
 
 def test_a_failure_leaves_no_cache(tmp_path, monkeypatch):

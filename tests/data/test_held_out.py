@@ -10,7 +10,8 @@ import jaxcp.train
 from jaxcp._errors import InputError
 from jaxcp.data.batches import Purpose
 from jaxcp.data.corpus import ids_of
-from jaxcp.data.documents import Completion, TokenIds, split_key
+from jaxcp.data.documents import Completion, TokenIds
+from jaxcp.data.held_out import split_key
 from jaxcp.hf.tokenizer import Bytes
 from jaxcp.objectives.dpo import dpo
 from tests.data.helpers import dataset, write_lines
