@@ -51,8 +51,11 @@ class Rows:
         purpose: Purpose = PLAIN,
         is_used: np.ndarray | bool = True,
     ) -> None:
-        self.corpus, self.seq_len, self._document_mask = corpus, config.seq_len, config.document_mask
-        self.lengths, self._purpose = corpus.lengths * is_used, purpose
+        self.corpus = corpus
+        self.seq_len = config.seq_len
+        self._document_mask = config.document_mask
+        self._purpose = purpose
+        self.lengths = corpus.lengths * is_used
         self.unsplittable = np.zeros(len(self.lengths), bool) if unsplittable is None else unsplittable
         self.kept = kept_lengths(self.lengths, config.seq_len, config.long_documents, self.unsplittable)
         self._starts = corpus.documents["end"] - corpus.lengths
@@ -66,14 +69,16 @@ class Rows:
         else:
             pieces = pack(self.kept, config.seq_len, config.packing, self.unsplittable)
         targets = np.bincount(pieces.row, self._count_targets(pieces)).astype(np.int64)
-        self.pieces, self.targets = pieces.take(targets[pieces.row] > 0), int(targets.sum())
+        self.pieces = pieces.take(targets[pieces.row] > 0)
+        self.targets = int(targets.sum())
         self._bounds = np.append(np.flatnonzero(np.diff(self.pieces.row, prepend=-1)), len(self.pieces.row))
         is_idle = (targets[pieces.row] == 0) & (pieces.offset + 1 < self.kept[pieces.document])
         self.idle_tokens = int(pieces.length[is_idle].sum())  # a lone last token was a target in the row before
 
     def _groups(self) -> Groups | None:
         """Returns the documents that stay together in a row, or None if each is packed by itself."""
-        purpose, sharing = self._purpose, self._purpose.sharing
+        purpose = self._purpose
+        sharing = purpose.sharing
         groups = None
         if purpose.on_pairs or (purpose.objective and self.corpus.has_turns):
             groups = whole_samples(self.corpus, self.lengths, self.samples // (2 if purpose.on_pairs else 1), sharing)
@@ -92,14 +97,16 @@ class Rows:
         sizes = groups.sizes[packed.document]
         row, group, offset, length = (np.repeat(x, sizes) for x in packed)
         document = groups.order[groups.starts[group] + np.arange(len(row)) - np.repeat(np.cumsum(sizes) - sizes, sizes)]
-        shared, is_alone = groups.shared[document], groups.sizes[group] == 1
+        shared = groups.shared[document]
+        is_alone = groups.sizes[group] == 1
         return Pieces(row, document, offset + shared, np.where(is_alone, length, self.kept[document] - shared))
 
     def _count_targets(self, pieces: Pieces) -> np.ndarray:
         """Counts each piece's targets. It reads tokens only for a document that is cut and has non-targets."""
         first = pieces.offset + 1
         counts = np.minimum(first + pieces.length, self.kept[pieces.document]) - first
-        most, in_document = self.lengths[pieces.document] - 1, self.corpus.documents["targets"][pieces.document]
+        most = self.lengths[pieces.document] - 1
+        in_document = self.corpus.documents["targets"][pieces.document]
         unknown = np.flatnonzero((counts < most) & (in_document < most))
         for piece, start in zip(unknown, (self._starts[pieces.document] + first)[unknown], strict=True):
             counts[piece] = np.count_nonzero(self.corpus.tokens[start : start + counts[piece]] >= 0)
@@ -121,24 +128,15 @@ class Rows:
 
     def row(self, row: int, index: int = 0) -> Row:
         """`index` is the row's place in its batch, which gives its samples their numbers."""
-        pieces, objective, sharing = self.pieces_of(row), self._purpose.objective, self._purpose.sharing
+        pieces = self.pieces_of(row)
+        sharing = self._purpose.sharing
         shared = self.shared[pieces.document]
         documents = np.add.reduceat(pieces.length, np.flatnonzero(shared == 0) if self._document_mask else [0])
         tree = cache(lambda: tree_labels(shared, pieces.length, sharing) if sharing else None)
 
         def at(columns: np.ndarray) -> Batch:
-            batch, piece, token = self._at(pieces, shared, columns)
-            batch = batch._replace(tree=jax.tree.map(lambda x: x[columns].astype(np.int32), tree()))
-            if objective is None:
-                return batch
-            values = {
-                name: np.where(batch.targets >= 0, self.corpus.columns[token + (batch.targets >= 0), number], 0)  # type: ignore[index]
-                for number, name in enumerate(objective.columns)
-            }
-            samples = self.samples[pieces.document]
-            in_row = np.cumsum(np.diff(samples, prepend=samples[0]) != 0)
-            numbers = index * sample_slots(self.seq_len) + in_row[piece]
-            return batch._replace(samples=numbers.astype(np.int32), columns=values)
+            labels = jax.tree.map(lambda x: x[columns].astype(np.int32), tree())
+            return self._read(pieces, index, columns)._replace(tree=labels)
 
         return Row(self.seq_len, documents, at, pieces.length)
 
@@ -146,20 +144,33 @@ class Rows:
         """Returns a row of padding, with the same arrays as the others."""
         return self.row(0)._replace(documents=np.zeros(0, int), texts=None)
 
-    def _at(self, pieces: Pieces, shared: np.ndarray, columns: np.ndarray) -> tuple[Batch, np.ndarray, np.ndarray]:
-        """It also returns the piece of each column, and the index of its token in the corpus."""
+    def _read(self, pieces: Pieces, index: int, columns: np.ndarray) -> Batch:
+        """Reads the tokens at some columns of the row that holds `pieces`, and is at `index` in its batch."""
         ends = np.cumsum(pieces.length)
         piece = ends.searchsorted(columns, side="right")
+        document = pieces.document[piece]
         in_piece = columns - (ends - pieces.length)[piece]
-        in_document, document = pieces.offset[piece] + in_piece, pieces.document[piece]
-        index = self._starts[document] + in_document
+        in_document = pieces.offset[piece] + in_piece
+        in_corpus = self._starts[document] + in_document
 
-        following = self.corpus.tokens.take(index + 1, mode="clip")
-        targets = np.where((following >= 0) & (in_document + 1 < self.kept[document]), following, PADDING)
-        positions, ids = shared[piece] + in_piece, np.cumsum(shared == 0)[piece] - 1
-        labels = (positions, ids) if self._document_mask else (columns, np.zeros_like(columns))
-        batch = Batch(ids_of(self.corpus.tokens[index]), targets, *labels)
-        return jax.tree.map(lambda x: x.astype(np.int32), batch), piece, index
+        following = self.corpus.tokens.take(in_corpus + 1, mode="clip")
+        has_target = (following >= 0) & (in_document + 1 < self.kept[document])
+        shared = self.shared[pieces.document]
+        positions = shared[piece] + in_piece if self._document_mask else columns
+        ids = np.cumsum(shared == 0)[piece] - 1 if self._document_mask else np.zeros_like(columns)
+        batch = Batch(ids_of(self.corpus.tokens[in_corpus]), np.where(has_target, following, PADDING), positions, ids)
+        batch = jax.tree.map(lambda x: x.astype(np.int32), batch)
+        if self._purpose.objective is None:
+            return batch
+
+        values = {
+            name: np.where(has_target, self.corpus.columns[in_corpus + has_target, number], 0)  # type: ignore[index]
+            for number, name in enumerate(self._purpose.objective.columns)
+        }
+        samples = self.samples[pieces.document]
+        in_row = np.cumsum(np.diff(samples, prepend=samples[0]) != 0)
+        numbers = index * sample_slots(self.seq_len) + in_row[piece]
+        return batch._replace(samples=numbers.astype(np.int32), columns=values)
 
 
 class Start(NamedTuple):
@@ -226,16 +237,20 @@ class HeldOutBatches:
     """
 
     def __init__(self, sources: Sequence[Rows], batch_size: int, config: HeldOut) -> None:
-        self._sources, self._starts = sources, np.cumsum([0, *map(len, sources)])
+        self._sources = sources
+        self._starts = np.cumsum([0, *map(len, sources)])
         rows = int(self._starts[-1])
-        self.size, self.every, self.rows_scored = batch_size, config.every, min(rows, config.rows or rows)
+        self.size = batch_size
+        self.every = config.every
+        self.rows_scored = min(rows, config.rows or rows)
         self.steps = range(1, ceil_div(self.rows_scored, batch_size) + 1)
         self._order = _shuffled(rows, 0, 0)
 
     def row(self, step: int, index: int) -> Row:
         if (position := (step - 1) * self.size + index) >= self.rows_scored:
             return self._sources[0].blank()
-        source = self._starts.searchsorted(row := self._order[position], side="right") - 1
+        row = self._order[position]
+        source = self._starts.searchsorted(row, side="right") - 1
         return self._sources[source].row(row - self._starts[source], index)
 
 

@@ -6,7 +6,7 @@ which is negative. So the loss mask needs no array of its own.
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -31,7 +31,8 @@ class Corpus(NamedTuple):
         for array in arrays:
             array[0] = min(array[0], ~array[0])
         table = np.zeros(len(arrays), DOCUMENT)
-        table["end"], table["targets"] = np.cumsum(list(map(len, arrays))), [(x >= 0).sum() for x in arrays]
+        table["end"] = np.cumsum(list(map(len, arrays)))
+        table["targets"] = [(array >= 0).sum() for array in arrays]
         return cls(np.concatenate(arrays), table)
 
     @property
@@ -56,8 +57,9 @@ class Digest:
     """A hash of a corpus's tokens, boundaries and columns. It does not depend on which files they came from."""
 
     def __init__(self) -> None:
-        self._tokens_hash, self._ends_hash = hashlib.sha256(), hashlib.sha256()
-        self._columns_hash: Any = None
+        self._tokens_hash = hashlib.sha256()
+        self._ends_hash = hashlib.sha256()
+        self._columns_hash: hashlib._Hash | None = None
 
     def update(self, part: Corpus) -> Self:
         self._tokens_hash.update(part.tokens.data)

@@ -212,7 +212,8 @@ def _candidates(
     for row in _ROW.finditer(text, stated.end() if stated else 0):
         unquoted = _QUOTED.sub("", row[0])
         commonest = max(usual_delimiter + _DELIMITERS, key=unquoted.count)
-        delimiter = stated["delimiter"] if stated else commonest if commonest in unquoted else _NO_DELIMITER
+        found = commonest if commonest in unquoted else _NO_DELIMITER
+        delimiter = stated["delimiter"] if stated else found
         cells = _split(row[0], delimiter)
         if filled := _filled(cells):
             known = len(wanted & set(map(snake_case, filled)))

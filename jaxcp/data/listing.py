@@ -100,7 +100,8 @@ def _choose_split(files: Sequence[File], for_training: bool) -> Choice:
     present = set(splits)
     if len(present) == 1:
         return Choice(list(files), [], is_clear=True)
-    wanted = "train" if for_training else "validation" if "validation" in present else "test"
+    scored = "validation" if "validation" in present else "test"
+    wanted = "train" if for_training else scored
     kept = [file for file, split in zip(files, splits, strict=True) if split in (wanted, "")]
     left_out = [file for file, split in zip(files, splits, strict=True) if split not in (wanted, "")]
     is_each_named = present <= set(_SPLIT_WORDS.values())
@@ -144,9 +145,8 @@ def _is_meant(path: str, has_train: bool) -> bool:
     suffix = content_suffix(path)
     if suffix in RECORD_SUFFIXES:
         return True
-    is_word_alone = any(
-        part.partition(".")[0].strip("-_ 0123456789") in _SPLIT_WORDS for part in PurePosixPath(path).parts
-    )
+    stems = (part.partition(".")[0].strip("-_ 0123456789") for part in PurePosixPath(path).parts)
+    is_word_alone = any(stem in _SPLIT_WORDS for stem in stems)
     return suffix in _CORPUS_SUFFIXES and (has_train or is_word_alone)
 
 

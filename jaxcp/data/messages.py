@@ -41,7 +41,8 @@ def spellings(messages: Sequence[Fields]) -> Iterator[Sequence[Fields]]:
     One template wants no `content` key at all, another wants an empty text, and a third wants null.
     """
     yield messages
-    if any(is_bare := [bool(message.get("tool_calls")) and not message.get("content") for message in messages]):
+    is_bare = [bool(message.get("tool_calls")) and not message.get("content") for message in messages]
+    if any(is_bare):
         for content in ("", None):
             yield [each | {"content": content} if bare else each for each, bare in zip(messages, is_bare, strict=True)]
 
@@ -90,7 +91,7 @@ def conversation_of(record: Fields, messages: list[Fields], in_prompt: int = 0) 
 
 def _system_prompt(record: Fields, messages: list[Fields]) -> str | None:
     """Returns the system prompt that a column holds, unless the messages start with it already."""
-    in_columns = {text_in(record, name) for name in SYSTEM_COLUMNS} - {""}
+    in_columns = {text_in(record, name) for name in SYSTEM_COLUMNS if name in record} - {""}
     in_messages = {message["content"] for message in messages[:1] if message["role"] == "system"}
     if len({text.strip() for text in in_columns | in_messages} - {""}) > 1:
         raise RecordError("two different system prompts; keep one, or name its column in data.ignore_columns.")
@@ -110,7 +111,7 @@ def _is_prompt(message: Fields) -> bool:
 
 def _mark(message: Fields) -> bool | None:
     """Returns whether the message asks to be trained, or None if it does not say."""
-    said = [as_flag(message[key]) == meaning for key, meaning in _TRAINED_IF.items() if key in message]
+    said = [as_flag(message[key]) == _TRAINED_IF[key] for key in message if key in _TRAINED_IF]
     return all(said) if said else None
 
 
@@ -205,7 +206,8 @@ def _is_data(content: Any) -> bool:
 
 
 def _from_sharegpt(fields: Fields, name: str) -> Fields:
-    speaker, value = fields.pop("from"), fields.pop("value", "")
+    speaker = fields.pop("from")
+    value = fields.pop("value", "")
     if str(speaker).lower() == "function_call":
         calls = [{"type": "function", "function": function_of(call)} for call in _calls(value, f"{name}.value")]
         return fields | {"role": "assistant", "tool_calls": calls}
@@ -215,7 +217,8 @@ def _from_sharegpt(fields: Fields, name: str) -> Fields:
 
 
 def _calls(value: Any, name: str) -> list[Fields]:
-    calls = list(map(decoded, calls if isinstance(calls := decoded(value), list) else [calls]))
+    given = decoded(value)
+    calls = list(map(decoded, given if isinstance(given, list) else [given]))
     if not all(isinstance(call, dict) for call in calls):
         raise RecordError(f'{name}={reprlib.repr(value)} must be calls, as {{"name": ..., "arguments": ...}}; fix it.')
     return list(map(_with_arguments_encoded_once, calls))

@@ -18,6 +18,7 @@ and goes to A's because that has less room left. This is the method of "Fewer Tr
 """
 
 import bisect
+import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -54,7 +55,7 @@ def pack(lengths: np.ndarray, seq_len: int, method: PackingMethod, unsplittable:
         starts += _padding_before(starts, lengths, seq_len, unsplittable)
     # `concatenate` first cuts a document where its row ends, and `best_fit` only after `seq_len` tokens.
     lead = starts % seq_len if method == "concatenate" else np.zeros_like(starts)
-    counts = np.where(lengths > 0, -(-(lead + lengths) // seq_len), 0)
+    counts = np.where(lengths > 0, (lead + lengths + seq_len - 1) // seq_len, 0)
     document = np.repeat(np.arange(len(lengths)), counts)
     cut = (np.arange(len(document)) - (np.cumsum(counts) - counts)[document]) * seq_len - lead[document]
     offset = np.maximum(cut, 0)
@@ -70,7 +71,8 @@ def _padding_before(starts: np.ndarray, lengths: np.ndarray, seq_len: int, unspl
 
     Padding arises where an unsplittable document does not fit the rest of its row, and so starts the next one.
     """
-    gaps, total = [], 0
+    gaps = []
+    total = 0
     for start, length in zip(starts[unsplittable].tolist(), lengths[unsplittable].tolist(), strict=True):
         room = -(start + total) % seq_len
         gaps.append(room if room < length else 0)
@@ -84,21 +86,26 @@ def _best_fit(lengths: np.ndarray, seq_len: int) -> np.ndarray:
     """Returns each piece's row, by best-fit decreasing."""
     rooms: list[int] = []  # the distinct amounts of free space among the rows, in ascending order
     rows_with: dict[int, list[int]] = defaultdict(list)
-    rows, counts, opened = [], [], 0
+    rows = []  # `rows[i]` takes the next `counts[i]` pieces
+    counts = []
+    new_rows = itertools.count()
     sizes, size_counts = np.unique(lengths, return_counts=True)
     for size, left in zip(sizes[::-1].tolist(), size_counts[::-1].tolist(), strict=True):
         while left:
             if (index := bisect.bisect_left(rooms, size)) == len(rooms):
-                row, room, opened = opened, seq_len, opened + 1
+                room = seq_len
+                row = next(new_rows)
             else:
-                row = rows_with[room := rooms[index]].pop()
+                room = rooms[index]
+                row = rows_with[room].pop()
                 if not rows_with[room]:
                     del rooms[index]
             # This row stays the best fit for pieces of this size until no more fit, so they all go in at once.
             count = min(left, room // size)
             rows.append(row)
             counts.append(count)
-            left, room = left - count, room - count * size
+            left -= count
+            room -= count * size
             if room:
                 if not rows_with[room]:
                     bisect.insort(rooms, room)

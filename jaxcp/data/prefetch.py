@@ -19,7 +19,9 @@ class Prefetch(Generic[Loaded]):
     """
 
     def __init__(self, load: Callable[[int], Loaded], steps: Iterable[int]) -> None:
-        self._load, self._steps, self._thread = load, iter(steps), ThreadPoolExecutor(1)
+        self._load = load
+        self._steps = iter(steps)
+        self._thread = ThreadPoolExecutor(1)
         self._loading: deque[Future[Loaded]] = deque()
 
     def __enter__(self) -> Self:

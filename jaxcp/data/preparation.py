@@ -149,8 +149,10 @@ class Preparation:
         for index in np.flatnonzero(is_wanted & (np.bincount(sample_of, targets) == 0)):
             self._note("no_targets", samples[index].origin)
         is_kept = is_wanted[sample_of] & (targets > 0)
+        if not is_kept.all():
+            tokens = tokens[np.repeat(is_kept, lengths)]
         if is_kept.any():
-            kept = Encoded(tokens[np.repeat(is_kept, lengths)].astype(TOKEN, copy=False), lengths[is_kept])
+            kept = Encoded(tokens.astype(TOKEN, copy=False), lengths[is_kept])
             yield self._next_part(samples, sample_of[is_kept], kept, targets[is_kept])
 
     def _kept_pairs(

@@ -84,7 +84,9 @@ class ChatTemplate:
         turns = self._turns(filled, untagged, messages) if filled else None
 
         answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        shown = {turn.message for turn in turns} - filled.broken_calls if filled and turns is not None else set(answers)
+        shown = set(answers)
+        if filled and turns is not None:
+            shown = {turn.message for turn in turns} - filled.broken_calls
         flaws = {index: self._flaw(messages[index], index in shown) for index in answers}
         trained = {index for index in answers if not flaws[index] and index not in conversation.untrained}
         trained_turns = [turn for turn in turns or () if turn.message in trained]
@@ -138,7 +140,8 @@ class ChatTemplate:
         """
 
         def converted(call: Fields) -> Fields:
-            function, wanted = function_of(call), self.markers.wanted_arguments
+            wanted = self.markers.wanted_arguments
+            function = function_of(call)
             arguments = function.get("arguments")
             if wanted is str and isinstance(arguments, dict):
                 function = function | {"arguments": json.dumps(arguments, ensure_ascii=False)}
@@ -155,7 +158,8 @@ class ChatTemplate:
 
         It uses the first of the `spellings` under which the template prints all tool calls, and returns that too.
         """
-        results, refusals = [], []
+        results = []
+        refusals = []
         for spelled in spellings(messages):
             try:
                 pieces = self._template.render(spelled, tools)
@@ -176,7 +180,9 @@ class ChatTemplate:
     def _turns(self, filled: Filled, pieces: list[str], messages: Sequence[Fields]) -> list[_Turn] | None:
         """Locates the answers. It returns None if the template treats the fillers differently from the real content."""
         groups = [list(runs) for _, runs in itertools.groupby(filled.runs, lambda run: run.field and run.field.message)]
-        text, turns, floor = filled.text, list[_Turn](), 0
+        text = filled.text
+        turns: list[_Turn] = []
+        floor = 0  # where the previous turn ends
         try:
             locate = filled.locator(pieces)
             for index, runs in enumerate(groups):
@@ -244,6 +250,7 @@ def _with_stops(blocks: list[Span], turns: list[_Turn]) -> list[Span]:
     spans: list[Span] = []
     for start, end in sorted([*blocks, *((turn.end - len(turn.stop), turn.end) for turn in turns if turn.stop)]):
         if spans and start <= spans[-1][1]:
-            start, end = spans[-1][0], max(spans.pop()[1], end)
-        spans.append((start, end))
+            spans[-1] = spans[-1][0], max(spans[-1][1], end)
+        else:
+            spans.append((start, end))
     return spans

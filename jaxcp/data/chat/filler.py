@@ -13,19 +13,17 @@ import bisect
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
-
-import numpy as np
 
 from jaxcp.data.chat.template import Template
 from jaxcp.data.fields import Fields
 from jaxcp.data.messages import REASONING, function_of
 
 # The fillers are rare ideographs, which `repr` and JSON print as they are. Answers' fields take them in order.
-_ANSWER_FILLERS, _OTHER_FILLERS = range(0x20000, 0x28000), range(0x28000, 0x2A000)
-_FILLER = re.compile(f"[{chr(_ANSWER_FILLERS.start)}-{chr(_OTHER_FILLERS.stop - 1)}]")
+_ANSWER_FILLERS = range(0x20000, 0x28000)
+_OTHER_FILLERS = range(0x28000, 0x2A000)
+_FILLERS = re.compile(f"[{chr(_ANSWER_FILLERS.start)}-{chr(_OTHER_FILLERS.stop - 1)}]+")
 _PLAIN_KEY = re.compile(r"[\w -]*")
 
 FieldKind = Literal["text", "reasoning", "name", "arguments"]  # the last two are the parts of a tool call
@@ -59,7 +57,7 @@ class Filled:
         self, template: Template, messages: Sequence[Fields], tools: Any = None, opens_answer: bool = False
     ) -> None:
         # Strings that the template searches for are not overwritten, so that it takes the same branches as before.
-        self._sought = re.compile(f"({'|'.join(map(re.escape, sorted(template.sought, key=len)[::-1])) or '(?!)'})")
+        self._sought = template.sought_pattern
         self.messages = messages
         self._fields: list[AnswerField] = []
         self._other_sizes: Counter[int] = Counter()
@@ -69,12 +67,16 @@ class Filled:
         self.text = "".join(self.pieces)
 
         self.runs: list[FillerRun] = []
-        shown, others_shown = [0] * len(self._fields), Counter[int]()
-        for start, end, code, index in zip(*_runs_in(self.text), strict=True):
+        shown = [0] * len(self._fields)
+        others_shown: Counter[int] = Counter()
+        index = None
+        for start, end, code in _runs_in(self.text):
             if code in _OTHER_FILLERS:
                 others_shown[code] += end - start
                 self.runs.append(FillerRun(start, end, None))
-            elif 0 <= index < len(shown) and shown[index] < self._fields[index].size:
+                continue
+            index = _field_index(code, index)
+            if 0 <= index < len(shown) and shown[index] < self._fields[index].size:
                 # A template may repeat a tool's name in the header of its result, which is no part of the answer.
                 shown[index] += end - start
                 self.runs.append(FillerRun(start, end, self._fields[index]))
@@ -101,9 +103,11 @@ class Filled:
             self._other_sizes[code] += sum(filled[key].count(chr(code)) for key in texts)
             return filled
         # The same reasoning may be stored under several keys, and the template prints only one of them.
-        reasoning = cache(partial(self._field, index, "reasoning"))
+        reasonings: dict[str, str] = {}
         for key in texts:
-            filled[key] = self._field(index, "text", message[key]) if key == "content" else reasoning(message[key])
+            if key != "content" and message[key] not in reasonings:
+                reasonings[message[key]] = self._field(index, "reasoning", message[key])
+            filled[key] = self._field(index, "text", message[key]) if key == "content" else reasonings[message[key]]
         if calls := filled.get("tool_calls"):
             filled["tool_calls"] = [self._call(index, call) for call in calls]
         if call := filled.get("function_call"):
@@ -122,10 +126,12 @@ class Filled:
         return filled if function is call else call | {"function": filled}
 
     def _field(self, message: int, kind: Any, value: Any) -> Any:
-        filler, sizes = chr(_ANSWER_FILLERS[len(self._fields) % len(_ANSWER_FILLERS)]), []
+        filler = chr(_ANSWER_FILLERS[len(self._fields) % len(_ANSWER_FILLERS)])
+        sizes = []
 
         def fill(text: str) -> str:
-            sizes.append((filled := self._overwritten(text, filler)).count(filler))
+            filled = self._overwritten(text, filler)
+            sizes.append(filled.count(filler))
             return filled
 
         # Keys must stay distinct, so they cannot be overwritten. A filler after a key puts the key inside the answer.
@@ -142,6 +148,12 @@ class Filled:
                 parts[index] = parts[index].replace(core, filler * len(core), 1)
         return "".join(parts)
 
+    def gaps(self) -> list[str]:
+        """Returns the template's own text before, between and after the runs."""
+        starts = [0, *(run.end for run in self.runs)]
+        ends = [*(run.start for run in self.runs), len(self.text)]
+        return [self.text[start:end] for start, end in zip(starts, ends, strict=True)]
+
     def locator(self, pieces: list[str]) -> Callable[[int], int]:
         """Returns a function that maps a position between the fillers to the same position in the real text.
 
@@ -156,7 +168,9 @@ class Filled:
 
         def locate(position: int) -> int:
             index = min(bisect.bisect_right(filled_starts, position), len(pieces)) - 1
-            filled, piece, offset = self.pieces[index], pieces[index], position - filled_starts[index]
+            filled = self.pieces[index]
+            piece = pieces[index]
+            offset = position - filled_starts[index]
             if len(filled) == len(piece) or piece.startswith(filled[:offset]):
                 return starts[index] + offset
             if piece.endswith(filled[offset:]):
@@ -166,16 +180,24 @@ class Filled:
         return locate
 
 
-def _runs_in(text: str) -> tuple[list[int], ...]:
-    """Returns the start, end and code point of each run of fillers, and for an answer's run the index of its field."""
-    codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<i4")
-    edges = np.flatnonzero(np.diff(codes, prepend=-1, append=-1))
-    codes = codes[edges[:-1]]
-    is_filler = (codes >= _ANSWER_FILLERS.start) & (codes < _OTHER_FILLERS.stop)
-    codes = codes[is_filler]
-    fields, in_answer = codes - _ANSWER_FILLERS.start, codes < _ANSWER_FILLERS.stop
-    fields[in_answer] = np.unwrap(fields[in_answer], period=len(_ANSWER_FILLERS))
-    return tuple(x.tolist() for x in (edges[:-1][is_filler], edges[1:][is_filler], codes, fields))
+def _runs_in(text: str) -> Iterator[tuple[int, int, int]]:
+    """Yields the start, the end and the code point of each run of one filler."""
+    for fillers in _FILLERS.finditer(text):
+        start = fillers.start()
+        rest = fillers[0]
+        while rest:
+            filler = rest[0]
+            rest = rest.lstrip(filler)
+            end = fillers.end() - len(rest)
+            yield start, end, ord(filler)
+            start = end
+
+
+def _field_index(code: int, previous: int | None) -> int:
+    """The fillers start again in a very long conversation, so the field is the one that is nearest the `previous`."""
+    index = code - _ANSWER_FILLERS.start
+    period = len(_ANSWER_FILLERS)
+    return index if previous is None else index + period * round((previous - index) / period)
 
 
 def _map_texts(change: Callable[[str], str], value: Any, change_key: Callable[[str], str] = str) -> Any:
@@ -187,7 +209,6 @@ def _map_texts(change: Callable[[str], str], value: Any, change_key: Callable[[s
 
 
 def _without_fillers(value: Any) -> Any:
-    def clean(text: str) -> str:
-        return text if text.isascii() else _FILLER.sub("?", text)
-
-    return _map_texts(clean, value, clean)
+    if isinstance(value, str):
+        return value if value.isascii() else _FILLERS.sub(lambda run: "?" * len(run[0]), value)
+    return _map_texts(_without_fillers, value, _without_fillers)

@@ -35,18 +35,28 @@ class Opening(NamedTuple):
     prompted: str = ""  # what the generation prompt adds after the header, such as `<think>`
 
 
+class _Closing(NamedTuple):
+    """The text that a template prints after an answer."""
+
+    always: str  # the start that the other two have in common
+    last: str  # at the end of a conversation
+    inner: str  # in the middle of one
+
+
 class Markers:
     def __init__(self, template: Template, tokenizer: Tokenizer) -> None:
-        self._template, self._tokenizer = template, tokenizer
+        self._template = template
+        self._tokenizer = tokenizer
         self._opening = lru_cache(self._opening_after)
+        self.ending = lru_cache(self._ending)
 
     def start(self, gap: str, role: str | None) -> int | None:
         """Returns where an answer starts in the gap before it. `role` is the role of the previous message."""
         starts: list[int] = []
-        for header, prompted in filter(None, (self._opening(role), self._opening("user"))):
+        for header, prompted in filter(None, dict.fromkeys((self._opening(role), self._opening("user")))):
             # After a tool's result, some templates print the usual header for one kind of answer and not for another.
             if (not starts or header in gap) and (found := _end_of_marker(gap, header, last=True)):
-                starts.append(found + len(_shared_start(prompted, gap[found:])))
+                starts.append(found + (len(_shared_start(prompted, gap[found:])) if prompted else 0))
         return max(starts, default=None if gap else 0)
 
     def end(self, gap: str, last: AnswerField) -> tuple[int, str | None]:
@@ -56,7 +66,7 @@ class Markers:
         rest = gap.removeprefix(skipped)
         if stops := [(len(skipped) + rest.index(stop) + len(stop), stop) for stop in self._stops if stop in rest]:
             return min(stops)
-        closing = self._closings[last.is_call][0]
+        closing = self._closings[last.is_call].always
         if gap.startswith(last.tail + closing):
             return len(last.tail + closing), None
         return _end_of_marker(gap, closing, last=False) or 0, None
@@ -71,17 +81,17 @@ class Markers:
                 return end + len(stop), stop
         return end, None
 
-    def ending(self, is_call: bool) -> tuple[str, str] | None:
+    def _ending(self, is_call: bool) -> tuple[str, str] | None:
         """Returns a stop token for an answer that has none, after the text that the template would put before it.
 
         Where the next role's header ends a turn, a conversation's last answer lacks it. A template that has no stop
         token at all leaves only the tokenizer's EOS token.
         """
-        always, _, inner = self._closings[is_call]
-        rest = inner[len(always) :]
-        for stop in list(self._tokens_in(rest))[:1]:
-            if stop in self._stops:
-                return rest[: rest.index(stop)], stop
+        closing = self._closings[is_call]
+        rest = closing.inner.removeprefix(closing.always)
+        stop = next(self._tokens_in(rest), None)
+        if stop and stop in self._stops:
+            return rest[: rest.index(stop)], stop
         eos = self._tokenizer.special_tokens.get("eos_token")
         return ("", eos) if eos else None
 
@@ -123,7 +133,7 @@ class Markers:
     @cached_property
     def last_stop(self) -> str | None:
         """The token that ends a plain answer at the end of a conversation."""
-        stops = [token for token in self._tokens_in(self._closings[False][1]) if token in self._stops]
+        stops = [token for token in self._tokens_in(self._closings[False].last) if token in self._stops]
         ending = self.ending(is_call=False)
         return stops[0] if stops else ending and ending[1]
 
@@ -195,21 +205,16 @@ class Markers:
 
     def _gaps(self, messages: Sequence[Fields], opens_answer: bool = False) -> list[str]:
         """Returns the gaps before, between and after the messages' texts, or none if the template refuses them."""
-        if (filled := self._filled(messages, opens_answer)) is None:
-            return []
-        edges = [0, *(edge for run in filled.runs for edge in run[:2]), len(filled.text)]
-        return [filled.text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+        filled = self._filled(messages, opens_answer)
+        return filled.gaps() if filled else []
 
     def _around(self, messages: Sequence[Fields], index: int) -> tuple[str, str] | None:
         """Returns the gaps before and after the answer at `index`."""
         if (filled := self._filled(messages)) is None:
             return None
-        runs, text = filled.runs, filled.text
-        if not (own := [at for at, run in enumerate(runs) if run.field and run.field.message == index]):
-            return None
-        before = runs[own[0] - 1].end if own[0] else 0
-        after = runs[own[-1] + 1].start if own[-1] + 1 < len(runs) else len(text)
-        return text[before : runs[own[0]].start], text[runs[own[-1]].end : after]
+        in_answer = [at for at, run in enumerate(filled.runs) if run.field and run.field.message == index]
+        gaps = filled.gaps()
+        return (gaps[in_answer[0]], gaps[in_answer[-1] + 1]) if in_answer else None
 
     def _after(self, answer: Fields, *following: Fields) -> str | None:
         around = self._around([_QUESTION, answer, *following], 1)
@@ -232,26 +237,23 @@ class Markers:
         return Opening(header, prompted) if header else Opening(prompted)
 
     @cached_property
-    def _closings(self) -> list[tuple[str, str, str]]:
-        """The text that follows a plain answer, and the text that follows a tool call.
+    def _closings(self) -> list[_Closing]:
+        """The text that follows a plain answer, and the text that follows a tool call."""
 
-        Each has three versions: the part that is always there, the text at the end of a conversation, and the text in
-        the middle of one.
-        """
-
-        def closings(answer: Fields, following: Fields) -> tuple[str, str, str]:
+        def closings(answer: Fields, following: Fields) -> _Closing:
             last = self._after(answer) or ""
             inner = self._after(answer, following) or self._after(answer, _QUESTION) or last
-            return _shared_start(last, inner), last, inner
+            return _Closing(_shared_start(last, inner), last, inner)
 
         return [closings(_ANSWER, _QUESTION), closings(self._call, _message("tool"))]
 
     @cached_property
     def _stops(self) -> set[str]:
         """The tokens at which a model that was trained with this template stops."""
-        eos, stops = self._tokenizer.special_tokens.get("eos_token"), set()
+        eos = self._tokenizer.special_tokens.get("eos_token")
+        stops = set()
         turn_endings = {eos, *self._tokens_in("".join(self._gaps([_QUESTION])[-1:]))}
-        closes_its_turns = any(self._tokens_in(self._closings[False][1]))
+        closes_its_turns = any(self._tokens_in(self._closings[False].last))
         two_calls = self._call | {"tool_calls": self._call["tool_calls"] * 2}
         between_calls = "".join(self._gaps([_QUESTION, two_calls])[2:-1])
         for always, last, inner in self._closings:

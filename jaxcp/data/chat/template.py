@@ -23,6 +23,7 @@ Span = tuple[int, int]
 # The generation tags print these marks. They are random, so that no conversation can contain them.
 _OPEN, _CLOSE = (f"\ufdd0{secrets.randbits(64)}\ufdd1" for _ in range(2))
 _MARKS = re.compile(f"{_OPEN}|{_CLOSE}")
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 _SEARCHING_METHODS = re.compile(r"r?(split|partition|find|index)|(starts|ends)with|remove(pre|suf)fix|replace|count")
 
 
@@ -35,6 +36,8 @@ class Template:
         # A template may also look a tool's name up in a list that it is given, such as Llama's `builtin_tools`.
         listed = (each for value in variables.values() if isinstance(value, list) for each in value)
         self.sought = frozenset((*_sought_texts(tree), *(each for each in listed if each and isinstance(each, str))))
+        longest_first = sorted(self.sought, key=len, reverse=True)
+        self.sought_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     def render(
         self, messages: Sequence[Fields], tools: Any = None, opens_answer: bool = False, escapes: bool = True
@@ -69,13 +72,15 @@ def _compiled(source: str) -> tuple[nodes.Template, jinja2.Template, frozenset[s
         raise InputError(
             f"the chat template, line {error.lineno}: {error.message}; give data.chat_template a correct one."
         ) from None
+    program.globals = dict(program.globals)  # each rendering copies these, which is slow for Jinja's ChainMap
     return tree, program, frozenset(jinja2.meta.find_undeclared_variables(tree) - {"strftime_now"})
 
 
 def tagged_spans(pieces: list[str]) -> list[Span]:
     """Returns where the `{% generation %}` blocks are in the text, once their marks are removed."""
     first, *blocks = "".join(pieces).split(_OPEN)
-    spans, size = [], len(first)
+    spans = []
+    size = len(first)
     for answer, _, rest in (block.partition(_CLOSE) for block in blocks):
         spans.append((size, size + len(answer)))
         size += len(answer) + len(rest.replace(_CLOSE, ""))
@@ -91,6 +96,14 @@ class _GenerationTag(jinja2.ext.Extension):
         return [opening, *parser.parse_statements(("name:endgeneration",), drop_needle=True), closing]
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Jinja finds `message.role` by catching an `AttributeError`, which takes much of a rendering's time."""
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+
 def _sandbox() -> jinja2.Environment:
     """Returns an environment with the settings and helpers that templates on the hub are written for."""
 
@@ -102,7 +115,7 @@ def _sandbox() -> jinja2.Environment:
         return json.dumps(value, ensure_ascii=ensure_ascii and context["_escapes"], **options)
 
     extensions = [_GenerationTag, jinja2.ext.loopcontrols]
-    sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     sandbox.filters["tojson"] = tojson
     sandbox.globals["raise_exception"] = refuse
     return sandbox
@@ -130,5 +143,7 @@ def _sought_texts(tree: nodes.Template) -> Iterator[str]:
 
 
 def _with_reasoning_aliased(message: Fields) -> Fields:
-    reasoning = next((message[key] for key in REASONING if key in message), None)
-    return message if reasoning is None else {"thinking": reasoning} | message | {"reasoning_content": reasoning}
+    for key in REASONING:
+        if key in message:
+            return {"thinking": message[key]} | message | {"reasoning_content": message[key]}
+    return message

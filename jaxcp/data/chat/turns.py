@@ -13,7 +13,7 @@ text that ends with it. If even that text differs from the generation prompt, th
 
 import bisect
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from jaxcp.data.chat import Answer, ChatTemplate, Rendered
@@ -80,12 +80,10 @@ class Turns:
             return Marked(rendered.text, []), {}
 
         answer = rendered.answers[last]
-        if prompt is None:
-            text = rendered.text
-        elif rendered.text.startswith(prompt):
-            text = rendered.text
+        text = rendered.text
+        if prompt is not None and text.startswith(prompt):
             answer = _starting_at(answer, len(prompt))
-        else:
+        elif prompt is not None:
             text, answer = _joined(prompt, rendered.text, answer, self._messages[last])
         text, answer = self._with_a_stop(text, answer, self._messages[last])
 
@@ -109,6 +107,8 @@ class Turns:
         Checking an answer renders all that comes before it. To keep the time linear, only the first and the last answer
         of each kind are checked, and they stand for those between them.
         """
+        if not indices:
+            return {}
         found = {}
         for group in self._kinds(rendered, indices):
             last = self._checked(rendered, group[-1])
@@ -135,15 +135,16 @@ class Turns:
         self.remarks.add("many_merges")
         return {index: answer._replace(merges=index in merging) for index, answer in answers.items()}
 
-    def _kinds(self, rendered: Rendered, indices: Sequence[int]) -> Iterator[list[int]]:
+    def _kinds(self, rendered: Rendered, indices: Sequence[int]) -> list[list[int]]:
         """Groups the answers by everything that a template's treatment of one is known to depend on."""
         messages = rendered.conversation.messages
         last_question = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=0)
+        shapes = tuple(map(self._shape, messages))
         groups: dict[Hashable, list[int]] = {}
         for index in indices:
-            neighbours = tuple(map(self._shape, messages[max(index - 2, 0) : index + 2]))
+            neighbours = shapes[max(index - 2, 0) : index + 2]
             groups.setdefault((index > last_question, neighbours), []).append(index)
-        return iter(groups.values())
+        return list(groups.values())
 
     def _shape(self, message: Fields) -> Hashable:
         content = str(message.get("content"))
@@ -195,19 +196,19 @@ class Turns:
     def _marked(self, text: str, answers: dict[int, Answer]) -> Marked:
         for index, answer in answers.items():
             # Some templates join answers that follow one another, and end only the last.
-            is_continued = any(each["role"] == "assistant" for each in self._messages[index + 1 : index + 2])
-            if answer.stop is None and not is_continued:
+            if answer.stop is None and self._role_after(index) != "assistant":
                 self.remarks.add("no_stop")
             elif answer.stop and self._template.markers.ends_generation(answer.stop):
                 self.stops.add(answer.stop)
         spans = sorted(span for answer in answers.values() for span in answer.spans)
         return Marked(text, spans, sorted(answer.start for answer in answers.values() if answer.merges))
 
+    def _role_after(self, index: int) -> str | None:
+        return self._messages[index + 1]["role"] if index + 1 < len(self._messages) else None
+
     def _check_size(self, texts: Sequence[Marked], pending: Sequence[int]) -> None:
         """Refuses too much text. It expects one more text for each `pending` answer that a question follows."""
-        followed = [
-            index for index in pending if any(x["role"] == "user" for x in self._messages[index + 1 : index + 2])
-        ]
+        followed = [index for index in pending if self._role_after(index) == "user"]
         expected = sum(self._whole.answers[index].end + index * _CHARACTERS_PER_MESSAGE for index in followed)
         if expected + sum(len(each.text) for each in texts) > MAX_IN_TURNS:
             raise RecordError(
@@ -218,6 +219,8 @@ class Turns:
 
 
 def _common_length(first: str, second: str) -> int:
+    if first.startswith(second):
+        return len(second)
     return bisect.bisect(range(1, len(second) + 1), False, key=lambda length: not first.startswith(second[:length]))
 
 
