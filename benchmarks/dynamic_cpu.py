@@ -53,7 +53,7 @@ class Contestant:
         config = with_dtype_for(config, mesh.devices.flat[0])
         sharded = sharded_model_of(config, read_architecture(config.model.source), mesh, hosts.machines)
         self.trainer = Trainer(config, replace(sharded, layout=sharded.layout.fitted(self.batches.documents)))
-        self.costs = training_costs(config.train, sharded.model, CPU, tensor=1, devices_per_host=2)
+        self.costs = training_costs(config, sharded.model, CPU, tensor=1, devices_per_host=2)
         self.state = self.trainer.initial_state()
         self.seconds(partial(self.batches.row, 1))
 

@@ -24,9 +24,10 @@ from jaxcp.data.corpus import Corpus
 from jaxcp.hf import from_torch
 from jaxcp.models.decoder import Decoder
 from jaxcp.parallel.batch import Batch
+from jaxcp.parallel.counts import ModelCounts
 from jaxcp.parallel.hardware import hardware_of
 from jaxcp.parallel.mesh import make_mesh
-from jaxcp.tools.estimate import Estimate, MemoryPolicy, Model
+from jaxcp.tools.estimate import Estimate, MemoryPolicy
 from jaxcp.tools.plan import Cluster, longest_row, ranked
 from jaxcp.train.config import load_config, with_dtype_for, with_overrides
 from jaxcp.train.host_memory import machine_memory, set_xlas_limit
@@ -119,7 +120,7 @@ def measure(*overrides: str) -> Iterator[dict[str, Any]]:
     with jax.set_mesh(mesh):
         trainer = Trainer(config, sharded_model_of(config, architecture, mesh))
         seconds, losses = timed(in_jaxcp(trainer, weights, batch))
-    estimate = Estimate(config, Model(trainer.model), hardware_of(device.device_kind), 1, mesh.abstract_mesh)
+    estimate = Estimate(config, trainer.counts, hardware_of(device.device_kind), 1, mesh.abstract_mesh)
     policy = MemoryPolicy.of(config.train)
     result = {"name": f"jaxcp with implementation={config.train.implementation}", "losses": losses}
     # A time means nothing if the two do not train alike.
@@ -148,7 +149,7 @@ def at_the_longest_row(*overrides: str) -> dict[str, Any]:
     device = mesh.devices.flat[0]
     config = with_dtype_for(config, device)
     if device.platform != "cpu":
-        model = Model(Decoder.blank(architecture, config.train.dtype, lora=config.lora))
+        model = ModelCounts(Decoder.blank(architecture, config.train.dtype, lora=config.lora))
         cluster = Cluster(hardware_of(device.device_kind), 1, host_gib=machine_memory() / 2**30)
         config = with_overrides(config, [f"data.seq_len={longest_row(config, model, cluster)}"])
         config = with_overrides(config, ranked(config, model, cluster)[0].overrides)

@@ -110,7 +110,7 @@ def solved(problem: Problem, blank: Decoder, loss_weights: LossWeights, objectiv
         later = [x.tokens for x in batch.ahead]
         ids, cos_sin = batch.segment_ids, architecture.cos_sin(batch.positions, batch.lengths)
         context = Context(cos_sin=cos_sin, segment_ids=ids, is_token=ids >= 0, positions=batch.positions)
-        states, head, router_stats = model.forward(context, batch.tokens, batch.positions, later)
+        states, head, router_stats, _ = model.forward(context, batch.tokens, batch.positions, later)
         targets = jnp.stack([batch.targets, *(each.targets for each in batch.ahead)])
         losses = optax.softmax_cross_entropy_with_integer_labels(head.logits(jnp.stack(states)), targets.clip(0))
         return losses * (targets >= 0), targets >= 0, router_stats

@@ -4,10 +4,11 @@ Its fields are the keys of a `config.json`, and its methods make the layers of L
 its own keys, and overrides what it does differently.
 """
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
-from flax import nnx
 from jax import Array
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -18,8 +19,7 @@ from jaxcp.models.layers.basic import Activation, Init, Mlp, Norm
 from jaxcp.models.layers.moe import Moe, MoeConfig
 from jaxcp.models.layers.stack import DecoderLayer
 from jaxcp.models.mixers.attention import Attention, AttentionConfig
-from jaxcp.models.mixers.deltanet import DeltaNetConfig
-from jaxcp.models.mixers.mla import MlaConfig
+from jaxcp.models.mixers.contract import Mixer, MixerConfig
 from jaxcp.models.rope import CosSin, Rope, RopeScaling
 from jaxcp.models.visibility import LayerKind
 
@@ -98,11 +98,11 @@ class Architecture(Section):
 
     # How the layers are made.
 
-    def make_layer(self, init: Init, spec: LayerSpec) -> nnx.Module:
-        attention = self.make_attention(init, spec)
-        return DecoderLayer(attention, self.make_moe(init) if spec.has_experts else self.make_mlp(init), self.make_norm)
+    def make_layer(self, init: Init, spec: LayerSpec) -> DecoderLayer:
+        mixer = self.make_mixer(init, spec)
+        return DecoderLayer(mixer, self.make_moe(init) if spec.has_experts else self.make_mlp(init), self.make_norm)
 
-    def make_attention(self, init: Init, spec: LayerSpec) -> nnx.Module:
+    def make_mixer(self, init: Init, spec: LayerSpec) -> Mixer:
         return Attention(init, self.attention_of(spec))
 
     def make_inputs_of_layers(self) -> Any:
@@ -119,11 +119,23 @@ class Architecture(Section):
         return Norm(width or self.hidden_size, self.rms_norm_eps)
 
     def attention_config(self, kind: LayerKind) -> AttentionConfig:
-        sizes = self.hidden_size, self.num_attention_heads, self.kv_heads, self.dim, self.value_dim
-        return AttentionConfig(kind, *sizes, window=self.window(kind), scale=None, soft_cap=None)
+        """Describes what all layers of this kind have in common."""
+        return AttentionConfig(
+            kind=kind,
+            width=self.hidden_size,
+            heads=self.num_attention_heads,
+            kv_heads=self.kv_heads,
+            dim=self.dim,
+            value_dim=self.dim,
+            window=self.window(kind),
+        )
 
     def attention_of(self, spec: LayerSpec) -> AttentionConfig:
-        return self.attention_config(spec.kind)._replace(has_rope=spec.has_rope and self.rotary_dim > 0)
+        return replace(self.attention_config(spec.kind), has_rope=spec.has_rope and self.rotary_dim > 0)
+
+    def mixer_of(self, spec: LayerSpec) -> MixerConfig:
+        """Describes the mixer that `make_mixer` makes."""
+        return self.attention_of(spec)
 
     def rope(self, kind: LayerKind) -> Rope:
         return Rope(self.rotary_dim, self.rope_theta, self.scaling, self.max_position_embeddings)
@@ -157,14 +169,6 @@ class Architecture(Section):
         return 0 if spec.has_experts else self.intermediate_size
 
     @property
-    def mla(self) -> MlaConfig | None:
-        return None
-
-    @property
-    def deltanet(self) -> DeltaNetConfig | None:
-        return None
-
-    @property
     def moe(self) -> MoeConfig | None:
         return None
 
@@ -181,10 +185,6 @@ class Architecture(Section):
     @property
     def dim(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
-
-    @property
-    def value_dim(self) -> int:
-        return self.dim
 
     @property
     def rotary_dim(self) -> int:
@@ -234,7 +234,12 @@ class Architecture(Section):
 
     @property
     def attention_kinds(self) -> tuple[LayerKind, ...]:
-        return tuple(kind for kind in dict.fromkeys(self.kinds) if kind != "linear_attention")
+        return tuple(dict.fromkeys(mixer.kind for mixer in self.mixers if isinstance(mixer, AttentionConfig)))
+
+    @property
+    def has_latent(self) -> bool:
+        """Whether a ring can send a latent in place of K and V."""
+        return any(self.attention_config(kind).latent_width for kind in self.attention_kinds)
 
     @property
     def layers(self) -> tuple[LayerSpec, ...]:
@@ -251,12 +256,17 @@ class Architecture(Section):
         return self.layers + (self.mtp_layer,) * self.mtp_depth
 
     @property
+    def mixers(self) -> Counter[MixerConfig]:
+        """How many of the trained layers have each mixer."""
+        return Counter(map(self.mixer_of, self.trained_layers))
+
+    @property
     def expert_layers(self) -> int:
         return sum(layer.has_experts for layer in self.trained_layers)
 
     @property
     def recurrent_layers(self) -> int:
-        return sum(layer.kind == "linear_attention" for layer in self.trained_layers)
+        return sum(count for mixer, count in self.mixers.items() if mixer.is_recurrent)
 
     @property
     def scaling(self) -> RopeScaling | None:
@@ -314,7 +324,7 @@ class Architecture(Section):
                 f"num_key_value_heads={self.kv_heads} does not divide num_attention_heads={heads}; "
                 f"use one of {divisors}."
             )
-        if self.hidden_size % heads and (not (self.head_dim or self.mla) or self.heads_must_divide_width):
+        if self.hidden_size % heads and (not (self.head_dim or self.has_latent) or self.heads_must_divide_width):
             remedy = "change one of them" if self.heads_must_divide_width else "set head_dim"
             raise ValueError(f"num_attention_heads={heads} does not divide hidden_size={self.hidden_size}; {remedy}.")
         if self.rotary_dim == self.dim and self.dim % 2:

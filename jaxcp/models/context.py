@@ -27,9 +27,10 @@ from jaxcp.ops.head import Head
 from jaxcp.ops.moe import Expert, routed_experts
 
 Hidden = Float[Array, "batch seq width"]
-# From a layer, its input and `Context.shared` to its output, its router's statistics and what it adds to `shared`.
+# From a layer, its input and `Context.shared` to its output, its `Byproducts` and what it adds to `shared`.
 RunLayer = Callable[[Any, Any, dict[str, Any]], tuple[Array, Any, dict[str, Any]]]
-RecurrentBlock = Callable[[Array, Callable[..., Array]], Array]  # from an input and `gated_deltanet` to an output
+# From an input and `gated_deltanet` to an output and a state.
+RecurrentBlock = Callable[[Array, Callable[..., Any]], tuple[Array, dict[str, Array]]]
 
 _LAYER_INPUT = "layer_input"
 
@@ -44,6 +45,7 @@ class Context:
     positions: Array  # [batch, seq]
     copies: Array | None = None  # [batch, seq]; where prefixes are shared, how many documents each token stands for
     execution: Execution = field(default_factory=Execution)
+    keeps_states: bool = False  # whether the mixers return their states
     # Arrays of [batch, ...] that later layers read, such as shared K and V. A layer that repeats must not add any.
     shared: dict[str, Any] = field(default_factory=dict)
 
@@ -76,7 +78,7 @@ class Context:
         mask = visibility.of_layer(kind, options.get("local_window_size"))
         return call(q, k, v, Options(segment_ids=self.segment_ids, **options | mask._asdict()))
 
-    def recurrence(self, block: RecurrentBlock, x: Array) -> Array:
+    def recurrence(self, block: RecurrentBlock, x: Array) -> tuple[Array, dict[str, Array]]:
         """Calls `block` with `x`, and with a `gated_deltanet` that knows the documents and the tokens' order."""
         return block(x, partial(gated_deltanet, segment_ids=self.segment_ids))
 
@@ -98,13 +100,13 @@ class Context:
         return self.in_tiles(lambda tile: block(tile, self._with_mlp_tile(None)), x)
 
     def run_layers(self, x: Any, layers: Sequence[Any]) -> tuple[Array, list[Any]]:
-        """Runs the layers one after another. It also returns the router statistics of those that have experts."""
-        all_stats = []
+        """Runs the layers one after another. It also returns the `Byproducts` of each."""
+        all_byproducts = []
         for layer in layers:
-            x, stats, added = self._run_layer(layer, x, self.shared)
+            x, byproducts, added = self._run_layer(layer, x, self.shared)
             self.shared.update(added)
-            all_stats += [] if stats is None else [stats]
-        return x, all_stats
+            all_byproducts.append(byproducts)
+        return x, all_byproducts
 
     def scan_layers(self, x: Array, layers: Sequence[Any]) -> tuple[Array, list[Any]]:
         """Repeats `run_layers` along the first axis of the layers' weights. A pipeline splits that axis into stages."""

@@ -18,6 +18,7 @@ from jaxcp.models.layers.basic import Embedding, Init, ParamSpec, look_up
 from jaxcp.models.layers.moe import Router, RouterStats
 from jaxcp.models.layers.stack import LayerStack, MtpModule
 from jaxcp.models.lora import ADAPTERS, LoraConfig, add_adapters, like, overlaid, select
+from jaxcp.models.mixers.contract import MixerState
 from jaxcp.ops.head import Head
 
 Weights = dict[Any, Any]  # a model's float32 arrays, in nested dicts
@@ -31,6 +32,8 @@ class Output(NamedTuple):
     hidden: list[Array]  # what the head reads: first for the next token, and then for each MTP module
     head: Head
     router_stats: list[RouterStats]
+    # With `Context.keeps_states`, the state of each of `LayerStack.members`, stacked as its weights are.
+    states: list[MixerState]
 
     @property
     def expert_counts(self) -> list[Array]:
@@ -94,18 +97,20 @@ class Decoder(nnx.Module):
             learned = context.gather(self.embed_positions).embedding[...]
             x += context.reduce_scatter(context.look_up(learned, positions, len(learned)).astype(self.dtype))
         context = replace(context, shared=context.gather(self.for_layers)(tokens, x) if self.for_layers else {})
-        x, router_stats = self.layers(x, context)
+        x, byproducts = self.layers(x, context)
+        states = [layer.state for layer in byproducts]
 
         hidden = [context.gather(self.norm)(x)]
         for module, later in zip(self.mtp, later_tokens, strict=False):
             inputs = embed(jnp.maximum(later, 0)), hidden[-1]
-            x, stats = replace(context, is_token=later >= 0).run_layers(inputs, [module])
+            x, added = replace(context, is_token=later >= 0).run_layers(inputs, [module])
             hidden.append(x)
-            router_stats += stats
+            byproducts += added
+        router_stats = [layer.router_stats for layer in byproducts if layer.router_stats is not None]
 
         matrix = table if self.lm_head is None else context.gather(self.lm_head).embedding[...]
         head = context.head(matrix, architecture.vocab_size, architecture.logit_cap)
-        return Output([context.all_gather(x) for x in hidden], head, router_stats)
+        return Output([context.all_gather(x) for x in hidden], head, router_stats, states)
 
     @classmethod
     def blank(cls: type[Model], architecture: Architecture, dtype: DTypeLike = "float32", **options: Any) -> Model:
@@ -166,19 +171,3 @@ class Decoder(nnx.Module):
         for router, router_counts in zip(routers, counts, strict=True):
             router.rebalance(router_counts, rate)
         return model.weights()
-
-    @property
-    def active_weights(self) -> int:
-        """How many weights each token is multiplied by in training, which gives the FLOPs outside attention.
-
-        The state of a Gated DeltaNet layer counts three times, since each token takes three products with it.
-        """
-        architecture, moe, weights, specs = self.architecture, self.architecture.moe, self.weights(), self.param_specs()
-        count = (1 + architecture.mtp_depth) * architecture.vocab_size * architecture.hidden_size
-        for part in ("layers", "mtp"):
-            for x, spec in zip(jax.tree.leaves(weights.get(part)), jax.tree.leaves(specs.get(part)), strict=True):
-                if spec.is_matrix and "vocab" not in spec.axes:
-                    count += x.size // moe.num_experts * moe.top_k if moe and "experts" in spec.axes else x.size
-        if deltanet := architecture.deltanet:
-            count += 3 * architecture.recurrent_layers * deltanet.heads * deltanet.dim * deltanet.value_dim
-        return count

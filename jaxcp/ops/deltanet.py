@@ -31,6 +31,7 @@ from jaxcp.attn.reshard import Chunks, Reshard
 from jaxcp.ops import delta_rule
 
 _MAX_TAPS = 64  # each tap is unrolled into the compiled program
+State = dict[str, Array]
 
 
 class Inputs(NamedTuple):
@@ -42,6 +43,12 @@ class Inputs(NamedTuple):
     log_decay: Any
     beta: Any
     ids: Any
+
+
+class Options(NamedTuple):
+    normalize: bool
+    scale: float
+    returns_state: bool
 
 
 @explaining_other_devices()
@@ -59,6 +66,7 @@ def gated_deltanet(
     convolution: tuple[Float[Array, "taps _heads _dim"], ...] | None = None,
     normalize: bool = True,
     scale: float | None = None,
+    return_state: bool = False,
 ) -> Any:
     """Computes the gated delta rule, with the sequence split over any number of devices.
 
@@ -81,47 +89,57 @@ def gated_deltanet(
             first passes that causal convolution within its documents, and SiLU. The last tap is the token's own.
         normalize: Whether q and k are then brought to unit length. If not, keep `beta * |k|**2` below 2.
         scale: By default `dim ** -0.5`.
+        return_state: Whether to return a dict of the state at the end of each row's last document too. `"recurrent"`
+            is S, as `[batch, heads, dim, value_dim]`. With a convolution, `"q_tail"`, `"k_tail"` and `"v_tail"` are its
+            last inputs, as `[batch, taps - 1, heads, dim]`.
 
     Returns:
-        `[batch, seq, heads, value_dim]` in q's type.
+        `[batch, seq, heads, value_dim]` in q's type, and with `return_state` the state.
     """
     given = dict(zip(Inputs._fields, (q, k, v, log_decay, beta), strict=False))
     arrays = _checked_arrays(given)
-    if not isinstance(normalize, bool | np.bool_):
-        raise TypeError(f"normalize={normalize!r} must be True or False; under jit, make it a static argument.")
+    for name, flag in {"normalize": normalize, "return_state": return_state}.items():
+        if not isinstance(flag, bool | np.bool_):
+            raise TypeError(f"{name}={flag!r} must be True or False; under jit, make it a static argument.")
     scale = arrays[0].shape[-1] ** -0.5 if scale is None else checked_number("scale", scale)
+    options = Options(bool(normalize), scale, bool(return_state))
     placement = place(find_mesh(mesh, *arrays), axis, arrays[0])
-    taps, (ids, indices, *_) = _checked_taps(convolution, arrays), tokens_of(q, segment_ids)
+    taps = _checked_taps(convolution, arrays)
+    ids, indices, *_ = tokens_of(q, segment_ids)
     ids = jnp.zeros(arrays[0].shape[:2], jnp.int32) if ids is None else ids
-    if not isinstance(q, Ordered):
-        out = _run(placement, "contiguous", bool(normalize), scale, Inputs._make([*arrays, ids]), taps, None)
-        return nan_unless(with_ids_fitting(None, segment_ids), out)
+    if isinstance(q, Ordered):
+        check_devices("q", q, placement, axis)
+        is_valid = orders_agree(given | {"segment_ids": segment_ids})
+        inputs = Inputs._make([*arrays, jnp.where(indices < q.order.length, ids, PADDING)])
+        results = _run(placement, q.order.kind, options, inputs, taps, indices)
+    else:
+        is_valid = None
+        results = _run(placement, "contiguous", options, Inputs._make([*arrays, ids]), taps, None)
+    out, state = jax.tree.map(partial(nan_unless, with_ids_fitting(is_valid, segment_ids)), results)
+    out = q.with_array(out) if isinstance(q, Ordered) else out
+    return (out, state) if return_state else out
 
-    check_devices("q", q, placement, axis)
-    is_valid = orders_agree(given | {"segment_ids": segment_ids})
-    inputs = Inputs._make([*arrays, jnp.where(indices < q.order.length, ids, PADDING)])
-    out = _run(placement, q.order.kind, bool(normalize), scale, inputs, taps, indices)
-    return q.with_array(nan_unless(with_ids_fitting(is_valid, segment_ids), out))
 
-
-@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@partial(jax.jit, static_argnums=(0, 1, 2))
 def _run(
-    placement: Placement, order: str, normalize: bool, scale: float, inputs: Inputs, taps: Any, indices: Any
-) -> Any:
-    def on_shards(*shards: Any) -> Array:
+    placement: Placement, order: str, options: Options, inputs: Inputs, taps: Any, indices: Array | None
+) -> tuple[Array, State]:
+    def on_shards(*shards: Any) -> tuple[Array, State]:
         inputs, taps, indices = vary_together(shards)
         taps = taps and tuple(jnp.moveaxis(x[0, 0], -1, 0) for x in taps)
         chunks = Chunks(placement.axis, CHUNKS_PER_DEVICE.get(order, 1) if placement.devices > 1 else 1)
         if order in CHUNKS_PER_DEVICE or chunks.count == 1:
-            return recur(chunks, inputs, taps, normalize, scale)
+            return recur(chunks, inputs, taps, options)
         reshard = Reshard.between(indices, placement.axis)
-        contiguous = jax.tree.map(reshard.to_contiguous, inputs)
-        return reshard.from_contiguous(recur(chunks, contiguous, taps, normalize, scale))
+        out, state = recur(chunks, jax.tree.map(reshard.to_contiguous, inputs), taps, options)
+        return reshard.from_contiguous(out), state
 
     # A placement expects the heads on the third axis of every array.
     taps = taps and tuple(jnp.moveaxis(x, 0, -1)[None, None].astype(jnp.float32) for x in taps)
-    out = placement.map(on_shards, placement.padded(inputs), taps, indices, check_vma=True)
-    return placement.unpadded(out, inputs.ids.shape[1])
+    out, state = placement.map(on_shards, placement.padded(inputs), taps, indices, check_vma=True)
+    state = {name: x[:, 0] for name, x in placement.unpadded(state, 1).items()}  # each device has returned a copy
+    state = {name: x if name == "recurrent" else jnp.moveaxis(x, 2, 1) for name, x in state.items()}
+    return placement.unpadded(out, inputs.ids.shape[1]), state
 
 
 def _checked_arrays(given: dict[str, Any]) -> list[Any]:
@@ -158,29 +176,68 @@ def _checked_taps(convolution: Any, arrays: list[Any]) -> tuple[Any, ...] | None
 _EPSILON = 1e-6  # under the root of a squared length, as in transformers
 
 
-def recur(chunks: Chunks, inputs: Inputs, taps: tuple[Array, ...] | None, normalize: bool, scale: float) -> Array:
-    """Runs the layer on one device's chunks. `taps` holds the convolutions of q, k and v, each `[taps, heads, dim]`."""
-    shape, (q, k, v, log_decay, beta, ids) = inputs.v.shape, map(chunks.as_rows, inputs)
+def recur(chunks: Chunks, inputs: Inputs, taps: tuple[Array, ...] | None, options: Options) -> tuple[Array, State]:
+    """Runs the layer on one device's chunks. `taps` holds the convolutions of q, k and v, each `[taps, heads, dim]`.
+
+    Each array of the state is `[batch, 1, heads, ...]`, and is the same on all devices that share the row.
+    """
+    q, k, v, log_decay, beta, ids = map(chunks.as_rows, inputs)
     # Padding may hold anything. As zeros it neither reads nor writes the state.
     q, k, v = (jnp.where(ids[..., None, None] < 0, 0, x) for x in (q, k, v))
     log_decay, beta = (jnp.where(ids[..., None] < 0, 0, x.astype(jnp.float32)) for x in (log_decay, beta))
 
     reach = len(taps[0]) - 1 if taps else 0
     follows = _follows(chunks, ids, max(reach, 1))
+    padded = [chunks.with_halo(x, reach) for x in (q, k, v)] if taps else []
     if taps:
-        q, k, v = (_convolved(chunks.with_halo(x, reach), own, follows) for x, own in zip((q, k, v), taps, strict=True))
-    if normalize:
+        q, k, v = (_convolved(x, kernel, follows) for x, kernel in zip(padded, taps, strict=True))
+    if options.normalize:
         q, k = _of_unit_length(q), _of_unit_length(k)
-    log_decay = jnp.where(follows[1][..., None], jnp.maximum(log_decay, delta_rule.FORGET), delta_rule.FORGET)
+    starts_document = follows[0] & ~follows[1]
+    log_decay = jnp.where(starts_document[..., None], delta_rule.FORGET, jnp.maximum(log_decay, delta_rule.FORGET))
 
     prepared = delta_rule.chunked(q, k, v, log_decay, beta)
     if chunks.count == 1:
-        _, out = delta_rule.run(prepared, delta_rule.empty_state(prepared))
+        last, out = delta_rule.run(prepared, delta_rule.empty_state(prepared))
     else:
         transition, both = delta_rule.run(prepared, delta_rule.unknown_state(prepared))
+        first = _first_states(chunks, transition)
         out, readers = jnp.split(both, [v.shape[-1]], axis=-1)
-        out += jnp.einsum("rthd,rhdv->rthv", readers, _first_states(chunks, transition))
-    return (scale * out[:, : ids.shape[1]]).astype(v.dtype).reshape(shape)
+        out += jnp.einsum("rthd,rhdv->rthv", readers, first)
+    out = (options.scale * out[:, : ids.shape[1]]).astype(v.dtype).reshape(inputs.v.shape)
+    if not options.returns_state:
+        return out, {}
+
+    if chunks.count > 1:
+        added, multiplier = jnp.split(transition, [v.shape[-1]], axis=-1)
+        last = added + jnp.matmul(multiplier, first, precision="highest")
+    tails = {f"{name}_tail": _tail(x, follows) for name, x in zip("qkv", padded, strict=False)}
+    return out, _from_last_chunk(chunks, follows[0].any(axis=1), {"recurrent": last} | tails)
+
+
+def _tail(padded: Array, follows: list[Array]) -> Array:
+    """Returns the inputs up to each chunk's last token that the next would convolve, as `[rows, heads, reach, dim]`."""
+    rows, length = follows[0].shape
+    reach = padded.shape[1] - length
+    lags = np.arange(reach)[::-1]
+    end = length - 1 - follows[0][:, ::-1].argmax(axis=1, keepdims=True)
+    row = np.arange(rows)[:, None]
+    is_seen = jnp.stack(follows, axis=-1)[row, end, lags]
+    return jnp.where(is_seen[..., None, None], padded[row, reach + end - lags], 0).swapaxes(1, 2)
+
+
+def _from_last_chunk(chunks: Chunks, has_tokens: Array, by_chunk: State) -> State:
+    """Gives all devices the state of each row's last chunk that is not all padding."""
+    device = lax.axis_index(chunks.axis)
+    numbers = jnp.stack([device, chunks.count - 1 - device])[: chunks.per_device]
+    numbers = jnp.where(has_tokens.reshape(-1, chunks.per_device), numbers, 0)
+    is_last = (numbers == lax.pmax(numbers.max(axis=1, keepdims=True), chunks.axis)).reshape(-1) & has_tokens
+
+    def select(x: Array) -> Array:
+        x = jnp.where(is_last[:, None, None, None], x, 0).reshape(len(numbers), chunks.per_device, *x.shape[1:])
+        return lax.psum(x.sum(axis=1, keepdims=True), chunks.axis)
+
+    return jax.tree.map(select, by_chunk)
 
 
 def _follows(chunks: Chunks, ids: Array, reach: int) -> list[Array]:

@@ -13,7 +13,7 @@ from jaxcp.attn.plan import Plan
 from jaxcp.attn.run import Operands, TokenInfo, run, schedules_for
 from jaxcp.attn.strategies.base import Job
 from jaxcp.models.visibility import LayerKind, Visibility
-from jaxcp.parallel.layout import Layout, heads_at_once
+from jaxcp.parallel.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class LayerAttention:
         queries = TokenInfo(segment_ids, visibility.indices, **mask.key_range._asdict())
         keys = TokenInfo(segment_ids, visibility.indices, **mask.query_range._asdict())
 
-        heads, kv_heads = heads_at_once(config, layout.tensor, layout.execution.head_tile)
+        heads, kv_heads = config.heads_at_once(layout.tensor, layout.execution.head_tile)
         shapes = (heads, config.dim), (kv_heads, config.dim), (kv_heads, config.value_dim)
         q, k, v = (jnp.zeros((*segment_ids.shape, *shape), dtype) for shape in shapes)
         return cls(plan, queries, keys, schedules_for(plan, Operands(q, k, v, queries, keys)))

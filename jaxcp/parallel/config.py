@@ -133,7 +133,7 @@ def check_execution_fits(architecture: Architecture, execution: Execution, tenso
     """`storage` is the number of devices that each weight is split over, which is `fsdp` times `context`."""
     _check_head_tile(architecture, tensor, execution.head_tile)
     _check_experts_fit(architecture, execution.expert, storage)
-    if execution.strategy == LATENT_RING and not architecture.mla:
+    if execution.strategy == LATENT_RING and not architecture.has_latent:
         raise InputError(
             f"parallel.strategy={LATENT_RING} needs latent attention (MLA), which this model lacks; use ring."
         )
@@ -142,18 +142,14 @@ def check_execution_fits(architecture: Architecture, execution: Execution, tenso
 
 
 def _split_by_tensor(architecture: Architecture) -> dict[str, int]:
-    """A vocabulary that the devices do not divide stays whole."""
-    kv_heads = [architecture.attention_config(kind).kv_heads for kind in architecture.attention_kinds]
-    sizes = {"num_key_value_heads": math.gcd(*kv_heads)} if kv_heads else {}
-    if dense := [size for size in map(architecture.mlp_size, architecture.layers) if size]:
-        sizes["intermediate_size"] = math.gcd(*dense)
-    if architecture.expert_layers and (experts := architecture.moe):
-        sizes |= {
-            "moe_intermediate_size": experts.intermediate_size,
-            "shared_expert_intermediate_size": experts.shared_intermediate_size,
-        }
-    if architecture.recurrent_layers and architecture.deltanet:
-        sizes["linear_num_key_heads"] = architecture.deltanet.key_heads
+    """Returns for each key the greatest size that divides it in all layers. A vocabulary may stay whole."""
+    sizes: dict[str, int] = {}
+    for mixer in architecture.mixers:
+        sizes |= {key: math.gcd(size, sizes.get(key, 0)) for key, size in mixer.split_by_tensor.items()}
+    sizes["intermediate_size"] = math.gcd(*map(architecture.mlp_size, architecture.layers))
+    if architecture.expert_layers and (moe := architecture.moe):
+        sizes["moe_intermediate_size"] = moe.intermediate_size
+        sizes["shared_expert_intermediate_size"] = moe.shared_intermediate_size
     return sizes
 
 

@@ -1,25 +1,33 @@
-"""The one model of how long a forward and a backward pass take, from the model's sizes and the machine's rates.
+"""Estimates how long a forward and a backward pass take, from a model's sizes and the machine's rates.
 
-The scheduler of dynamic groups, `jaxcp plan` and `jaxcp schedule` all take their times from here, and the bytes come
-from the formulas that `strategy="auto"` chooses by. All arithmetic is Python's own, so every host gets the same bits.
+The scheduler of dynamic groups, `jaxcp plan` and `jaxcp schedule` all take their times from here, and `counts` gives
+them the sizes. The bytes come from the formulas that `strategy="auto"` chooses by. All arithmetic is Python's own, so
+every host gets the same bits.
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
+from functools import cached_property
+from itertools import groupby
 from numbers import Integral, Real
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from jaxcp._arrays import ceil_div
-from jaxcp.attn.strategies.choice import Traffic, traffic
-from jaxcp.parallel.hardware import CPU, Hardware
-
-if TYPE_CHECKING:  # `jaxcp.Costs` must work without Flax
-    from jaxcp.models.architecture import Architecture
+from jaxcp.attn.strategies.choice import traffic
 
 # A microbatch reads the weights and adds up their gradients, which takes about as long as this many tokens do.
 OVERHEAD = 256
+
+
+class AttentionLayer(NamedTuple):
+    """One layer's entries in the fields of `Costs`."""
+
+    heads: int
+    key_heads: int
+    dim: int
+    window: int | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +38,7 @@ class Costs:
 
     Attributes:
         weights: How many weights a token is multiplied by, including the output head's.
-        heads: The number of query heads.
+        heads: The number of query heads. Like the next two, it may be a tuple with an entry for each layer.
         key_heads: The number of KV heads.
         dim: The head dim.
         windows: For each layer, how many keys a query sees at most, or `None` for all.
@@ -46,9 +54,9 @@ class Costs:
     """
 
     weights: float = 7_504_658_432
-    heads: int = 32
-    key_heads: int = 8
-    dim: int = 128
+    heads: int | tuple[int, ...] = 32
+    key_heads: int | tuple[int, ...] = 8
+    dim: int | tuple[int, ...] = 128
     windows: tuple[int | None, ...] = (None,) * 32
     itemsize: int = 2
     linear_rate: float = 500e12
@@ -64,83 +72,50 @@ class Costs:
             raise ValueError(f"windows={self.windows!r} must have an entry for each layer; try (None,) * layers.")
         object.__setattr__(self, "windows", tuple(self.windows))
         numbers = [(each.name, getattr(self, each.name)) for each in fields(self) if each.type in (int, float)]
-        for name, value in numbers + [("windows", window) for window in self.windows if window is not None]:
+        numbers += [("windows", window) for window in self.windows if window is not None]
+        for name in ("heads", "key_heads", "dim"):
+            if len(sizes := self._by_layer(getattr(self, name))) != len(self.windows):
+                raise ValueError(f"{name} has {len(sizes)} entries, but windows has {len(self.windows)}; correct it.")
+            numbers += [(name, size) for size, _ in groupby(sizes)]
+        for name, value in numbers:
             if not (isinstance(value, Real) and 0 <= float(value) < math.inf) or (value == 0 and name != "tile"):
                 raise ValueError(f"{name}={value!r} must be a finite number above 0; correct it.")
         if not isinstance(self.devices_per_host, Integral):
             raise ValueError(f"devices_per_host={self.devices_per_host!r} must be a whole number; correct it.")
 
+    def _by_layer(self, size: int | tuple[int, ...]) -> tuple[int, ...]:
+        return size if isinstance(size, tuple) else (size,) * len(self.windows)
 
-def costs_of(
-    architecture: "Architecture",
-    active_weights: int,
-    hardware: Hardware,
-    *,
-    dtype: str,
-    remat: str,
-    implementation: str,
-    tensor: int,
-    devices_per_host: int,
-) -> Costs:
-    """Returns the costs of training this model on this card, for one device of a tensor group of size `tensor`."""
-    is_cpu = hardware is CPU
-    peak = hardware.peak_tflops * 1e12 / (1 if is_cpu or dtype == "bfloat16" else 2)  # TF32 has half the rate
-    kinds = (layer.kind for layer in architecture.trained_layers if layer.kind != "linear_attention")
-    # A query of a chunked layer sees half a chunk on average.
-    reach = ceil_div(architecture.window_size or 0, 2 if architecture.has_chunks else 1)
-    windows = tuple(reach if architecture.window(kind) else None for kind in kinds)
-    config = architecture.attention_config("full_attention")
-    return Costs(
-        weights=active_weights / tensor,
-        heads=ceil_div(architecture.num_attention_heads, tensor),
-        key_heads=ceil_div(config.kv_heads, tensor),
-        dim=(config.dim + config.value_dim) // 2,
-        windows=windows or (1,),
-        itemsize=2 if dtype == "bfloat16" else 4,
-        # Rematerialising runs a third of the products again.
-        linear_rate=peak * hardware.linear_share * (1 if remat == "none" else 3 / 4),
-        attention_rate=peak * hardware.attention_share * (3 / 4 if remat in ("full", "offload_inputs") else 1),
-        bandwidth_inside=hardware.link * 1e9,
-        bandwidth_between=hardware.network * 1e9,
-        devices_per_host=devices_per_host,
-        tile=512 if is_cpu or implementation == "xla" else 128,
-        overlaps=not is_cpu,
-    )
-
-
-def with_latent(costs: Costs, architecture: "Architecture") -> Costs:
-    """Returns the costs of a ring that sends MLA's latent.
-
-    The latent counts as a few KV heads. Expanding it in each call of the kernel counts as scoring more hidden keys.
-    """
-    assert architecture.mla
-    expansion = architecture.mla.rank * (architecture.dim - architecture.mla.rotary_dim + architecture.value_dim)
-    extra_keys = 4 * expansion // (6 * costs.dim)  # the expansion's products in both passes, over those of one pair
-    return replace(costs, key_heads=ceil_div(architecture.mla.width, 2 * costs.dim), tile=costs.tile + extra_keys)
-
-
-def with_reshards(costs: Costs, architecture: "Architecture", devices: int) -> Costs:
-    """Counts the all-to-alls around recurrent layers, as extra `weights` whose products would take as long."""
-    layers = architecture.recurrent_layers
-    bandwidth = costs.bandwidth_inside if devices <= costs.devices_per_host else costs.bandwidth_between
-    all_to_alls = 2 * 2 * 3  # two each way, in the forward pass, its repeat under remat, and the backward pass
-    seconds = layers * all_to_alls * architecture.hidden_size * costs.itemsize * (1 - 1 / devices) / bandwidth
-    return replace(costs, weights=costs.weights + seconds * costs.linear_rate / 6)
+    @cached_property
+    def _layers(self) -> Counter[AttentionLayer]:
+        return Counter(map(AttentionLayer, *map(self._by_layer, (self.heads, self.key_heads, self.dim)), self.windows))
 
 
 class CostModel:
     """Gives the seconds that one rank of a ring needs, summed over all layers and both passes.
 
     A rank is one device, or `ulysses_size` devices that hold the same tokens and different heads after an all-to-all.
+    With `skips_windows`, it leaves out the layers that have a window.
     """
 
-    def __init__(self, costs: Costs, ulysses_size: int = 1) -> None:
-        self.costs, self.ulysses_size, self._layers = costs, ulysses_size, Counter(costs.windows)
-        self._heads, self._kv_heads = (ceil_div(count, ulysses_size) for count in (costs.heads, costs.key_heads))
-        self._per_pair = 12 * self._heads * costs.dim / costs.attention_rate
+    def __init__(self, costs: Costs, ulysses_size: int = 1, skips_windows: bool = False) -> None:
+        self.costs = costs
+        self.ulysses_size = ulysses_size
+        self._pair_seconds: dict[int | None, float] = defaultdict(float)  # of all layers that have each window
+        self._hop_bytes: dict[int | None, float] = defaultdict(float)  # the same, for each of a device's tokens
+        self._all_to_all_bytes = 0.0
+        for layer, count in costs._layers.items():
+            if layer.window and skips_windows:
+                continue
+            heads = ceil_div(layer.heads, ulysses_size)
+            kv_heads = ceil_div(layer.key_heads, ulysses_size)
+            sent = traffic(1, 1, heads, kv_heads, 2 * layer.dim, costs.itemsize, ulysses_size)
+            self._pair_seconds[layer.window] += count * 12 * heads * layer.dim / costs.attention_rate
+            self._hop_bytes[layer.window] += count * sent.kv
+            self._all_to_all_bytes += count * sent.all_to_all
         # In a layer with a window most steps of a ring are empty, so it gets no tile overhead per step and no overlap.
-        self._per_query = self._layers[None] * costs.tile * self._per_pair
-        self._hidden_share = costs.overlaps * self._layers[None] / len(costs.windows)
+        self._per_query = costs.tile * self._pair_seconds.get(None, 0)
+        self._hidden_share = costs.overlaps * self._hop_bytes.get(None, 0) / sum(self._hop_bytes.values())
 
     def linear(self, tokens: float) -> float:
         """The time of the products with weights."""
@@ -148,11 +123,11 @@ class CostModel:
 
     def attention(self, length: int) -> float:
         """The time of causal attention over one document, if a single rank did all of it."""
-        pairs = 0.0
-        for window, layers in self._layers.items():
+        seconds = 0.0
+        for window, per_pair in self._pair_seconds.items():
             reach = min(window or length, length)
-            pairs += layers * (reach * (length - (reach - 1) / 2) + (self.costs.tile * length if window else 0))
-        return pairs * self._per_pair
+            seconds += per_pair * (reach * (length - (reach - 1) / 2) + (self.costs.tile * length if window else 0))
+        return seconds
 
     def call(self, attention: float, tokens: float, size: int) -> float:
         """Returns the time of one step of a ring of `size` ranks.
@@ -163,11 +138,12 @@ class CostModel:
 
     def hop(self, tokens: float, is_inside: bool) -> float:
         """The time to send a rank's K and V to another rank, inside its host or outside."""
-        return self._sending(self._traffic(tokens).kv, is_inside)
+        return self._sending(tokens / self.ulysses_size * sum(self._hop_bytes.values()), is_inside)
 
     def all_to_alls(self, tokens: float) -> float:
         """The time of all the all-to-alls among a rank's devices."""
-        to_each, near = self._traffic(tokens).all_to_all, math.gcd(self.ulysses_size, self.costs.devices_per_host)
+        to_each = tokens / self.ulysses_size * self._all_to_all_bytes
+        near = math.gcd(self.ulysses_size, self.costs.devices_per_host)
         return self._sending((near - 1) * to_each, True) + self._sending((self.ulysses_size - near) * to_each, False)
 
     def overlapped(self, call: float, sending: float) -> float:
@@ -179,31 +155,30 @@ class CostModel:
 
         The estimate is optimistic: it assumes perfect balance, and no traffic in layers with a window.
         """
-        costs, ranks = self.costs, context // self.ulysses_size
-        slots, call = slots / ranks, self.call(math.fsum(map(self.attention, lengths)), sum(lengths), ranks)
-        if context == 1 or not self._layers[None]:
+        costs = self.costs
+        ranks = context // self.ulysses_size
+        slots /= ranks
+        call = self.call(math.fsum(map(self.attention, lengths)), sum(lengths), ranks)
+        if context == 1 or None not in self._pair_seconds:
             return self.linear(slots) + ranks * call
-        full_layers = CostModel(replace(costs, windows=(None,) * self._layers[None]), self.ulysses_size)
+        full_layers = CostModel(costs, self.ulysses_size, skips_windows=True)
         hop = full_layers.hop(slots, is_inside=costs.devices_per_host % context == 0)
         hops = (ranks - 1) * full_layers.overlapped(call, (2 + 4 / costs.itemsize) * hop) + (hop if ranks > 1 else 0)
         return self.linear(slots) + full_layers.all_to_alls(slots) + call + hops
 
-    def _traffic(self, tokens: float) -> Traffic:
-        own, width = tokens / self.ulysses_size, 2 * self.costs.dim
-        return traffic(own, own, self._heads, self._kv_heads, width, self.costs.itemsize, self.ulysses_size)
-
-    def _sending(self, bytes_per_layer: float, is_inside: bool) -> float:
-        bandwidth = self.costs.bandwidth_inside if is_inside else self.costs.bandwidth_between
-        return bytes_per_layer * len(self.costs.windows) / bandwidth
+    def _sending(self, size: float, is_inside: bool) -> float:
+        return size / (self.costs.bandwidth_inside if is_inside else self.costs.bandwidth_between)
 
 
 class XorRingCosts:
     """Gives the seconds of the steps of `attn.strategies.xor_ring`, for ranks that hold `slots` tokens each."""
 
     def __init__(self, model: CostModel, slots: int) -> None:
-        self._model, hosts = model, model.costs.devices_per_host
+        self._model = model
+        hosts = model.costs.devices_per_host
         self._host = max(1, (hosts & -hosts) // model.ulysses_size)  # the largest group that is sure to lie in one host
-        self._inside, self._between = model.hop(slots, True), model.hop(slots, False)
+        self._inside = model.hop(slots, is_inside=True)
+        self._between = model.hop(slots, is_inside=False)
         # K and V travel in both passes, and the float32 sums in the backward pass. All do so while the kernel runs.
         self._hops = 2 + 4 / model.costs.itemsize
 

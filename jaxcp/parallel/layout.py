@@ -14,13 +14,11 @@ import numpy as np
 from jax import NamedSharding, P
 from jax.sharding import AbstractMesh, Mesh
 
-from jaxcp._arrays import ceil_div
 from jaxcp.attn.placement import Names
 from jaxcp.attn.plan import Plan
 from jaxcp.attn.strategies.base import Job
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.execution import Execution
-from jaxcp.models.mixers.attention import AttentionConfig
 from jaxcp.models.visibility import CAUSAL, LayerKind, MaskKind
 from jaxcp.ops.expert_parallel import ExpertGroup
 from jaxcp.parallel.batch import Batch, Row
@@ -128,9 +126,3 @@ class Layout(ABC):
     @abstractmethod
     def plan(self, kind: LayerKind, job: Job) -> Plan:
         """Returns the plan for this kind of layer, with the strategy that was chosen when the layout was built."""
-
-
-def heads_at_once(config: AttentionConfig, tensor: int, head_tile: int | None) -> tuple[int, int]:
-    """Returns the query heads and the KV heads in one device's call of attention."""
-    heads = min(ceil_div(config.heads, tensor), head_tile or config.heads)
-    return heads, ceil_div(heads * config.kv_heads, config.heads)

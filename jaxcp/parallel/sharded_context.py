@@ -14,6 +14,7 @@ from jaxcp._arrays import Tree, ceil_div, pad_to_multiple
 from jaxcp.attn.orders import CHUNKS_PER_DEVICE, Ordered, TokenOrder
 from jaxcp.attn.reshard import Reshard
 from jaxcp.models.context import Context, RecurrentBlock
+from jaxcp.models.mixers.contract import MixerState
 from jaxcp.models.visibility import LayerKind
 from jaxcp.ops.deltanet import gated_deltanet
 from jaxcp.ops.head import Head
@@ -103,12 +104,14 @@ class ShardedContext(Context):
         layout = self.layout
         return routed_experts(expert, weights, x, topk_weights, topk_ids, layout.kernels.grouped, layout.expert_group)
 
-    def recurrence(self, block: RecurrentBlock, x: Array) -> Array:
+    def recurrence(self, block: RecurrentBlock, x: Array) -> tuple[Array, MixerState]:
         deltanet = partial(gated_deltanet, axis=self.layout.axis or SEQUENCE)  # without a mesh, any name serves
 
-        def in_order(*arrays: Array, **options: Any) -> Array:
+        def in_order(*arrays: Array, return_state: bool, **options: Any) -> Any:
             ordered = (Ordered(array, self.order) for array in arrays)
-            return deltanet(*ordered, segment_ids=Ordered(self.segment_ids, self.order), **options).array
+            ids = Ordered(self.segment_ids, self.order)
+            result = deltanet(*ordered, segment_ids=ids, return_state=return_state, **options)
+            return (result[0].array, result[1]) if return_state else result.array
 
         if self.order.kind in CHUNKS_PER_DEVICE:
             return block(x, in_order)
@@ -116,7 +119,8 @@ class ShardedContext(Context):
             return block(x, partial(deltanet, segment_ids=self.segment_ids))
         # From any other order the whole block moves to contiguous order, since x is narrower than q, k and v.
         contiguous = partial(deltanet, segment_ids=self.reshard.to_contiguous(self.segment_ids))
-        return self.reshard.from_contiguous(block(self.reshard.to_contiguous(x), contiguous))
+        out, state = block(self.reshard.to_contiguous(x), contiguous)
+        return self.reshard.from_contiguous(out), state
 
     def stream_in_tiles(self, block: Callable[[Array, Context], Array], x: Array) -> Array:
         """Each device of a tensor group brings its share of a tile's tokens."""
@@ -134,6 +138,7 @@ class ShardedContext(Context):
         axis = self.layout.axes.pipeline
         if lax.axis_size(axis) == 1:
             return self._scan_local_layers(x, layers)
+        assert not self.keeps_states, "a pipeline sums its layers' byproducts over the microbatches"
 
         def run_stage(x: Array, labels: tuple[Batch, dict[str, Any]]) -> tuple[Array, Any]:
             rows, shared = labels

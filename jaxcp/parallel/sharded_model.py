@@ -105,11 +105,13 @@ class ShardedModel:
             check_vma=False,  # JAX then sums no gradient inside, so that sum can wait until the last microbatch is done
         )(weights, batch, base)
 
-    def forward(self, model: Decoder, weights: Weights, part: Batch) -> tuple[Output, Batch]:
+    def forward(
+        self, model: Decoder, weights: Weights, part: Batch, keeps_states: bool = False
+    ) -> tuple[Output, Batch]:
         """Runs on one device. It returns the model's output for this pipeline stage's rows, and those rows."""
         shards = as_shards(model, weights, self._specs(weights), self.layout)
         rows = rows_of_stage(part, self.layout.axes.pipeline)
-        context = ShardedContext.of(self.layout, rows, part, model.dtype)
+        context = replace(ShardedContext.of(self.layout, rows, part, model.dtype), keeps_states=keeps_states)
         rows = without_order(rows)
         later_tokens = [each.tokens for each in rows.ahead]
         return model.with_weights(shards).forward(context, rows.tokens, rows.positions, later_tokens), rows

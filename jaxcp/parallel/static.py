@@ -27,7 +27,7 @@ from jaxcp.models.visibility import CAUSAL, LayerKind, MaskKind
 from jaxcp.parallel.batch import Batch, Row, visibility_of
 from jaxcp.parallel.config import check_execution_fits
 from jaxcp.parallel.kernels import choose_kernels
-from jaxcp.parallel.layout import Fetched, Layout, Overrides, heads_at_once
+from jaxcp.parallel.layout import Fetched, Layout, Overrides
 from jaxcp.parallel.pipeline import in_parts
 from jaxcp.parallel.sharding import TRAINER_AXES, MeshAxes, size_of
 
@@ -54,7 +54,7 @@ class Workload(NamedTuple):
         # The tokens per device are exact in contiguous and zigzag order, where the halo relies on them.
         tokens = chunks * ceil_div(self.length, chunks * self.devices)
         mask = checked_mask(self.mask_kind.is_causal, self.mask_kind.window(config.window))
-        heads, kv_heads = heads_at_once(config, self.tensor, self.execution.head_tile)
+        heads, kv_heads = config.heads_at_once(self.tensor, self.execution.head_tile)
         return Problem(
             devices=self.devices,
             devices_per_host=self.devices_per_host,
@@ -66,7 +66,7 @@ class Workload(NamedTuple):
             itemsize=jax.numpy.dtype(self.dtype).itemsize,
             halo=halo_reach(mask, RowInfo(order), self.devices, tokens, tokens),
             # FP8 rounds the expanded K and V, so with it those are sent in place of MLA's latent.
-            latent_width=architecture.mla.width if architecture.mla and not self.execution.quantize else None,
+            latent_width=None if self.execution.quantize else config.latent_width,
         )
 
     def choice(self, kind: LayerKind, order: str = "contiguous") -> Choice:

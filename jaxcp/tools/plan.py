@@ -25,12 +25,13 @@ from jaxcp.models.decoder import Decoder
 from jaxcp.models.execution import Remat
 from jaxcp.parallel.batch import Batch, TreeLabels
 from jaxcp.parallel.config import SIZES, check_batch_fits, check_model_fits, expert_sizes, head_tiles
+from jaxcp.parallel.counts import ModelCounts
 from jaxcp.parallel.hardware import Hardware
 from jaxcp.parallel.kernels import choose_kernels
 from jaxcp.parallel.mesh import mesh_of
 from jaxcp.parallel.sharding import AXES, DATA, FSDP, PIPELINE, SEQUENCE, TENSOR
 from jaxcp.tools.absent import absent_devices, compile_for
-from jaxcp.tools.estimate import Estimate, Memory, MemoryPolicy, Model
+from jaxcp.tools.estimate import Estimate, Memory, MemoryPolicy
 from jaxcp.train.config import Config, with_overrides
 from jaxcp.train.host_memory import USABLE_SHARE
 from jaxcp.train.inputs import source_of, with_dtype_of_run
@@ -83,12 +84,12 @@ def usable_gib(card: Hardware) -> float:
     return min(memory_fraction() or _DEFAULT_FRACTION, 1) * card.memory_gib
 
 
-def ranked(config: Config, model: Model, cluster: Cluster) -> list[Candidate]:
+def ranked(config: Config, counts: ModelCounts, cluster: Cluster) -> list[Candidate]:
     """Finds the fastest memory policy and `expert` size that fit for each mesh, and sorts the meshes by time."""
-    return sorted(_fitting(config, model, cluster), key=Candidate.seconds)
+    return sorted(_fitting(config, counts, cluster), key=Candidate.seconds)
 
 
-def _fitting(config: Config, model: Model, cluster: Cluster) -> Iterator[Candidate]:
+def _fitting(config: Config, counts: ModelCounts, cluster: Cluster) -> Iterator[Candidate]:
     """Yields the fastest candidate of each mesh that has any.
 
     It tries further ways to save memory only while no candidate fits, or while the best one runs attention twice.
@@ -99,11 +100,11 @@ def _fitting(config: Config, model: Model, cluster: Cluster) -> Iterator[Candida
         return estimate.on_host(policy) <= cluster.host_gib_per_device * 2**30 and estimate.memory(policy).gib <= limit
 
     limit = usable_gib(cluster.card)
-    for mesh in _meshes(config, model, cluster.devices):
-        sizes = expert_sizes(model.architecture, mesh.shape[FSDP] * mesh.shape[SEQUENCE])
-        estimates = [Estimate(config, model, cluster.card, cluster.devices_per_host, mesh, size) for size in sizes]
+    for mesh in _meshes(config, counts, cluster.devices):
+        sizes = expert_sizes(counts.architecture, mesh.shape[FSDP] * mesh.shape[SEQUENCE])
+        estimates = [Estimate(config, counts, cluster.card, cluster.devices_per_host, mesh, size) for size in sizes]
         best = None
-        for policies in _policies(config, model, mesh):
+        for policies in _policies(config, counts, mesh):
             fitting = filter(fits, map(Candidate._make, product(estimates, policies)))
             found = min(fitting, key=Candidate.seconds, default=None)
             if found and (not best or found.seconds() < _WORTHWHILE * best.seconds()):
@@ -114,18 +115,18 @@ def _fitting(config: Config, model: Model, cluster: Cluster) -> Iterator[Candida
             yield best
 
 
-def devices_needed(config: Config, model: Model, cluster: Cluster) -> int | None:
+def devices_needed(config: Config, counts: ModelCounts, cluster: Cluster) -> int | None:
     """Returns the first power of two above the cluster's devices on which the config fits."""
     powers = range(power_of_two_from(cluster.devices + 1).bit_length() - 1, MOST_DEVICES.bit_length())
-    counts = (1 << power for power in powers)
-    return next((count for count in counts if any(_fitting(config, model, cluster._replace(devices=count)))), None)
+    sizes = (1 << power for power in powers)
+    return next((count for count in sizes if any(_fitting(config, counts, cluster._replace(devices=count)))), None)
 
 
-def longest_row(config: Config, model: Model, cluster: Cluster) -> int | None:
+def longest_row(config: Config, counts: ModelCounts, cluster: Cluster) -> int | None:
     """Bisects over lengths that have at most five binary digits, which are at most 6% apart."""
-    most = _LONGEST_ROW if model.architecture.rotary_dim else model.architecture.max_position_embeddings
+    most = _LONGEST_ROW if counts.architecture.rotary_dim else counts.architecture.max_position_embeddings
     lengths = [length for power in range(3, 27) for digits in range(16, 32) if (length := digits << power) <= most]
-    count = bisect_left(lengths, True, key=lambda each: not any(_fitting(_with_length(config, each), model, cluster)))
+    count = bisect_left(lengths, True, key=lambda each: not any(_fitting(_with_length(config, each), counts, cluster)))
     return lengths[count - 1] if count else None
 
 
@@ -133,13 +134,13 @@ def _with_length(config: Config, length: int) -> Config:
     return config.model_copy(update={"data": config.data.model_copy(update={"seq_len": length})})
 
 
-def _meshes(config: Config, model: Model, devices: int) -> Iterator[AbstractMesh]:
+def _meshes(config: Config, counts: ModelCounts, devices: int) -> Iterator[AbstractMesh]:
     for data, pipeline, fsdp, tensor, context in _factorings(devices, len(SIZES)):
         if context > 1 and config.data.seq_len < _LEAST_TOKENS * context:
             continue
         with suppress(InputError):
             check_batch_fits(config.data.batch_size, data, fsdp, pipeline, pipeline)
-            check_model_fits(model.architecture, pipeline, fsdp, tensor)
+            check_model_fits(counts.architecture, pipeline, fsdp, tensor)
             yield AbstractMesh((data, pipeline, fsdp, tensor, context), AXES)
 
 
@@ -150,13 +151,13 @@ def _factorings(number: int, count: int) -> Iterator[tuple[int, ...]]:
     yield from ((first, *rest) for first in divisors_of(number) for rest in _factorings(number // first, count - 1))
 
 
-def _policies(config: Config, model: Model, mesh: AbstractMesh) -> Iterator[list[MemoryPolicy]]:
+def _policies(config: Config, counts: ModelCounts, mesh: AbstractMesh) -> Iterator[list[MemoryPolicy]]:
     """Yields the usual policies, and then those with one more way to save memory each time."""
     rows = config.data.batch_size // mesh.shape[DATA] // mesh.shape[FSDP]
-    counts = [count for count in divisors_of(rows) if count % mesh.shape[PIPELINE] == 0]
-    mlp_tile, tiles = config.train.mlp_tile or _MLP_TILE, head_tiles(model.architecture, mesh.shape[TENSOR])[:-1]
-    yield [MemoryPolicy(*each) for each in product(counts, get_args(Remat), (None, mlp_tile))]
-    frugal = [MemoryPolicy(*each) for each in product(counts[-1:], get_args(Remat), [mlp_tile], [None, *tiles[::-1]])]
+    parts = [count for count in divisors_of(rows) if count % mesh.shape[PIPELINE] == 0]
+    mlp_tile, tiles = config.train.mlp_tile or _MLP_TILE, head_tiles(counts.architecture, mesh.shape[TENSOR])[:-1]
+    yield [MemoryPolicy(*each) for each in product(parts, get_args(Remat), (None, mlp_tile))]
+    frugal = [MemoryPolicy(*each) for each in product(parts[-1:], get_args(Remat), [mlp_tile], [None, *tiles[::-1]])]
     yield frugal
     yield [policy._replace(offload_optimizer=True) for policy in frugal]
     yield [
@@ -171,15 +172,17 @@ def report(
 ) -> None:
     with redirect_stdout(sys.stderr):  # a note must not spoil the JSON
         config = with_dtype_of_run(config, cluster.card.device)
-        model = Model(Decoder.blank(source_of(config).architecture, config.train.dtype, lora=config.lora))
-    kernel = choose_kernels(model.architecture, cluster.card.device, config.train.dtype, config.execution).describe()
-    found, limit = [] if wants_longest else ranked(config, model, cluster), usable_gib(cluster.card)
-    longest, first = None if found else longest_row(config, model, cluster), []
+        counts = ModelCounts(Decoder.blank(source_of(config).architecture, config.train.dtype, lora=config.lora))
+    kernel = choose_kernels(counts.architecture, cluster.card.device, config.train.dtype, config.execution).describe()
+    limit = usable_gib(cluster.card)
+    found = [] if wants_longest else ranked(config, counts, cluster)
+    longest = None if found else longest_row(config, counts, cluster)
+    first = []
     if wants_longest and longest:
         config, first = _with_length(config, longest), [f"data.seq_len={longest}"]
-        found = ranked(config, model, cluster)
+        found = ranked(config, counts, cluster)
     layouts = [_described(candidate, confirms, first) for candidate in found[:top]]
-    needed = cluster.devices if found else devices_needed(config, model, cluster)
+    needed = cluster.devices if found else devices_needed(config, counts, cluster)
     on_host = cluster.host_gib_per_device
     room = f"{cluster.devices} x {gpu}, with {limit:.0f} GiB each for JAX and {on_host:,.0f} on the host"
     if as_json:
@@ -218,7 +221,7 @@ def _described(candidate: Candidate, confirms: bool, first_overrides: list[str])
     estimate, policy = candidate
     sizes = dict(zip(SIZES, estimate.mesh.axis_sizes, strict=True))
     described = {
-        "parallel": sizes | ({"expert": estimate.expert} if estimate.model.moe else {}),
+        "parallel": sizes | ({"expert": estimate.expert} if estimate.counts.moe else {}),
         "train": policy._asdict(),
         "estimated_seconds": estimate.seconds(policy),
         "estimated_memory_bytes": round(sum(estimate.memory(policy))),
@@ -228,7 +231,7 @@ def _described(candidate: Candidate, confirms: bool, first_overrides: list[str])
     }
     if confirms:
         config = with_overrides(estimate.config, candidate.overrides)
-        trainer = trainer_for(config, estimate.model.architecture, estimate.card, estimate.devices_per_host)
+        trainer = trainer_for(config, estimate.counts.architecture, estimate.card, estimate.devices_per_host)
         compiled = compile_step(trainer, config.data.batch_size, config.data.seq_len)
         described["compiled_memory_bytes"] = sum(memory_of(compiled))
     return described

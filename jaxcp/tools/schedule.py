@@ -23,7 +23,8 @@ from jaxcp._terminal import say, table
 from jaxcp.data.dataset import list_sources
 from jaxcp.models.decoder import Decoder
 from jaxcp.parallel.config import SIZES, ParallelConfig
-from jaxcp.parallel.costs import CostModel, Costs, with_latent
+from jaxcp.parallel.costs import CostModel, Costs
+from jaxcp.parallel.counts import with_latent
 from jaxcp.parallel.dynamic.layout import describe, quickest
 from jaxcp.parallel.dynamic.schedule import Group, seconds_by_device
 from jaxcp.parallel.dynamic.scheduler import Scheduler
@@ -120,14 +121,15 @@ def compare_schedules(config: Config, machine: Machine, step: int, steps: int, o
     config = with_dtype_of_run(config, hardware.device)
     files, source, pool = list_sources(config.data), source_of(config), math.prod(sizes[axis] for axis in POOL)
     neighbours = _neighbours(sizes, machine.devices_per_host)
-    costs = training_costs(config.train, Decoder.blank(source.architecture), hardware, sizes[TENSOR], neighbours)
+    model = Decoder.blank(source.architecture, config.train.dtype, lora=config.lora)
+    costs = training_costs(config, model, hardware, sizes[TENSOR], neighbours)
     schedulers = schedulers_of(config, source.architecture, sizes, costs)
     make_writable(picture)
     batches = dataset_of(config, source, files).batches(config.seed)
     scheduler = quickest(schedulers, batches.documents, config.data.seq_len)
 
     sample = [batches.documents(each) for each in range(step, step + steps)]
-    sends_latent = source.architecture.mla and not config.train.quantize
+    sends_latent = source.architecture.has_latent and not config.train.quantize
     ring_costs = with_latent(costs, source.architecture) if sends_latent else costs
     statics = [
         replace(static, costs=ring_costs) if static.ulysses_size == 1 < static.context else static
@@ -158,7 +160,7 @@ def static_layouts(config: Config, pool: int, budget: int, in_step: bool, costs:
         if rows % replicas or length > budget * context:
             continue
         together = max(count for count in divisors_of(rows // replicas) if count * length <= budget * context)
-        for size in divisors_of(math.gcd(context, costs.heads)):
+        for size in divisors_of(math.gcd(context, *(layer.heads for layer in costs._layers))):
             yield Static(length, replicas, context, size, rows // replicas // together, in_step, costs)
 
 

@@ -8,13 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, Mesh
 
 from jaxcp._errors import InputError
 from jaxcp.distributed.launch import visible_gpus
-from jaxcp.models.architecture import Architecture
-from jaxcp.models.execution import OFFLOADING, Remat
-from jaxcp.parallel.sharding import PIPELINE, TENSOR
+from jaxcp.models.execution import OFFLOADING
 from jaxcp.train.config import TrainConfig
 from jaxcp.train.step import Trainer
 
@@ -38,21 +35,6 @@ def set_xlas_limit(train: TrainConfig) -> None:
     share = int(USABLE_SHARE * machine_memory() / cards / 2**30)
     if train.remat in OFFLOADING or train.offload_optimizer or share > _DEFAULT_LIMIT_GIB:
         os.environ.setdefault(_LIMIT, str(share))
-
-
-def kept_width(architecture: Architecture, remat: Remat) -> float:
-    """Returns how many values a rematerialised layer keeps for each token, on average over the layers."""
-    layers = architecture.trained_layers
-    configs = [architecture.attention_config(layer.kind) for layer in layers if layer.kind != "linear_attention"]
-    outputs = sum(config.heads * config.value_dim for config in configs) / len(layers)
-    return architecture.hidden_size + (outputs if remat in ("layer", "offload") else 0)
-
-
-def layers_kept(architecture: Architecture, mesh: Mesh | AbstractMesh, microbatches: int) -> float:
-    """Returns how many layers' activations a device keeps at once. A pipeline's stage keeps them for every tick."""
-    stages = mesh.shape[PIPELINE]
-    ticks = microbatches + stages - 1 if stages > 1 else 1
-    return ticks * len(architecture.trained_layers) / stages
 
 
 def _shard_bytes(x: jax.ShapeDtypeStruct) -> int:
@@ -82,19 +64,18 @@ def during_a_save(trainer: Trainer, devices: int = 1) -> int:
 
 def on_host(trainer: Trainer, batch_size: int) -> float:
     """Returns the bytes that one device keeps on its host during a step."""
-    layout, remat, architecture = trainer.layout, trainer.sharded.layout.execution.remat, trainer.model.architecture
+    layout = trainer.layout
     moments = _moments_on_host(trainer)
-    if remat not in OFFLOADING:
+    if layout.execution.remat not in OFFLOADING:
         return moments
-    tokens = layout.tokens_at_once(batch_size) / layout.mesh.shape[TENSOR]
-    per_layer = tokens * kept_width(architecture, remat) * trainer.model.dtype.itemsize
-    return moments + layers_kept(architecture, layout.mesh, layout.microbatches) * per_layer
+    tokens = layout.tokens_at_once(batch_size)
+    return moments + trainer.counts.kept_bytes(layout.execution, layout.mesh, tokens, layout.microbatches)
 
 
 def check_host_memory(trainer: Trainer, batch_size: int, machines: Sequence[str]) -> None:
     """`machines` names the machine of each process. Steps go on during a save, so their needs add up."""
     offloaded = on_host(trainer, batch_size)
-    remat = trainer.sharded.layout.execution.remat
+    remat = trainer.layout.execution.remat
     by_machine = Counter(machines[device.process_index] for device in trainer.layout.mesh.devices.flat)
     devices = by_machine[machines[jax.process_index()]]
     needed = devices * offloaded + during_a_save(trainer, devices)

@@ -19,7 +19,7 @@ from jaxcp.distributed.hosts import Hosts
 from jaxcp.kernels.accuracy import most_apart
 from jaxcp.ops.grouped_matmul import against_dense_products
 from jaxcp.parallel.kernels import EXPERTS, KernelChoice, Kernels
-from jaxcp.parallel.layout import Layout, heads_at_once
+from jaxcp.parallel.layout import Layout
 from jaxcp.parallel.sharding import TENSOR
 
 _LENGTH = 1024  # of the row on which attention is tried
@@ -76,7 +76,7 @@ def _on_a_row(choice: KernelChoice, layout: Layout) -> Callable[[Kernel], float]
 
     devices = math.prod(layout.mesh.shape[axis] for axis in layout.axis)
     ulysses_size = layout.plan(choice.part, Job(layout.axis, choice.kernel, scoring)).choice.group_size(devices)
-    heads, kv_heads = heads_at_once(config, layout.mesh.shape[TENSOR], layout.execution.head_tile)
+    heads, kv_heads = config.heads_at_once(layout.mesh.shape[TENSOR], layout.execution.head_tile)
     counts = heads_per_device(heads, kv_heads, ulysses_size)
     row = PackedRow.random(choice.call, packed_ids(_LENGTH), heads=2 * counts.heads // counts.kv_heads, kv_heads=2)
 

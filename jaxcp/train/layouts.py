@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from jax.sharding import Mesh
 
@@ -24,7 +23,8 @@ from jaxcp.parallel.config import (
     check_model_fits,
     check_pool_fits,
 )
-from jaxcp.parallel.costs import Costs, costs_of, with_latent, with_reshards
+from jaxcp.parallel.costs import Costs
+from jaxcp.parallel.counts import ModelCounts, with_latent, with_reshards
 from jaxcp.parallel.dynamic.layout import DynamicLayout
 from jaxcp.parallel.dynamic.scheduler import MAX_TOKENS, Scheduler
 from jaxcp.parallel.hardware import Hardware, hardware_of
@@ -35,7 +35,7 @@ from jaxcp.parallel.sharded_model import LossWeights, ShardedModel
 from jaxcp.parallel.sharding import DATA, FSDP, PIPELINE, POOL, SEQUENCE, TENSOR
 from jaxcp.parallel.static import Workload, static_layout
 from jaxcp.train.balancing import balancing_of
-from jaxcp.train.config import Config, TrainConfig, with_dtype_for
+from jaxcp.train.config import Config, with_dtype_for
 
 _MTP_WEIGHT = 0.1
 
@@ -118,7 +118,7 @@ def _static_layout(config: Config, model: Decoder, mesh: Mesh, machines: Sequenc
 
 def _dynamic_layout(config: Config, model: Decoder, mesh: Mesh, machines: Sequence[str] | None) -> Layout:
     train, hardware, architecture = config.train, hardware_of(mesh.devices.flat[0].device_kind), model.architecture
-    costs = training_costs(train, model, hardware, mesh.shape[TENSOR], neighbours_along(POOL, mesh, machines))
+    costs = training_costs(config, model, hardware, mesh.shape[TENSOR], neighbours_along(POOL, mesh, machines))
     trees = has_trees(config, architecture)
     return DynamicLayout(
         mesh=mesh,
@@ -141,7 +141,7 @@ def _loss_weights(config: Config, architecture: Architecture) -> LossWeights:
 
 def _may_send_latent(config: Config, architecture: Architecture) -> bool:
     """FP8 rounds the expanded K and V, so with it those are sent in place of MLA's latent."""
-    return bool(architecture.mla) and not config.train.quantize and config.parallel.strategy != "ring"
+    return architecture.has_latent and not config.train.quantize and config.parallel.strategy != "ring"
 
 
 def _microbatches_within(budget: int, config: Config, sizes: Mapping[str, int]) -> int:
@@ -155,19 +155,14 @@ def _microbatches_within(budget: int, config: Config, sizes: Mapping[str, int]) 
     return min(count for count in divisors_of(rows) if count % sizes[PIPELINE] == 0 and rows // count * row <= budget)
 
 
-def training_costs(train: TrainConfig, model: Any, hardware: Hardware, tensor: int, devices_per_host: int) -> Costs:
-    """`model` is a `Decoder`, or anything else that has its `architecture` and `active_weights`."""
-    assert train.dtype != "auto", "the caller resolves the type with `with_dtype_for`"
-    return costs_of(
-        model.architecture,
-        model.active_weights,
-        hardware,
-        dtype=train.dtype,
-        remat=train.remat,
-        implementation=train.implementation,
-        tensor=tensor,
-        devices_per_host=devices_per_host,
-    )
+def extra_forward_passes(config: Config, architecture: Architecture) -> int:
+    """Counts the forward pass of DPO's reference model, and the one that counts the loads for a pooled balancing."""
+    return (config.objective.name == "dpo") + balancing_of(config, architecture).is_pooled
+
+
+def training_costs(config: Config, model: Decoder, hardware: Hardware, tensor: int, devices_per_host: int) -> Costs:
+    extra_passes = extra_forward_passes(config, model.architecture)
+    return ModelCounts(model).costs(config.execution, hardware, tensor, devices_per_host, extra_passes)
 
 
 def schedulers_of(
@@ -179,7 +174,7 @@ def schedulers_of(
     check_execution_fits(architecture, config.execution, sizes[TENSOR], sizes[FSDP] * sizes[SEQUENCE])
     check_pool_fits(parallel, [sizes[axis] for axis in POOL], sizes[PIPELINE])
     budget = _budget(config, devices)
-    whole = divisors_of(math.gcd(costs.key_heads, costs.devices_per_host, devices))
+    whole = divisors_of(math.gcd(*(layer.key_heads for layer in costs._layers), costs.devices_per_host, devices))
     is_ring = parallel.strategy in ("ring", LATENT_RING)
     ulysses_sizes = [parallel.ulysses_size] if parallel.ulysses_size else [1] if is_ring else whole
     costs = with_reshards(costs, architecture, devices)

@@ -43,7 +43,7 @@ from jaxcp.train.settings import accepted_changes, settings_of
 from jaxcp.train.step import Trainer
 from jaxcp.train.stop import Signals
 from jaxcp.train.watch import check_installed, peak_tflops
-from jaxcp.train.watchdog import Patience, Watchdog, most_flops
+from jaxcp.train.watchdog import Patience, Watchdog
 
 _OF_ONE_HOST = ("distributed.", "data.cache_dir", "train.compile_cache")
 _LESS_MEMORY = "raise train.microbatches, parallel.context or parallel.fsdp, set train.remat=full"
@@ -175,7 +175,7 @@ def _held_out_set(dataset: Dataset, settings: dict[str, Any], standings: Standin
 
 
 def _patience(config: Config, trainer: Trainer) -> Patience:
-    flops = most_flops(trainer.model, config.data.batch_size, config.data.seq_len)
+    flops = trainer.counts.most_flops(config.data.batch_size, config.data.seq_len)
     return Patience(config.watch.stall_seconds or math.inf, flops, peak_tflops(config.watch, trainer.layout.mesh))
 
 

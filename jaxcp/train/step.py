@@ -4,7 +4,6 @@
 routers. If any result is not finite, it returns the state that it was given.
 """
 
-from collections import Counter
 from typing import Any, NamedTuple
 
 import jax
@@ -18,8 +17,8 @@ from jaxcp._xla_flags import xla_flags
 from jaxcp.models.decoder import Weights
 from jaxcp.models.execution import OFFLOADING, Remat
 from jaxcp.models.lora import ADAPTERS, like, overlaid, select
-from jaxcp.models.visibility import LayerKind
 from jaxcp.parallel.batch import Batch
+from jaxcp.parallel.counts import ModelCounts
 from jaxcp.parallel.sharded_model import ShardedModel, StepMetrics, count_real
 from jaxcp.train.balancing import balancing_of
 from jaxcp.train.config import Config
@@ -83,6 +82,7 @@ class Trainer:
         self.sharded = sharded
         self.layout = sharded.layout
         self.model = sharded.model
+        self.counts = ModelCounts(self.model)
         self._seed = config.seed
         specs = self.model.trained(self.model.param_specs())
         self._optimizer = make_optimizer(config.optimizer, config.train.last_step, specs)
@@ -178,23 +178,7 @@ class Trainer:
         return State(weights, optimizer)
 
     def _model_flops(self, batch: Batch) -> Array:
-        """Counts the FLOPs of both passes' matrix products, for real tokens and visible pairs, without remat."""
-        architecture = self.model.architecture
-        keys_before = jnp.where(batch.segment_ids.array >= 0, batch.positions.array + 1, 0).astype(jnp.float32)
-
-        def in_attention(kind: LayerKind) -> Array:
-            config, window, keys = architecture.attention_config(kind), architecture.window_size, keys_before
-            if config.window and window:
-                in_chunk = jnp.where(keys > 0, batch.positions.array % window + 1, 0)
-                keys = in_chunk.astype(jnp.float32) if kind == "chunked_attention" else jnp.minimum(keys, window)
-            return config.heads * (config.dim + config.value_dim) * keys.sum()
-
-        layers = Counter(layer.kind for layer in architecture.trained_layers)
-        attention = sum(layers[kind] * in_attention(kind) for kind in architecture.attention_kinds)
-        linear = float(self.model.active_weights) * jnp.sum(keys_before > 0)
-        # A frozen weight needs no product for its gradient, and a reference model runs only forward.
-        of_reference = 2 * (linear + attention) if self.sharded.uses_reference else 0
-        return (4 if self.model.lora else 6) * linear + 6 * attention + of_reference
+        return self.counts.flops(batch.positions.array, batch.segment_ids.array >= 0, self.sharded.uses_reference)
 
 
 def _on_host(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

@@ -15,19 +15,10 @@ from typing import NoReturn, Self
 
 from jaxcp._errors import STALLED
 from jaxcp.distributed.hosts import Hosts
-from jaxcp.models.decoder import Decoder
 
 _TICK_SECONDS = 1.0
 _MARGIN = 10  # a wait may be this many times as long as the slowest step that the run could have
 _LEAST_SHARE_OF_PEAK = 0.01  # the rate that is assumed until a step has been timed
-
-
-def most_flops(model: Decoder, rows: int, length: int) -> float:
-    """Bounds a step's FLOPs: each row is one document, no layer has a window, and there is a reference model."""
-    architecture = model.architecture
-    kinds = [layer.kind for layer in architecture.trained_layers if layer.kind != "linear_attention"]
-    width = sum(each.heads * (each.dim + each.value_dim) for each in map(architecture.attention_config, kinds))
-    return 8.0 * rows * length * (model.active_weights + width * length / 2)
 
 
 class Patience:

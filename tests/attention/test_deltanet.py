@@ -12,8 +12,12 @@ from jaxcp.attn.reshard import Reshard
 from tests.cases import cpu_mesh
 
 
-def by_token(q, k, v, log_decay, beta, taps, ids, scale=None):
-    """Of one row. `taps=None` also leaves q and k at their lengths."""
+def by_token(q, *others, scale=None):
+    return (scale or q.shape[2] ** -0.5) * scan_tokens(q, *others)[1]
+
+
+def scan_tokens(q, k, v, log_decay, beta, taps, ids):
+    """Returns one row's last state and its outputs. `taps=None` also leaves q and k at their lengths."""
 
     def step(carry, token):
         (state, recent, last_id), (*qkv, log_decay, beta, own_id) = carry, token
@@ -28,7 +32,7 @@ def by_token(q, k, v, log_decay, beta, taps, ids, scale=None):
         return (state, recent, own_id), jnp.einsum("hd,hde->he", q, state) * (own_id >= 0)
 
     start = jnp.zeros((v.shape[1], q.shape[2], v.shape[2])), [jnp.zeros_like(x) for x in taps or ()], -1
-    return (scale or q.shape[2] ** -0.5) * jax.lax.scan(step, start, (q, k, v, log_decay, beta, ids))[1]
+    return jax.lax.scan(step, start, (q, k, v, log_decay, beta, ids))
 
 
 def random_inputs(rows, length, decay, taps=4):
@@ -99,6 +103,21 @@ def test_outputs_and_gradients_are_the_recurrences_under_any_decay(devices, orde
             assert_close(program(devices, order)(dirty, ids), expected(clean, ids))
 
 
+@pytest.mark.parametrize(("devices", "order"), [(3, "zigzag"), pytest.param(4, "striped", marks=pytest.mark.slow)])
+def test_the_state_is_that_at_the_end_of_each_rows_last_document(devices, order):
+    """The rows end in a long document, in one shorter than the convolution, and in none."""
+    ids = ids_of(24, [3, 21], [7, 2], [-24])
+    *arrays, taps = random_inputs(3, 24, [0.1])
+    reorder = getattr(TokenOrder, order)(24, devices).reorder
+    options = {"mesh": cpu_mesh(devices), "convolution": taps, "segment_ids": ids, "return_state": True}
+    _, state = gated_deltanet(*map(reorder, arrays), **options)
+    for row, document in enumerate([slice(3, 24), slice(7, 9)]):
+        recurrent, recent, _ = scan_tokens(*(x[row, document] for x in arrays), taps, ids[row, document])[0]
+        expected = {f"{name}_tail": x[1:] for name, x in zip("qkv", recent, strict=True)} | {"recurrent": recurrent}
+        assert_close({name: x[row] for name, x in state.items()}, expected)
+    assert not any(x[2].any() for x in state.values())
+
+
 @pytest.mark.slow
 def test_the_halo_crosses_chunks_shorter_than_the_convolution():
     inputs, ids = random_inputs(1, 15, [0.1], taps=6), ids_of(15, [12, 3])
@@ -109,7 +128,8 @@ def test_the_bare_rule_on_explicit_axes_keeps_batch_and_heads_split():
     inputs, mesh = random_inputs(2, 21, [0.1], taps=0), jax.make_mesh((2, 2, 2), ("data", "sequence", "tensor"))
     placed = jax.device_put(inputs[:5], jax.NamedSharding(mesh, jax.P("data", None, "tensor")))
     with jax.set_mesh(mesh):
-        out = gated_deltanet(*placed, normalize=False, scale=0.3)
+        out, state = gated_deltanet(*placed, normalize=False, scale=0.3, return_state=True)
+    assert state["recurrent"].sharding.shard_shape((2, 4, 8, 6)) == (1, 2, 8, 6)
     assert out.sharding.shard_shape(out.shape) == (1, 21, 2, 6)
     assert_close(out, expected_for(inputs, np.zeros((2, 21), np.int32), scale=0.3)[0])
 

@@ -118,6 +118,7 @@ def test_another_process_makes_the_same_plan():
         (lambda: Scheduler(4, 8).fitted([3, 4], 8), r"pass \[lengths\]"),
         (lambda: Costs(devices_per_host=8.0), "must be a whole number"),
         (lambda: Costs(linear_rate=0), "linear_rate=0 must be"),
+        (lambda: Costs(dim=(64, 128)), "dim has 2 entries, but windows has 32"),
         (lambda: Costs(windows=()), "an entry for each layer"),
     ],
 )

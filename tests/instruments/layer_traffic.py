@@ -28,8 +28,11 @@ def both_passes(function: Callable[..., jax.Array]) -> Any:
 
 
 def delta_shapes(length: int) -> list[tuple[int, ...]]:
-    heads, kv_heads, dim, value_dim, _ = read_architecture(QWEN).deltanet
-    return [(1, length, *each) for each in [(kv_heads, dim)] * 2 + [(heads, value_dim), (heads,), (heads,)]]
+    model = read_architecture(QWEN)
+    mixer = model.mixer_of(model.layers[0])
+    keys = (1, length, mixer.key_heads, mixer.dim)
+    gates = (1, length, mixer.heads)
+    return [keys, keys, (*gates, mixer.value_dim), gates, gates]
 
 
 def most_sent(function: Callable[..., jax.Array], shapes: Any, devices: int) -> float:
@@ -57,8 +60,8 @@ def deltanet_bytes(length: int, devices: int = 8) -> float:
 
 def ring_bytes(strategy: str, length: int, devices: int) -> float:
     """At DeepSeek-V3's sizes. The sum of the expansion's gradient is left out, as any weight's is."""
-    model = read_architecture(DEEPSEEK)
-    heads, (rank, rotary_dim, *_) = model.num_attention_heads, model.mla
+    model = read_architecture(DEEPSEEK).attention_config("full_attention")
+    heads, rank, rotary_dim = model.heads, model.rank, model.rotary_dim
 
     def attend(mesh: AbstractMesh, ordered: Any, q: jax.Array, values: jax.Array, shared: jax.Array) -> jax.Array:
         latent = Latent(values, shared, jnp.ones((rank, heads, model.dim - rotary_dim + model.value_dim), q.dtype))

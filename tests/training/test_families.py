@@ -229,7 +229,7 @@ def test_full_size_models_get_the_strategy_and_order_that_suit_them(model, overr
         ("llama", ["train.mtp_weight=0.3"], "no effect without model.mtp_depth"),
         ("llama", ["train.expert_balancing=0"], "no effect without experts"),
         ("llama", ["model.mtp_depth=9"], "model.mtp_depth='9' should be less than or equal to 8"),
-        ("qwen3_next", ["parallel={tensor: 4, context: 1}"], "tensor=4 does not divide the model's num_key_value"),
+        ("qwen3_next", ["parallel={tensor: 4, context: 1}"], "tensor=4 does not divide the model's linear_num_key"),
     ],
 )
 def test_what_cannot_be_is_refused(model, overrides, message):

@@ -10,7 +10,7 @@ import pytest
 
 from jaxcp.distributed.hosts import Hosts
 from jaxcp.train import watchdog
-from jaxcp.train.watchdog import Patience, Watchdog, most_flops
+from jaxcp.train.watchdog import Patience, Watchdog
 from tests.training.helpers import batches_of, column, make_trainer, read_metrics
 from tests.training.test_hosts import SMALL, ends, processes, with_text
 
@@ -38,7 +38,7 @@ def test_no_batch_has_more_flops_than_the_bound():
     with jax.set_mesh(mesh):
         batch = trainer.layout.distribute(batches_of([bytes(512)] * 2, 512, 2).read(1))
         flops = jax.jit(trainer._model_flops)(batch)
-    assert flops < most_flops(trainer.model, 2, 512) < 1.5 * flops
+    assert flops < trainer.counts.most_flops(2, 512) < 1.5 * flops
 
 
 @pytest.mark.parametrize(

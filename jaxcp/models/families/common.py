@@ -8,6 +8,8 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from jaxcp.models.architecture import Architecture, LayerSpec, Theta
 from jaxcp.models.layers.basic import Activation, Init
 from jaxcp.models.layers.moe import Moe, MoeConfig, SoftmaxRouter
+from jaxcp.models.mixers.attention import Attention
+from jaxcp.models.mixers.contract import Mixer
 from jaxcp.models.rope import Rope
 from jaxcp.models.visibility import AttentionKind, LayerKind
 
@@ -20,6 +22,19 @@ class LlamaLike(Architecture):
     @property
     def activation(self) -> Activation:
         return self.hidden_act
+
+
+class AttentionBias(Architecture):
+    """`attention_bias` gives a bias to all four projections of attention."""
+
+    has_qk_norm: ClassVar = False  # whether each head of q and of k has a norm
+
+    attention_bias: bool = False
+
+    def make_mixer(self, init: Init, spec: LayerSpec) -> Mixer:
+        bias = self.attention_bias
+        qk_norm = self.make_norm if self.has_qk_norm else None
+        return Attention(init, self.attention_of(spec), qkv_bias=bias, out_bias=bias, qk_norm=qk_norm)
 
 
 class PartialRope(Architecture):

@@ -1,6 +1,7 @@
 """DeepSeek-V3 (arXiv 2412.19437): MLA, MoE in all but the first few layers, and multi-token prediction."""
 
 import math
+from dataclasses import replace
 from typing import ClassVar, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -9,7 +10,6 @@ from jaxcp.models.architecture import LayerSpec, TensorNames
 from jaxcp.models.families.common import LlamaLike
 from jaxcp.models.layers.basic import Init
 from jaxcp.models.layers.moe import GroupedRouter, Moe, MoeConfig
-from jaxcp.models.mixers.attention import AttentionConfig
 from jaxcp.models.mixers.mla import LatentAttention, MlaConfig
 from jaxcp.models.visibility import LayerKind
 
@@ -84,30 +84,29 @@ class DeepseekV3(DeepseekMoe):
     v_head_dim: PositiveInt = 128
     rope_interleave: bool | None = True
 
-    def make_attention(self, init: Init, spec: LayerSpec) -> LatentAttention:
-        return LatentAttention(init, self.attention_of(spec), self.mla, bias=self.attention_bias)
+    def make_mixer(self, init: Init, spec: LayerSpec) -> LatentAttention:
+        return LatentAttention(init, self.attention_config(spec.kind), bias=self.attention_bias)
 
-    def attention_config(self, kind: LayerKind) -> AttentionConfig:
+    def attention_config(self, kind: LayerKind) -> MlaConfig:
         """DeepSeek's YaRN scales the whole product of q and k, and not only its rotary part."""
         scaling = self.scaling
         sharpening = 1 + 0.1 * (scaling.mscale_all_dim or 0) * math.log(max(scaling.factor or 1, 1)) if scaling else 1
-        return super().attention_config(kind)._replace(scale=sharpening**2 * self.dim**-0.5)
+        plain = replace(super().attention_config(kind), value_dim=self.v_head_dim, scale=sharpening**2 * self.dim**-0.5)
+        return MlaConfig(
+            **vars(plain),
+            rank=self.kv_lora_rank,
+            rotary_dim=self.qk_rope_head_dim,
+            query_rank=self.q_lora_rank,
+            is_interleaved=bool(self.rope_interleave),
+        )
 
     @property
     def dim(self) -> int:
         return self.qk_nope_head_dim + self.qk_rope_head_dim
 
     @property
-    def value_dim(self) -> int:
-        return self.v_head_dim
-
-    @property
     def rotary_dim(self) -> int:
         return self.qk_rope_head_dim
-
-    @property
-    def mla(self) -> MlaConfig:
-        return MlaConfig(self.kv_lora_rank, self.qk_rope_head_dim, self.q_lora_rank, bool(self.rope_interleave))
 
     def _derived(self) -> dict[str, object]:
         return super()._derived() | {"head_dim": self.qk_rope_head_dim}

@@ -3,50 +3,24 @@
 All three scale their embeddings up by the root of the width, and their norms multiply by one plus the stored weight.
 """
 
-from collections.abc import Callable
+from dataclasses import replace
 from typing import ClassVar
 
-from flax import nnx
 from pydantic import PositiveFloat, PositiveInt, field_validator
 
-from jaxcp.models.architecture import Architecture, Depth, LayerSpec, Theta
-from jaxcp.models.context import Context, Hidden
-from jaxcp.models.families.common import Alternating, LlamaLike, TwoRopes
+from jaxcp.models.architecture import Depth, LayerSpec, Theta
+from jaxcp.models.families.common import Alternating, AttentionBias, LlamaLike, TwoRopes
 from jaxcp.models.layers.basic import Activation, Init, Norm
-from jaxcp.models.layers.moe import RouterStats
-from jaxcp.models.layers.stack import DecoderLayer
-from jaxcp.models.mixers.attention import Attention, AttentionConfig
+from jaxcp.models.layers.stack import DecoderLayer, SandwichLayer
+from jaxcp.models.mixers.attention import AttentionConfig
 from jaxcp.models.visibility import LayerKind
 
 
-class SandwichLayer(DecoderLayer):
-    """A layer with a norm after each block, as well as before it. Here `post_attention_layernorm` is the one after."""
-
-    def __init__(self, attention: nnx.Module, mlp: nnx.Module, make_norm: Callable[[], Norm]) -> None:
-        super().__init__(attention, mlp, make_norm)
-        self.pre_feedforward_layernorm, self.post_feedforward_layernorm = make_norm(), make_norm()
-
-    def add_attention(self, x: Hidden, context: Context) -> Hidden:
-        out = self.self_attn(context.all_gather(self.input_layernorm(x)), context)
-        return x + self.post_attention_layernorm(context.reduce_scatter(out))
-
-    def add_mlp(self, x: Hidden, context: Context) -> tuple[Hidden, RouterStats | None]:
-        out, _ = self.mlp(context.all_gather(self.pre_feedforward_layernorm(x)), context)
-        return x + self.post_feedforward_layernorm(context.reduce_scatter(out)), None
-
-
-class _Gemmas(Architecture):
-    has_qk_norm: ClassVar = False
-
+class _Gemmas(AttentionBias):
     head_dim: PositiveInt | None = 256
     max_position_embeddings: PositiveInt = 8192
     tie_word_embeddings: bool = True
-    attention_bias: bool = False
     pad_token_id: int | None = 0
-
-    def make_attention(self, init: Init, spec: LayerSpec) -> Attention:
-        bias, qk_norm = self.attention_bias, self.make_norm if self.has_qk_norm else None
-        return Attention(init, self.attention_of(spec), qkv_bias=bias, out_bias=bias, qk_norm=qk_norm)
 
     def make_norm(self, width: int | None = None) -> Norm:
         return Norm(width or self.hidden_size, self.rms_norm_eps, offset=1)
@@ -80,10 +54,10 @@ class _Alternating(_Gemmas, Alternating):
     final_logit_softcapping: PositiveFloat | None = None
 
     def make_layer(self, init: Init, spec: LayerSpec) -> DecoderLayer:
-        return SandwichLayer(self.make_attention(init, spec), self.make_mlp(init), self.make_norm)
+        return SandwichLayer(self.make_mixer(init, spec), self.make_mlp(init), self.make_norm)
 
     def attention_config(self, kind: LayerKind) -> AttentionConfig:
-        return super().attention_config(kind)._replace(scale=self.query_pre_attn_scalar**-0.5)
+        return replace(super().attention_config(kind), scale=self.query_pre_attn_scalar**-0.5)
 
     @property
     def activation(self) -> Activation:
@@ -104,7 +78,7 @@ class Gemma2(_Alternating):
     final_logit_softcapping: PositiveFloat | None = 30.0
 
     def attention_config(self, kind: LayerKind) -> AttentionConfig:
-        return super().attention_config(kind)._replace(soft_cap=self.attn_logit_softcapping)
+        return replace(super().attention_config(kind), soft_cap=self.attn_logit_softcapping)
 
 
 class Gemma3(_Alternating, TwoRopes):

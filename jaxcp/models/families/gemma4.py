@@ -1,6 +1,7 @@
 """The text tower of Gemma 4. Its full layers have wider heads than its sliding ones, and rotate only a part of them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -8,12 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from jaxcp.models.architecture import Fused, LayerSpec, TensorNames, Theta
 from jaxcp.models.families.common import TwoRopes
 from jaxcp.models.layers.basic import Activation, Init, Mlp
-from jaxcp.models.layers.gemma4 import (
-    Gemma4Layer,
-    InputsOfLayers,
-    LayerEmbedding,
-    ScaledRouter,
-)
+from jaxcp.models.layers.gemma4 import Gemma4Layer, InputsOfLayers, LayerEmbedding, ScaledRouter
 from jaxcp.models.layers.moe import Moe, MoeConfig
 from jaxcp.models.mixers.attention import AttentionConfig
 from jaxcp.models.mixers.sharing import REUSES_KV, STORES_KV, SharingAttention
@@ -67,26 +63,31 @@ class Gemma4(TwoRopes):
     moe_intermediate_size: PositiveInt | None = None
 
     def make_layer(self, init: Init, spec: LayerSpec) -> Gemma4Layer:
-        width, epsilon, own = self.hidden_size, self.rms_norm_eps, None
+        width = self.hidden_size
+        epsilon = self.rms_norm_eps
         values_are_keys = self.attention_k_eq_v and spec.kind == "full_attention"
         config = self.attention_of(spec)
         attention = SharingAttention(init, config, self.attention_bias, epsilon, spec.variant, values_are_keys)
         mlp = Mlp(init, width, self.mlp_size(spec), self.activation)
         moe = self.moe and Moe(init, width, ScaledRouter(init, width, self.moe, epsilon), self.activation)
+        embedding = None
         if size := self.hidden_size_per_layer_input:
             rows = self.vocab_size_per_layer_input
-            own = LayerEmbedding(init, rows, width, size, self.activation, epsilon, self.pad_token_id)
-        return Gemma4Layer(attention, mlp, moe, own, self.make_norm)
+            embedding = LayerEmbedding(init, rows, width, size, self.activation, epsilon, self.pad_token_id)
+        return Gemma4Layer(attention, mlp, moe, embedding, self.make_norm)
 
     def make_inputs_of_layers(self) -> InputsOfLayers | None:
         return InputsOfLayers(self.hidden_size_per_layer_input) if self.hidden_size_per_layer_input else None
 
     def attention_config(self, kind: LayerKind) -> AttentionConfig:
-        config = super().attention_config(kind)._replace(scale=1.0)
+        config = replace(super().attention_config(kind), scale=1.0)
         if kind != "full_attention":
             return config
         kv_heads = (self.attention_k_eq_v and self.num_global_key_value_heads) or self.kv_heads
-        return config._replace(kv_heads=kv_heads, dim=self.global_head_dim, value_dim=self.global_head_dim)
+        return replace(config, kv_heads=kv_heads, dim=self.global_head_dim, value_dim=self.global_head_dim)
+
+    def attention_of(self, spec: LayerSpec) -> AttentionConfig:
+        return replace(super().attention_of(spec), computes_kv=spec.variant != REUSES_KV)
 
     def rope(self, kind: LayerKind) -> Rope:
         rope, pairs = super().rope(kind), int(self.global_rotary_factor * self.global_head_dim // 2)
@@ -123,9 +124,9 @@ class Gemma4(TwoRopes):
 
     def spec_of(self, depth: int, kind: LayerKind) -> LayerSpec:
         """The last layers reuse the K and V of the last layer of their kind that has its own."""
-        own = self.num_hidden_layers - self.num_kv_shared_layers
-        is_source = kind in self.kinds[own:] and kind not in self.kinds[depth + 1 : own]
-        variant = REUSES_KV if depth >= own else STORES_KV if is_source else ""
+        first_reuser = self.num_hidden_layers - self.num_kv_shared_layers
+        is_source = kind in self.kinds[first_reuser:] and kind not in self.kinds[depth + 1 : first_reuser]
+        variant = REUSES_KV if depth >= first_reuser else STORES_KV if is_source else ""
         return LayerSpec(kind, self.moe is not None, variant=variant)
 
     def mlp_size(self, spec: LayerSpec) -> int:

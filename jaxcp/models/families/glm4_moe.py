@@ -27,6 +27,6 @@ class Glm4Moe(DeepseekMoe, PartialRope):
     topk_group: PositiveInt = 1
     routed_scaling_factor: PositiveFloat = 1.0
 
-    def make_attention(self, init: Init, spec: LayerSpec) -> Attention:
+    def make_mixer(self, init: Init, spec: LayerSpec) -> Attention:
         qk_norm = self.make_norm if self.use_qk_norm else None
         return Attention(init, self.attention_of(spec), qkv_bias=self.attention_bias, qk_norm=qk_norm)

@@ -1,12 +1,14 @@
 """GPT-2 (Radford et al. 2019): learned positions in place of RoPE, LayerNorm, biases, and an MLP with no gate."""
 
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from jaxcp.models.architecture import Architecture, Depth, Fused, LayerSpec, TensorNames
 from jaxcp.models.layers.basic import Activation, Init, Mlp, Norm
-from jaxcp.models.mixers.attention import Attention
+from jaxcp.models.mixers.attention import Attention, AttentionConfig
+from jaxcp.models.visibility import LayerKind
 
 
 class Gpt2(Architecture):
@@ -49,9 +51,11 @@ class Gpt2(Architecture):
     activation_function: Activation = "gelu_new"
     scale_attn_weights: bool = True
 
-    def make_attention(self, init: Init, spec: LayerSpec) -> Attention:
-        config = self.attention_of(spec)._replace(scale=None if self.scale_attn_weights else 1)
-        return Attention(init, config, qkv_bias=True, out_bias=True)
+    def make_mixer(self, init: Init, spec: LayerSpec) -> Attention:
+        return Attention(init, self.attention_of(spec), qkv_bias=True, out_bias=True)
+
+    def attention_config(self, kind: LayerKind) -> AttentionConfig:
+        return replace(super().attention_config(kind), scale=None if self.scale_attn_weights else 1.0)
 
     def make_mlp(self, init: Init) -> Mlp:
         return Mlp(init, self.hidden_size, self.intermediate_size, self.activation, gate=False, bias=True)

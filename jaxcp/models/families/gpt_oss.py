@@ -69,7 +69,7 @@ class GptOss(LocalExperts, Alternating):
     swiglu_alpha: PositiveFloat = 1.702
     swiglu_limit: PositiveFloat = 7.0
 
-    def make_attention(self, init: Init, spec: LayerSpec) -> Attention:
+    def make_mixer(self, init: Init, spec: LayerSpec) -> Attention:
         bias = self.attention_bias
         return Attention(init, self.attention_of(spec), qkv_bias=bias, out_bias=bias, has_sinks=True)
 

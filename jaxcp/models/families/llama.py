@@ -2,22 +2,16 @@
 
 from typing import ClassVar
 
-from jaxcp.models.architecture import LayerSpec
-from jaxcp.models.families.common import LlamaLike
+from jaxcp.models.families.common import AttentionBias, LlamaLike
 from jaxcp.models.layers.basic import Init, Mlp
-from jaxcp.models.mixers.attention import Attention
 
 
-class Llama(LlamaLike):
+class Llama(AttentionBias, LlamaLike):
     class_in_transformers: ClassVar = "LlamaForCausalLM"
     heads_must_divide_width: ClassVar = True
 
     model_type: str = "llama"
-    attention_bias: bool = False
     mlp_bias: bool = False
-
-    def make_attention(self, init: Init, spec: LayerSpec) -> Attention:
-        return Attention(init, self.attention_of(spec), qkv_bias=self.attention_bias, out_bias=self.attention_bias)
 
     def make_mlp(self, init: Init) -> Mlp:
         return Mlp(init, self.hidden_size, self.intermediate_size, self.activation, bias=self.mlp_bias)

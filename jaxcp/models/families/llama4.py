@@ -3,7 +3,8 @@
 A chunked layer cuts each document into chunks of `attention_chunk_size` tokens, and a token sees only its own chunk.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
 import jax
@@ -28,7 +29,7 @@ class _Attention(Attention):
         super().__init__(init, config, qkv_bias=bias, out_bias=bias)
         self.epsilon = epsilon
 
-    def prepared(self, x: Array, norm: Any, context: Context) -> Array:
+    def prepared(self, x: Array, norm: Callable[..., Array] | None, context: Context) -> Array:
         if not self.config.has_rope:
             return x
         x = context.cos_sin[self.config.kind].apply(x, is_interleaved=True)
@@ -76,10 +77,10 @@ class Llama4(LlamaLike, LocalExperts, SomeWithoutRope):
     moe_layers: tuple[NonNegativeInt, ...] | None = None
     interleave_moe_layer_step: PositiveInt = 1
 
-    def make_attention(self, init: Init, spec: LayerSpec) -> Attention:
+    def make_mixer(self, init: Init, spec: LayerSpec) -> Attention:
         config = self.attention_of(spec)
         if self.attn_temperature_tuning and not spec.has_rope:
-            config = config._replace(temperature=Temperature(self.attn_scale, self.floor_scale, offset=1))
+            config = replace(config, temperature=Temperature(self.attn_scale, self.floor_scale, offset=1))
         return _Attention(init, config, self.attention_bias, self.rms_norm_eps if self.use_qk_norm else None)
 
     def make_mlp(self, init: Init) -> Mlp:

@@ -1,5 +1,6 @@
 """The text tower of Ministral 3: Mistral with YaRN, and with queries that grow past the original length."""
 
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
@@ -29,7 +30,7 @@ class Ministral3(Mistral):
 
     def attention_config(self, kind: LayerKind) -> AttentionConfig:
         temperature = Temperature(self.llama_4_scaling_beta, self._original_length)
-        return super().attention_config(kind)._replace(temperature=temperature)
+        return replace(super().attention_config(kind), temperature=temperature)
 
     @property
     def _original_length(self) -> int:

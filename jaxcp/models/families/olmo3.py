@@ -12,9 +12,10 @@ from pydantic import PositiveFloat
 from jaxcp.models.architecture import LayerSpec, Theta
 from jaxcp.models.context import Context, Hidden
 from jaxcp.models.families.common import LlamaLike, TwoRopes
-from jaxcp.models.layers.basic import Init, Linear, Norm, fused, param
+from jaxcp.models.layers.basic import Init, Linear, Mlp, Norm, fused, param
 from jaxcp.models.layers.stack import DecoderLayer
 from jaxcp.models.mixers.attention import Attention, AttentionConfig
+from jaxcp.models.mixers.contract import Mixer, MixerState
 
 _THETA = 500_000.0
 
@@ -31,9 +32,8 @@ class _NormOverHeads(nnx.Module):
 
     def __call__(self, x: Array, context: Context) -> Array:
         flat = lax.collapse(x, 2)
-        mean_square = context.mean_over_features(
-            context.shared[self.name] if context.execution.head_tile else _mean_square(flat)
-        )
+        mean_square = context.shared[self.name] if context.execution.head_tile else _mean_square(flat)
+        mean_square = context.mean_over_features(mean_square)
         return (flat * lax.rsqrt(mean_square + self.epsilon) * self.scale[...]).astype(x.dtype).reshape(x.shape)
 
 
@@ -43,7 +43,7 @@ class _Attention(Attention):
         self.q_norm = nnx.data(_NormOverHeads("q", config.heads * config.dim, epsilon))
         self.k_norm = nnx.data(_NormOverHeads("k", config.kv_heads * config.dim, epsilon))
 
-    def __call__(self, x: Hidden, context: Context) -> Hidden:
+    def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, MixerState]:
         def mean_square_of(projection: Linear) -> Array:
             return context.in_tiles(fused(lambda x: _mean_square(projection(x))), x)
 
@@ -58,12 +58,14 @@ class _Attention(Attention):
 class _PostNormLayer(DecoderLayer):
     """`x += norm(attention(x))`, and then `x += norm(mlp(x))`."""
 
-    def __init__(self, attention: Any, mlp: Any, make_norm: Callable[[], Norm]) -> None:
-        self.self_attn, self.mlp = attention, mlp
+    def __init__(self, mixer: Mixer, mlp: Mlp, make_norm: Callable[[], Norm]) -> None:
+        self.self_attn = mixer
+        self.mlp = mlp
         self.post_attention_layernorm, self.post_feedforward_layernorm = make_norm(), make_norm()
 
-    def add_attention(self, x: Hidden, context: Context) -> Hidden:
-        return x + self.post_attention_layernorm(context.reduce_scatter(self.self_attn(context.all_gather(x), context)))
+    def add_mixer(self, x: Hidden, context: Context) -> tuple[Hidden, MixerState]:
+        out, state = self.self_attn(context.all_gather(x), context)
+        return x + self.post_attention_layernorm(context.reduce_scatter(out)), state
 
     def add_mlp(self, x: Hidden, context: Context) -> tuple[Hidden, None]:
         out, _ = self.mlp(context.all_gather(x), context)
@@ -80,7 +82,7 @@ class Olmo3(LlamaLike, TwoRopes):
     pad_token_id: int | None = 1
     attention_bias: bool = False
 
-    def make_layer(self, init: Init, spec: LayerSpec) -> nnx.Module:
+    def make_layer(self, init: Init, spec: LayerSpec) -> DecoderLayer:
         attention = _Attention(init, self.attention_of(spec), self.attention_bias, self.rms_norm_eps)
         return _PostNormLayer(attention, self.make_mlp(init), self.make_norm)
 

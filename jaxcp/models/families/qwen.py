@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 from pydantic import NonNegativeInt, PositiveInt
 
 from jaxcp.models.architecture import LayerSpec
-from jaxcp.models.families.common import LlamaLike, RouterLoss
+from jaxcp.models.families.common import AttentionBias, LlamaLike, RouterLoss
 from jaxcp.models.layers.basic import Init
 from jaxcp.models.layers.moe import Moe, MoeConfig, SoftmaxRouter
 from jaxcp.models.mixers.attention import Attention
+from jaxcp.models.mixers.contract import Mixer
 from jaxcp.models.visibility import AttentionKind, LayerKind
 
 
@@ -26,7 +27,7 @@ class Qwen2(LlamaLike):
     max_window_layers: NonNegativeInt = 28
     layer_types: tuple[AttentionKind, ...] | None = None
 
-    def make_attention(self, init: Init, spec: LayerSpec) -> Attention:
+    def make_mixer(self, init: Init, spec: LayerSpec) -> Mixer:
         return Attention(init, self.attention_of(spec), qkv_bias=True)
 
     @property
@@ -41,25 +42,20 @@ class Qwen2(LlamaLike):
         )
 
 
-class Qwen3(Qwen2):
+class Qwen3(AttentionBias, Qwen2):
     """Qwen2 with a norm on each head of q and k, in place of the biases."""
 
     class_in_transformers: ClassVar = "Qwen3ForCausalLM"
+    has_qk_norm: ClassVar = True
 
     model_type: str = "qwen3"
     head_dim: PositiveInt | None = 128
-    attention_bias: bool = False
-
-    def make_attention(self, init: Init, spec: LayerSpec) -> Attention:
-        bias = self.attention_bias
-        return Attention(init, self.attention_of(spec), qkv_bias=bias, out_bias=bias, qk_norm=self.make_norm)
 
 
-class QwenMoe(LlamaLike, RouterLoss):
+class QwenMoe(AttentionBias, LlamaLike, RouterLoss):
     """The base of Qwen's MoE families, which have experts in every `decoder_sparse_step`-th layer."""
 
     max_position_embeddings: PositiveInt = 32_768
-    attention_bias: bool = False
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: tuple[NonNegativeInt, ...] | None = ()
     moe_intermediate_size: PositiveInt
@@ -68,7 +64,8 @@ class QwenMoe(LlamaLike, RouterLoss):
     norm_topk_prob: bool
 
     def make_moe(self, init: Init) -> Moe:
-        router, has_shared = SoftmaxRouter(init, self.hidden_size, self.moe), self.moe.shared_intermediate_size > 0
+        router = SoftmaxRouter(init, self.hidden_size, self.moe)
+        has_shared = self.moe.shared_intermediate_size > 0
         return Moe(init, self.hidden_size, router, self.activation, gates_shared=has_shared)
 
     @property

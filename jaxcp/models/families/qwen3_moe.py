@@ -4,15 +4,13 @@ from typing import ClassVar
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from jaxcp.models.architecture import LayerSpec
 from jaxcp.models.families.qwen import QwenMoe
-from jaxcp.models.layers.basic import Init
-from jaxcp.models.mixers.attention import Attention
 
 
 class Qwen3Moe(QwenMoe):
     class_in_transformers: ClassVar = "Qwen3MoeForCausalLM"
     other_spellings: ClassVar = {"num_local_experts": "num_experts"}
+    has_qk_norm: ClassVar = True
 
     model_type: str = "qwen3_moe"
     num_key_value_heads: PositiveInt | None = 4
@@ -22,10 +20,6 @@ class Qwen3Moe(QwenMoe):
     num_experts: NonNegativeInt = 128
     num_experts_per_tok: PositiveInt = 8
     norm_topk_prob: bool = False
-
-    def make_attention(self, init: Init, spec: LayerSpec) -> Attention:
-        bias = self.attention_bias
-        return Attention(init, self.attention_of(spec), qkv_bias=bias, out_bias=bias, qk_norm=self.make_norm)
 
     @property
     def window_size(self) -> int | None:

@@ -2,7 +2,6 @@
 
 from typing import ClassVar, Literal, Self
 
-from flax import nnx
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from jaxcp.models.architecture import Fused, LayerSpec, TensorNames
@@ -10,7 +9,8 @@ from jaxcp.models.families.common import LlamaLike, PartialRope
 from jaxcp.models.families.qwen import QwenMoe
 from jaxcp.models.layers.basic import Init, Norm
 from jaxcp.models.layers.moe import MoeConfig
-from jaxcp.models.mixers.attention import Attention
+from jaxcp.models.mixers.attention import Attention, AttentionConfig
+from jaxcp.models.mixers.contract import Mixer
 from jaxcp.models.mixers.deltanet import DeltaNetConfig, GatedDeltaNet
 from jaxcp.models.visibility import LayerKind
 
@@ -44,11 +44,22 @@ class QwenHybrid(LlamaLike, PartialRope):
     linear_value_head_dim: PositiveInt = 128
     linear_conv_kernel_dim: int = Field(4, ge=1, le=64)
 
-    def make_attention(self, init: Init, spec: LayerSpec) -> nnx.Module:
-        if spec.kind == "linear_attention":
-            return self.recurrent_block(init, self.hidden_size, self.deltanet, self.rms_norm_eps)
-        config, bias = self.attention_of(spec), self.attention_bias
+    def make_mixer(self, init: Init, spec: LayerSpec) -> Mixer:
+        if isinstance(config := self.mixer_of(spec), DeltaNetConfig):
+            return self.recurrent_block(init, self.hidden_size, config, self.rms_norm_eps)
+        bias = self.attention_bias
         return Attention(init, config, qkv_bias=bias, out_bias=bias, qk_norm=self.make_norm, is_gated=True)
+
+    def mixer_of(self, spec: LayerSpec) -> AttentionConfig | DeltaNetConfig:
+        if spec.kind != "linear_attention":
+            return self.attention_of(spec)
+        return DeltaNetConfig(
+            heads=self.linear_num_value_heads,
+            key_heads=self.linear_num_key_heads,
+            dim=self.linear_key_head_dim,
+            value_dim=self.linear_value_head_dim,
+            taps=self.linear_conv_kernel_dim,
+        )
 
     def make_norm(self, width: int | None = None) -> Norm:
         return Norm(width or self.hidden_size, self.rms_norm_eps, offset=1)
@@ -59,11 +70,6 @@ class QwenHybrid(LlamaLike, PartialRope):
             "linear_attention" if (depth + 1) % self.full_attention_interval else "full_attention"
             for depth in range(self.num_hidden_layers)
         )
-
-    @property
-    def deltanet(self) -> DeltaNetConfig:
-        heads = self.linear_num_value_heads, self.linear_num_key_heads
-        return DeltaNetConfig(*heads, self.linear_key_head_dim, self.linear_value_head_dim, self.linear_conv_kernel_dim)
 
     def mtp_prefix(self, index: int) -> str | None:
         return "mtp." if index == 0 else None

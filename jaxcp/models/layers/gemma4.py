@@ -7,7 +7,6 @@ x *= layer_scalar
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -21,13 +20,15 @@ from jaxcp.models.layers.basic import (
     Buffer,
     Embedding,
     Init,
+    Mlp,
     Norm,
     look_up,
     param,
     rms_normalised,
 )
 from jaxcp.models.layers.moe import ByExpert, Moe, MoeConfig, RouterStats, SoftmaxRouter
-from jaxcp.models.layers.stack import DecoderLayer
+from jaxcp.models.layers.stack import Byproducts, SandwichLayer
+from jaxcp.models.mixers.contract import Mixer
 
 
 class ScaledRouter(SoftmaxRouter):
@@ -89,46 +90,46 @@ class LayerEmbedding(nnx.Module):
         self.post_per_layer_input_norm = Norm(width, epsilon)
 
     def __call__(self, x: Hidden, context: Context) -> Hidden:
-        shared, table, norm = context.shared, self.embed_tokens_per_layer.embedding[...], self.post_per_layer_input_norm
+        shared = context.shared
+        table = self.embed_tokens_per_layer.embedding[...]
+        norm = self.post_per_layer_input_norm
         rows = look_up(table, shared["tokens"], context, self.rows, self.padding_id, x.dtype) * table.shape[1] ** 0.5
         projected = shared["embedded"] @ self.per_layer_model_projection.kernel[...].astype(x.dtype)
         projected = rms_normalised(projected * x.shape[-1] ** -0.5, norm.epsilon) * shared["scale"]
-        own = (context.reduce_scatter(rows.astype(x.dtype)) + projected) * 0.5**0.5
+        embedding = (context.reduce_scatter(rows.astype(x.dtype)) + projected) * 0.5**0.5
         gate = ACTIVATIONS[self.activation](self.per_layer_input_gate(x))
-        return norm(self.per_layer_projection(gate * own.astype(x.dtype)))
+        return norm(self.per_layer_projection(gate * embedding.astype(x.dtype)))
 
 
-class Gemma4Layer(DecoderLayer):
+class Gemma4Layer(SandwichLayer):
     def __init__(
-        self, attention: Any, mlp: Any, moe: Moe | None, own: LayerEmbedding | None, make_norm: Callable[[], Norm]
+        self, mixer: Mixer, mlp: Mlp, moe: Moe | None, embedding: LayerEmbedding | None, make_norm: Callable[[], Norm]
     ) -> None:
-        super().__init__(attention, mlp, make_norm)
-        self.pre_feedforward_layernorm, self.post_feedforward_layernorm = make_norm(), make_norm()
-        self.moe, self.own_embedding, self.layer_scalar = moe, own, Buffer.of(jnp.ones(1, jnp.float32))
+        super().__init__(mixer, mlp, make_norm)
+        self.moe = moe
+        self.own_embedding = embedding
+        self.layer_scalar = Buffer.of(jnp.ones(1, jnp.float32))
         if moe:
             self.post_feedforward_layernorm_1 = make_norm()
-            self.pre_feedforward_layernorm_2, self.post_feedforward_layernorm_2 = make_norm(), make_norm()
+            self.pre_feedforward_layernorm_2 = make_norm()
+            self.post_feedforward_layernorm_2 = make_norm()
 
-    def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, RouterStats | None]:
-        x, stats = super().__call__(x, context)
+    def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, Byproducts]:
+        x, byproducts = super().__call__(x, context)
         if self.own_embedding:
             x += self.own_embedding(x, context)
-        return (x * self.layer_scalar.read()).astype(x.dtype), stats
+        return (x * self.layer_scalar.read()).astype(x.dtype), byproducts
 
     @property
     def has_experts(self) -> bool:
         return self.moe is not None
-
-    def add_attention(self, x: Hidden, context: Context) -> Hidden:
-        out = self.self_attn(context.all_gather(self.input_layernorm(x)), context)
-        return x + self.post_attention_layernorm(context.reduce_scatter(out))
 
     def add_mlp(self, x: Hidden, context: Context) -> tuple[Hidden, RouterStats | None]:
         gathered = context.all_gather(x)
         out, stats = self.mlp(self.pre_feedforward_layernorm(gathered), context)
         out = context.reduce_scatter(out)
         if self.moe:
-            routed, stats = self.moe(self.pre_feedforward_layernorm_2(gathered), context, of_router=gathered)
+            routed, stats = self.moe(self.pre_feedforward_layernorm_2(gathered), context, router_input=gathered)
             routed = self.post_feedforward_layernorm_2(context.reduce_scatter(routed))
             out = self.post_feedforward_layernorm_1(out) + routed
         return x + self.post_feedforward_layernorm(out), stats

@@ -7,7 +7,7 @@ neither the layout nor the number of microbatches changes what it does.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,8 +36,8 @@ class MoeConfig(NamedTuple):
 class RouterStats(NamedTuple):
     """Sums over one layer's tokens, without the padding."""
 
-    counts: Any  # how many tokens chose each expert
-    balancing_loss: Any
+    counts: Array  # how many tokens chose each expert
+    balancing_loss: Array
 
 
 class Router(nnx.Module):
@@ -166,11 +166,9 @@ class Moe(nnx.Module):
         self.shared_expert = Mlp(init, width, shared, activation) if shared else None
         self.shared_expert_gate = init.linear(REPLICATED, width, 1) if gates_shared else None
 
-    def __call__(self, x: Hidden, context: Context, of_router: Hidden | None = None) -> tuple[Hidden, RouterStats]:
-        """`of_router` is the router's input, if that is not `x`."""
-        topk_weights, topk_ids, stats = self.gate(
-            x if of_router is None else of_router, context.is_token, context.copies
-        )
+    def __call__(self, x: Hidden, context: Context, router_input: Hidden | None = None) -> tuple[Hidden, RouterStats]:
+        router_input = x if router_input is None else router_input
+        topk_weights, topk_ids, stats = self.gate(router_input, context.is_token, context.copies)
         experts = jax.tree.map(lambda weight: weight.astype(x.dtype), self.experts)
         out = context.experts(type(experts).weighted, experts, x, topk_weights, topk_ids)
         if self.shared_expert:

@@ -15,26 +15,38 @@ from flax import nnx
 from jax import Array
 
 from jaxcp.models.context import Context, Hidden
-from jaxcp.models.layers.basic import REPLICATED, Init, Norm
+from jaxcp.models.layers.basic import REPLICATED, Init, Mlp, Norm
 from jaxcp.models.layers.moe import Moe, RouterStats
+from jaxcp.models.mixers.contract import Mixer, MixerState
+
+
+class Byproducts(NamedTuple):
+    """What a layer returns beside its output."""
+
+    state: MixerState
+    router_stats: RouterStats | None
 
 
 class DecoderLayer(nnx.Module):
-    """`x += attention(norm(x))`, and then `x += mlp(norm(x))`. It also returns any router's statistics."""
+    """`x += mixer(norm(x))`, and then `x += mlp(norm(x))`."""
 
-    def __init__(self, attention: nnx.Module, mlp: nnx.Module, make_norm: Callable[[], Norm]) -> None:
-        self.input_layernorm, self.post_attention_layernorm = make_norm(), make_norm()
-        self.self_attn: Any = attention
-        self.mlp: Any = mlp
+    def __init__(self, mixer: Mixer, mlp: Mlp | Moe, make_norm: Callable[[], Norm]) -> None:
+        self.input_layernorm = make_norm()
+        self.post_attention_layernorm = make_norm()
+        self.self_attn = mixer
+        self.mlp = mlp
 
-    def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, RouterStats | None]:
-        x = self.add_attention(x, context)
+    def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, Byproducts]:
+        x, state = self.add_mixer(x, context)
         if self.has_experts:  # they work in rounds of their own
-            return self.add_mlp(x, context)
-        return context.stream_in_tiles(lambda x, context: self.add_mlp(x, context)[0], x), None
+            x, stats = self.add_mlp(x, context)
+            return x, Byproducts(state, stats)
+        x = context.stream_in_tiles(lambda x, context: self.add_mlp(x, context)[0], x)
+        return x, Byproducts(state, None)
 
-    def add_attention(self, x: Hidden, context: Context) -> Hidden:
-        return x + context.reduce_scatter(self.self_attn(context.all_gather(self.input_layernorm(x)), context))
+    def add_mixer(self, x: Hidden, context: Context) -> tuple[Hidden, MixerState]:
+        out, state = self.self_attn(context.all_gather(self.input_layernorm(x)), context)
+        return x + context.reduce_scatter(out), state
 
     def add_mlp(self, x: Hidden, context: Context) -> tuple[Hidden, RouterStats | None]:
         out, stats = self.mlp(context.all_gather(self.post_attention_layernorm(x)), context)
@@ -45,6 +57,23 @@ class DecoderLayer(nnx.Module):
         return isinstance(self.mlp, Moe)
 
 
+class SandwichLayer(DecoderLayer):
+    """A layer with a norm after each block, as well as before it. Here `post_attention_layernorm` is the one after."""
+
+    def __init__(self, mixer: Mixer, mlp: Mlp, make_norm: Callable[[], Norm]) -> None:
+        super().__init__(mixer, mlp, make_norm)
+        self.pre_feedforward_layernorm = make_norm()
+        self.post_feedforward_layernorm = make_norm()
+
+    def add_mixer(self, x: Hidden, context: Context) -> tuple[Hidden, MixerState]:
+        out, state = self.self_attn(context.all_gather(self.input_layernorm(x)), context)
+        return x + self.post_attention_layernorm(context.reduce_scatter(out)), state
+
+    def add_mlp(self, x: Hidden, context: Context) -> tuple[Hidden, RouterStats | None]:
+        out, _ = self.mlp(context.all_gather(self.pre_feedforward_layernorm(x)), context)
+        return x + self.post_feedforward_layernorm(context.reduce_scatter(out)), None
+
+
 class MtpModule(nnx.Module):
     """One module of multi-token prediction (MTP), as in DeepSeek-V3 (arXiv 2412.19437).
 
@@ -52,15 +81,16 @@ class MtpModule(nnx.Module):
     itself for k = 1. It runs one more layer, and the model's head then predicts token t + k + 1 from the result.
     """
 
-    def __init__(self, init: Init, width: int, layer: Any, make_norm: Callable[[], Norm]) -> None:
+    def __init__(self, init: Init, width: int, layer: DecoderLayer, make_norm: Callable[[], Norm]) -> None:
         self.enorm, self.hnorm, self.norm = make_norm(), make_norm(), make_norm()
         self.eh_proj = init.linear(REPLICATED, 2 * width, width)
         self.layer = layer
 
-    def __call__(self, inputs: tuple[Hidden, Hidden], context: Context) -> tuple[Hidden, RouterStats | None]:
+    def __call__(self, inputs: tuple[Hidden, Hidden], context: Context) -> tuple[Hidden, Byproducts]:
         embedded, hidden = inputs
-        x, stats = self.layer(self.eh_proj(jnp.concatenate([self.enorm(embedded), self.hnorm(hidden)], -1)), context)
-        return self.norm(x), stats
+        joined = jnp.concatenate([self.enorm(embedded), self.hnorm(hidden)], -1)
+        x, byproducts = self.layer(self.eh_proj(joined), context)
+        return self.norm(x), byproducts
 
 
 class Pattern(NamedTuple):
@@ -110,13 +140,13 @@ class LayerStack(nnx.Module):
         )
         self.remainder = nnx.List(make(kinds[depth], depth) for depth in range(found.stop, len(kinds)))
 
-    def __call__(self, x: Array, context: Context) -> tuple[Array, list[RouterStats]]:
-        """It also returns the statistics of those `members` that have a router, stacked as their weights are."""
+    def __call__(self, x: Array, context: Context) -> tuple[Array, list[Byproducts]]:
+        """It also returns the byproducts of each of the `members`, stacked as their weights are."""
         x, first = context.run_layers(x, list(self.prefix))
         x, repeated = context.scan_layers(x, list(self.pattern))
         x, last = context.run_layers(x, list(self.remainder))
         return x, first + repeated + last
 
     @property
-    def members(self) -> list[Any]:
+    def members(self) -> list[DecoderLayer]:
         return [*self.prefix, *self.pattern, *self.remainder]

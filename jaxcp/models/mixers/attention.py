@@ -1,20 +1,22 @@
-"""Grouped-query attention (GQA).
-
-A block projects its input to q, k and v, applies RoPE, and hands the attention itself to its `Context`.
-"""
+"""Grouped-query attention (GQA). It makes q, k and v, applies RoPE, and hands the attention itself to its `Context`."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
+from jaxcp._arrays import ceil_div
 from jaxcp.models.context import Context, Hidden
+from jaxcp.models.execution import Execution, Remat
 from jaxcp.models.layers.basic import COLUMN, ROW, Init, Norm, param
-from jaxcp.models.mixers.head_tiles import HeadTile, in_head_tiles
+from jaxcp.models.mixers.contract import Load, MixerConfig, MixerState, StateShape
+from jaxcp.models.mixers.head_tiles import HeadTile, TiledMixer
 from jaxcp.models.visibility import LayerKind
+
+REPEATING_ATTENTION: tuple[Remat, ...] = "full", "offload_inputs"  # the others keep its output
 
 
 class Temperature(NamedTuple):
@@ -29,7 +31,10 @@ class Temperature(NamedTuple):
         return (q * factor[..., None, None]).astype(q.dtype)
 
 
-class AttentionConfig(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class AttentionConfig(MixerConfig):
+    """All layers of one kind agree in the fields up to `soft_cap`, so one strategy and one kernel serve them."""
+
     kind: LayerKind
     width: int
     heads: int
@@ -37,13 +42,85 @@ class AttentionConfig(NamedTuple):
     dim: int
     value_dim: int
     window: tuple[int, int] | None
-    scale: float | None
-    soft_cap: float | None
+    scale: float | None = None
+    soft_cap: float | None = None
     has_rope: bool = True
     temperature: Temperature | None = None
+    computes_kv: bool = True  # if not, it reads the K and V of an earlier layer
+
+    @property
+    def split_by_tensor(self) -> dict[str, int]:
+        return {"num_key_value_heads": self.kv_heads}
+
+    @property
+    def latent_width(self) -> int | None:
+        """How many values for each token a ring may send in place of K and V, if they come from a latent."""
+        return None
+
+    @property
+    def expansion_flops(self) -> int:
+        """The FLOPs that turn one token's latent into K and V."""
+        return 0
+
+    def heads_at_once(self, tensor: int, head_tile: int | None) -> tuple[int, int]:
+        """Returns the query heads and the KV heads in one device's call of attention."""
+        heads = min(ceil_div(self.heads, tensor), head_tile or self.heads)
+        return heads, ceil_div(heads * self.kv_heads, self.heads)
+
+    @property
+    def state_shapes(self) -> dict[str, StateShape]:
+        if not self.computes_kv:
+            return {}
+        limit = self.window[0] if self.window else None
+        return {
+            "k": StateShape((self.kv_heads, self.dim), is_per_token=True, limit=limit),
+            "v": StateShape((self.kv_heads, self.value_dim), is_per_token=True, limit=limit),
+        }
+
+    @property
+    def pair_flops(self) -> int:
+        """The forward pass's FLOPs for one query and one key that it sees."""
+        return 2 * self.heads * (self.dim + self.value_dim)
+
+    @property
+    def projection_flops(self) -> int:
+        """The FLOPs for one token's q, k and v, which tiles of heads compute again."""
+        return 2 * self.width * (self.heads * self.dim + self.kv_heads * (self.dim + self.value_dim))
+
+    @property
+    def mean_reach(self) -> int | None:
+        """How many keys a query sees on average far into a document, or None for all."""
+        return self.window and ceil_div(self.window[0] + 1, 2 if self.kind == "chunked_attention" else 1)
+
+    def keys_seen(self, positions: Array) -> Array:
+        """Returns how many keys the queries at these positions of a document see, counting their own."""
+        if self.window is None:
+            return positions + 1
+        if self.kind == "chunked_attention":
+            return positions % (self.window[0] + 1) + 1
+        return jnp.minimum(positions, self.window[0]) + 1
+
+    def kept_bytes(self, execution: Execution, itemsize: int) -> int:
+        output = self.heads * self.value_dim * itemsize
+        if execution.remat == "none" and not execution.head_tile:
+            return 3 * output  # q, k and v stay too
+        return output if execution.remat not in REPEATING_ATTENTION else 0
+
+    def working_bytes(self, load: Load) -> float:
+        """The factors are how many copies are alive. They are fitted to the counts of `benchmarks.plan_memory`."""
+        all_heads, _ = self.heads_at_once(load.tensor, None)
+        heads, kv_heads = self.heads_at_once(load.tensor, load.execution.head_tile)
+        per_token = (7.8 if load.is_split else 6.4) * heads * self.dim * load.itemsize  # q, and others of its size
+        if heads < all_heads:  # all tiles share the output and the sums, to which LoRA adds its own
+            per_token += (7.4 if load.has_adapters else 4.3) * all_heads * self.value_dim * load.itemsize
+        if load.has_ring:  # the running results in float32
+            per_token += 0.2 * 4 * heads * self.dim
+        elif load.has_fused_kernel:  # dq, dk and dv in float32
+            per_token += 0.5 * 4 * (heads + 2 * kv_heads) * self.dim
+        return load.tokens * per_token
 
 
-class Attention(nnx.Module):
+class Attention(TiledMixer):
     """GQA (Ainslie et al. 2023, arXiv 2305.13245): several query heads share each KV head.
 
     `qk_norm` makes a norm of a given width, for each head of q and of k. With `is_gated`, `q_proj` also gives a gate
@@ -62,24 +139,25 @@ class Attention(nnx.Module):
         is_gated: bool = False,
         has_sinks: bool = False,
     ) -> None:
-        self.config, self.is_gated = config, is_gated
-        width, heads, kv_heads = config.width, config.heads * config.dim, config.kv_heads * config.dim
-        self.q_proj = init.linear(COLUMN, width, 2 * heads if is_gated else heads, bias=qkv_bias)
-        self.k_proj = init.linear(COLUMN, width, kv_heads, bias=qkv_bias)
-        self.v_proj = init.linear(COLUMN, width, kv_heads, bias=qkv_bias)
-        self.o_proj = init.linear(ROW, heads, width, bias=out_bias)
-        self.q_norm: Any = qk_norm(config.dim) if qk_norm else None
-        self.k_norm: Any = qk_norm(config.dim) if qk_norm else None
+        self.config = config
+        self.is_gated = is_gated
+        q_size = config.heads * config.dim
+        kv_size = config.kv_heads * config.dim
+        self.q_proj = init.linear(COLUMN, config.width, 2 * q_size if is_gated else q_size, bias=qkv_bias)
+        self.k_proj = init.linear(COLUMN, config.width, kv_size, bias=qkv_bias)
+        self.v_proj = init.linear(COLUMN, config.width, kv_size, bias=qkv_bias)
+        self.o_proj = init.linear(ROW, q_size, config.width, bias=out_bias)
+        self.q_norm: Callable[..., Array] | None = qk_norm(config.dim) if qk_norm else None
+        self.k_norm: Callable[..., Array] | None = qk_norm(config.dim) if qk_norm else None
         self.sinks = param(init.normal(config.heads), "features") if has_sinks else None
 
-    def __call__(self, x: Hidden, context: Context) -> Hidden:
-        return in_head_tiles(self, x, context)
-
     def attend(self, x: Hidden, context: Context, tile: HeadTile) -> Hidden:
-        config, q = self.config, self.heads(self.q_proj(x))
+        config = self.config
+        q = self.heads(self.q_proj(x))
         if self.is_gated:
             q, gate = q[:, :, ::2], q[:, :, 1::2]
-        q, (k, v) = self.prepared(q, self.q_norm, context), self.keys_and_values(x, context, tile)
+        q = self.prepared(q, self.q_norm, context)
+        k, v = self.keys_and_values(x, context, tile)
         if config.temperature:
             q = config.temperature.apply(q, context.positions)
         options = {"local_window_size": config.window, "scale": config.scale, "logits_soft_cap": config.soft_cap}
@@ -87,13 +165,17 @@ class Attention(nnx.Module):
         out = context.attention(config.kind, q, k, v, **options)
         return self.o_proj((out * jax.nn.sigmoid(gate) if self.is_gated else out).reshape(*x.shape[:2], -1))
 
+    def state(self, x: Hidden, context: Context) -> MixerState:
+        k, v = self.keys_and_values(x, context, HeadTile())
+        return {"k": k, "v": v} if self.config.computes_kv else {}
+
     def heads(self, x: Array) -> Array:
         return x.reshape(*x.shape[:2], -1, self.config.dim)
 
     def keys_and_values(self, x: Hidden, context: Context, tile: HeadTile) -> tuple[Array, Array]:
         return self.prepared(self.heads(self.k_proj(x)), self.k_norm, context), self.heads(self.v_proj(x))
 
-    def prepared(self, x: Array, norm: Any, context: Context) -> Array:
+    def prepared(self, x: Array, norm: Callable[..., Array] | None, context: Context) -> Array:
         """Applies the norm and RoPE to the heads of q or of k, where the layer has them."""
         x = norm(x) if norm else x
         return context.cos_sin[self.config.kind].apply(x) if self.config.has_rope else x

@@ -5,7 +5,9 @@ the block normalises the result, gates it and projects it back.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +15,68 @@ from flax import nnx
 from jax import Array
 
 from jaxcp.models.context import Context, Hidden
+from jaxcp.models.execution import Execution
 from jaxcp.models.layers.basic import COLUMN, ROW, Init, Norm, fused, param
+from jaxcp.models.mixers.contract import Load, Mixer, MixerConfig, MixerState, StateShape
+from jaxcp.ops.delta_rule import CHUNK
 
 
-class DeltaNetConfig(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetConfig(MixerConfig):
     heads: int  # of the values, each of which has a state
     key_heads: int  # of q and of k
     dim: int
     value_dim: int
     taps: int  # the width of the convolution
+
+    is_recurrent: ClassVar[bool] = True
+
+    @property
+    def split_by_tensor(self) -> dict[str, int]:
+        return {"linear_num_key_heads": self.key_heads}
+
+    @property
+    def state_shapes(self) -> dict[str, StateShape]:
+        """A tail holds the last inputs of a convolution, oldest first."""
+        return {
+            "recurrent": StateShape((self.heads, self.dim, self.value_dim), is_per_token=False, is_float32=True),
+            "q_tail": StateShape((self.taps - 1, self.key_heads, self.dim), is_per_token=False),
+            "k_tail": StateShape((self.taps - 1, self.key_heads, self.dim), is_per_token=False),
+            "v_tail": StateShape((self.taps - 1, self.heads, self.value_dim), is_per_token=False),
+        }
+
+    @property
+    def token_flops(self) -> int:
+        """A token takes three products with the state: to recall its key, to write, and to read for its query."""
+        return 3 * 2 * self.heads * self.dim * self.value_dim
+
+    def kept_bytes(self, execution: Execution, itemsize: int) -> int:
+        if execution.remat != "none":
+            return 0
+        keys = self.key_heads * self.dim
+        narrow = 4 * keys + 6 * self.heads * self.value_dim  # q, k, v, the gate and the output, at each stage
+        wide = 4 * keys + 2 * self.heads * CHUNK  # q and k of unit length, and each chunk's two square matrices
+        return itemsize * narrow + 4 * wide + self._chunk_state_bytes
+
+    def working_bytes(self, load: Load) -> float:
+        """The factor is how many copies are alive. It is fitted to the counts of `benchmarks.plan_memory`."""
+        return 4.9 * load.tokens * self._chunk_state_bytes / load.tensor
+
+    @property
+    def _chunk_state_bytes(self) -> int:
+        """A token's share of the float32 state that its chunk starts from."""
+        return 4 * self.heads * self.dim * self.value_dim // CHUNK
+
+
+class Projected(NamedTuple):
+    """The inputs of the recurrence and of the output's gate, before any activation."""
+
+    q: Array
+    k: Array
+    v: Array
+    gate: Array
+    write: Array  # the write strength
+    forget: Array  # the rate of forgetting
 
 
 class Convolution(nnx.Module):
@@ -35,12 +90,13 @@ class Convolution(nnx.Module):
         return self.taps[...].T.reshape(-1, *x.shape[2:])
 
 
-class GatedDeltaNet(nnx.Module):
+class GatedDeltaNet(Mixer):
     """The projections' outputs are grouped by key head, so tensor parallelism gives each device whole groups."""
 
     def __init__(self, init: Init, width: int, config: DeltaNetConfig, epsilon: float) -> None:
         self.config = config
-        keys, values = config.key_heads * config.dim, config.heads * config.value_dim
+        keys = config.key_heads * config.dim
+        values = config.heads * config.value_dim
         self.make_projections(init, width, keys, values)
         self.q_conv, self.k_conv, self.v_conv = (Convolution(init, size, config.taps) for size in (keys, keys, values))
         rates = jax.random.uniform(init.next_key(), [config.heads], jnp.float32, 0.01, 16)
@@ -53,27 +109,31 @@ class GatedDeltaNet(nnx.Module):
         self.in_proj_qkvz = init.linear(COLUMN, width, 2 * keys + 2 * values)
         self.in_proj_ba = init.linear(COLUMN, width, 2 * self.config.heads)
 
-    def project(self, x: Hidden) -> tuple[Array, ...]:
-        """Returns q, k, v, the output gate, the write strength and the rate of forgetting, before any activation."""
-        tokens, dim, group = x.shape[:2], self.config.dim, self.config.heads // self.config.key_heads
-        projected = self.in_proj_qkvz(x).reshape(*tokens, -1, 2 * (dim + group * self.config.value_dim))
-        parts = jnp.split(projected, [dim, 2 * dim, 2 * dim + group * self.config.value_dim], axis=-1)
-        return *parts, *jnp.unstack(self.in_proj_ba(x).reshape(*tokens, -1, 2, group), axis=3)
+    def project(self, x: Hidden) -> Projected:
+        dim = self.config.dim
+        group = self.config.heads // self.config.key_heads
+        values = group * self.config.value_dim
+        by_key_head = self.in_proj_qkvz(x).reshape(*x.shape[:2], -1, 2 * (dim + values))
+        q, k, v, gate = jnp.split(by_key_head, [dim, 2 * dim, 2 * dim + values], axis=-1)
+        write, forget = jnp.unstack(self.in_proj_ba(x).reshape(*x.shape[:2], -1, 2, group), axis=3)
+        return Projected(q, k, v, gate, write, forget)
 
-    def __call__(self, x: Hidden, context: Context) -> Hidden:
-        return context.recurrence(self._block, x)
+    def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, MixerState]:
+        return context.recurrence(partial(self._block, keeps_state=context.keeps_states), x)
 
-    def _block(self, x: Hidden, gated_deltanet: Callable[..., Array]) -> Hidden:
-        tokens, (q, k, v, gate, write, forget) = x.shape[:2], self.project(x)
-        q, k = (each.reshape(*tokens, -1, self.config.dim) for each in (q, k))
-        v, gate = (each.reshape(*tokens, -1, self.config.value_dim) for each in (v, gate))
-        write, forget = (each.astype(jnp.float32).reshape(v.shape[:3]) for each in (write, forget))
+    def _block(self, x: Hidden, gated_deltanet: Callable[..., Any], keeps_state: bool) -> tuple[Hidden, MixerState]:
+        tokens = x.shape[:2]
+        projected = self.project(x)
+        q, k = (each.reshape(*tokens, -1, self.config.dim) for each in (projected.q, projected.k))
+        v, gate = (each.reshape(*tokens, -1, self.config.value_dim) for each in (projected.v, projected.gate))
+        write, forget = (each.astype(jnp.float32).reshape(v.shape[:3]) for each in (projected.write, projected.forget))
 
         log_decay = -jnp.exp(self.A_log[...]) * jax.nn.softplus(forget + self.dt_bias[...])
-        convolution = self.q_conv.kernel_for(q), self.k_conv.kernel_for(k), self.v_conv.kernel_for(v)
-        out = gated_deltanet(q, k, v, log_decay, jax.nn.sigmoid(write), convolution=convolution)
+        taps = self.q_conv.kernel_for(q), self.k_conv.kernel_for(k), self.v_conv.kernel_for(v)
+        result = gated_deltanet(q, k, v, log_decay, jax.nn.sigmoid(write), convolution=taps, return_state=keeps_state)
+        out, state = result if keeps_state else (result, {})
         gated = fused(lambda out, gate: out * jax.nn.silu(gate))
-        return self.out_proj(gated(self.norm(out), gate).reshape(*tokens, -1))
+        return self.out_proj(gated(self.norm(out), gate).reshape(*tokens, -1)), state
 
 
 class UnfusedDeltaNet(GatedDeltaNet):
@@ -84,5 +144,5 @@ class UnfusedDeltaNet(GatedDeltaNet):
         self.in_proj_v, self.in_proj_z = (init.linear(COLUMN, width, values) for _ in "vz")
         self.in_proj_b, self.in_proj_a = (init.linear(COLUMN, width, self.config.heads) for _ in "ba")
 
-    def project(self, x: Hidden) -> tuple[Array, ...]:
-        return tuple(getattr(self, f"in_proj_{letter}")(x) for letter in "qkvzba")
+    def project(self, x: Hidden) -> Projected:
+        return Projected._make(getattr(self, f"in_proj_{letter}")(x) for letter in "qkvzba")

@@ -9,38 +9,45 @@ Each tile is rematerialised, but keeps attention's output, so the backward pass 
 exchanges before the kernel. A KV head whose query heads lie in several tiles is projected in each of them.
 """
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
+from jaxcp._arrays import Tree
 from jaxcp.attn.strategies.base import SAVED_NAMES
 from jaxcp.models.context import Context, Hidden
+from jaxcp.models.layers.basic import Linear
+from jaxcp.models.mixers.contract import Mixer, MixerState
+
+if TYPE_CHECKING:
+    from jaxcp.models.mixers.attention import AttentionConfig
 
 # Every other weight with a "features" axis has one part for each query head.
-_OF_KV_HEADS = "k_proj", "v_proj", "k_norm"
+_KV_MODULES = "k_proj", "v_proj", "k_norm"
 
 
 class HeadTile(NamedTuple):
     """Tile number `number` of `count`. Of the two counts, one divides the other."""
 
-    number: Any = 0
+    number: Array | int = 0
     count: int = 1  # type: ignore[assignment]
     kv_heads: int = 1  # in all tiles together
 
-    def of_query_heads(self, x: Array, axis: int) -> Array:
+    def query_part(self, x: Array, axis: int) -> Array:
         return self._part(x, axis, self.count)
 
-    def of_kv_heads(self, x: Array, axis: int) -> Array:
+    def kv_part(self, x: Array, axis: int) -> Array:
         return self._part(x, axis, min(self.count, self.kv_heads))
 
     def _part(self, x: Array, axis: int, parts: int) -> Array:
         size = x.shape[axis] // parts
         return x if parts == 1 else lax.dynamic_slice_in_dim(x, self.number // (self.count // parts) * size, size, axis)
 
-    def narrowed(self, block: Any) -> Any:
+    def narrowed(self, block: Tree) -> Tree:
         """Returns an attention block that has only this tile's heads."""
 
         def narrow(path: Any, variable: nnx.Variable) -> nnx.Variable:
@@ -49,23 +56,40 @@ class HeadTile(NamedTuple):
                 return jax.tree.map(lambda x: x / self.count, variable)
             if "features" not in axes:
                 return variable
-            part = self.of_kv_heads if path[0].name in _OF_KV_HEADS else self.of_query_heads
+            part = self.kv_part if path[0].name in _KV_MODULES else self.query_part
             return jax.tree.map(lambda x: part(x, axes.index("features") - len(axes)), variable)
 
         return jax.tree.map_with_path(narrow, block, is_leaf=lambda x: isinstance(x, nnx.Variable))
 
 
-def in_head_tiles(block: Any, x: Hidden, context: Context) -> Hidden:
-    """Sums `block.attend` over the tiles of `context.execution.head_tile` query heads."""
-    config = block.config
-    heads = block.o_proj.kernel.shape[0] // config.value_dim  # tensor parallelism leaves this device fewer than all
-    if (count := heads // (context.execution.head_tile or heads)) <= 1:
-        return block.attend(x, context, HeadTile())
+class TiledMixer(Mixer):
+    """A mixer whose heads do not meet before `o_proj`. It takes `context.execution.head_tile` of them at a time."""
 
-    def of_tile(number: Array) -> Array:
-        tile = HeadTile(number, count, heads * config.kv_heads // config.heads)
-        return tile.narrowed(block).attend(x, context, tile)
+    config: "AttentionConfig"
+    o_proj: Linear
 
-    keeps_output = jax.checkpoint_policies.save_only_these_names(*SAVED_NAMES)
-    of_tile = jax.checkpoint(of_tile, policy=keeps_output, prevent_cse=False)
-    return lax.scan(lambda total, number: (total + of_tile(number), None), jnp.zeros_like(x), jnp.arange(count))[0]
+    def attend(self, x: Hidden, context: Context, tile: HeadTile) -> Hidden:
+        """Returns the output of the heads whose weights this module holds."""
+        raise NotImplementedError
+
+    def state(self, x: Hidden, context: Context) -> MixerState:
+        """Returns the state of all heads. Without tiles, the compiler shares its products with those of `attend`."""
+        raise NotImplementedError
+
+    def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, MixerState]:
+        return self._sum_over_tiles(x, context), self.state(x, context) if context.keeps_states else {}
+
+    def _sum_over_tiles(self, x: Hidden, context: Context) -> Hidden:
+        config = self.config
+        heads = self.o_proj.kernel.shape[0] // config.value_dim  # tensor parallelism leaves a device fewer than all
+        count = heads // (context.execution.head_tile or heads)
+        if count <= 1:
+            return self.attend(x, context, HeadTile())
+
+        @partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(*SAVED_NAMES), prevent_cse=False)
+        def attend_tile(number: Array) -> Array:
+            tile = HeadTile(number, count, heads * config.kv_heads // config.heads)
+            return tile.narrowed(self).attend(x, context, tile)
+
+        out, _ = lax.scan(lambda out, number: (out + attend_tile(number), None), jnp.zeros_like(x), jnp.arange(count))
+        return out

@@ -1,0 +1,169 @@
+"""Counts a model's FLOPs and bytes, from its weights and from what its mixers state.
+
+This is the only place that does. The logged MFU, the watchdog and the check of the host's memory read the counts.
+`jaxcp plan`, `jaxcp schedule` and the scheduler of dynamic groups read them as `Costs`, which adds a card's rates.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
+from jax import Array
+from jax.sharding import AbstractMesh, Mesh
+
+from jaxcp._arrays import ceil_div
+from jaxcp.models.architecture import Architecture
+from jaxcp.models.decoder import Decoder
+from jaxcp.models.execution import Execution
+from jaxcp.models.layers.basic import ParamSpec
+from jaxcp.models.layers.stack import find_pattern
+from jaxcp.models.mixers.attention import REPEATING_ATTENTION, AttentionConfig
+from jaxcp.parallel.costs import Costs
+from jaxcp.parallel.hardware import CPU, Hardware
+from jaxcp.parallel.sharding import PIPELINE, TENSOR
+
+
+class Weight(NamedTuple):
+    part: str  # the attribute of the `Decoder` that holds it
+    spec: ParamSpec
+    shape: tuple[int, ...]
+    is_trained: bool
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_routed(self) -> bool:
+        return "experts" in self.spec.axes
+
+
+class ModelCounts:
+    """FLOPs are those of matrix products. The backward pass of a product has one more for each factor's gradient."""
+
+    def __init__(self, model: Decoder) -> None:
+        self.architecture = architecture = model.architecture
+        self.itemsize = model.dtype.itemsize
+        self.mixers = architecture.mixers
+        self.attention = {mixer: count for mixer, count in self.mixers.items() if isinstance(mixer, AttentionConfig)}
+        self.moe = architecture.moe if architecture.expert_layers else None
+        self.layers = self.mixers.total()
+        self.period = find_pattern(architecture.layers).period  # the layers in one iteration of the scan
+        # This is the size of the widest MLP that sees all tokens.
+        dense = max(map(architecture.mlp_size, architecture.layers))
+        self.mlp_size = dense or (self.moe.shared_intermediate_size if self.moe else 0)
+
+        specs = flatten_dict(model.param_specs())
+        self.weights = [
+            Weight(path[0], specs[path], x.shape, model.lora is None or model.lora.trains(path))
+            for path, x in flatten_dict(model.weights()).items()
+        ]
+        self._stack_size = sum(weight.size for weight in self.weights if weight.part == "layers")
+        self._experts_size = sum(weight.size for weight in self.weights if weight.part == "layers" and weight.is_routed)
+
+        # These FLOPs are for one token, and leave out attention's scores.
+        in_mixers = sum(count * mixer.token_flops for mixer, count in self.mixers.items())
+        in_head = 2 * (1 + architecture.mtp_depth) * architecture.vocab_size * architecture.hidden_size
+        self._forward = in_mixers + sum(map(self._flops_with, self.weights))
+        self._forward_in_layers = self._forward - in_head
+        frozen = sum(self._flops_with(weight) for weight in self.weights if not weight.is_trained)
+        self._backward = 2 * self._forward - frozen
+
+    def flops(self, positions: Array, is_token: Array, extra_passes: int = 0) -> Array:
+        """Counts both passes and `extra_passes` forward ones, for real tokens and the keys they see, without remat."""
+        total = float((1 + extra_passes) * self._forward + self._backward) * is_token.sum()
+        for mixer, count in self.attention.items():
+            pairs = jnp.sum(mixer.keys_seen(positions), dtype=jnp.float32, where=is_token)
+            total += float((3 + extra_passes) * count * mixer.pair_flops) * pairs
+        return total
+
+    def most_flops(self, rows: int, length: int) -> float:
+        """Bounds `flops`: each row is one document, no layer has a window, and there is a reference model."""
+        per_pair = sum(count * mixer.pair_flops for mixer, count in self.attention.items())
+        return 4.0 * rows * length * (self._forward + per_pair * length / 2)
+
+    def layer_weights(self, tensor: int, expert: int) -> float:
+        """Returns how many gathered weights one device holds while a layer runs."""
+        elsewhere = self._experts_size * (1 - 1 / expert)
+        return (self._stack_size - elsewhere) / self.architecture.num_hidden_layers / tensor
+
+    def kept_bytes(self, execution: Execution, mesh: Mesh | AbstractMesh, tokens: float, microbatches: int) -> float:
+        """Returns what a device keeps for the backward pass, if its tensor group holds `tokens` in a microbatch."""
+        tensor = mesh.shape[TENSOR]
+        values = tokens * self.architecture.hidden_size / tensor  # a layer's input
+        if execution.remat == "none":
+            values *= 2 + 2 * tensor  # each of the two blocks keeps its input, and that input normalised and gathered
+            values += 0 if execution.mlp_tile else 3 * tokens * self.mlp_size / tensor
+            values += self.layer_weights(tensor, execution.expert)
+        in_mixers = sum(count * mixer.kept_bytes(execution, self.itemsize) for mixer, count in self.mixers.items())
+        total = self.layers * values * self.itemsize + tokens * in_mixers / tensor
+        stages = mesh.shape[PIPELINE]
+        ticks = microbatches + stages - 1 if stages > 1 else 1  # a pipeline's stage keeps the arrays of every tick
+        return total * ticks / stages
+
+    def costs(
+        self, execution: Execution, hardware: Hardware, tensor: int, devices_per_host: int, extra_passes: int = 0
+    ) -> Costs:
+        """Returns the costs of training on this card, for one device of a tensor group. They include repeated work."""
+        is_cpu = hardware is CPU
+        peak = hardware.peak_tflops * 1e12 / (1 if is_cpu or self.itemsize == 2 else 2)  # TF32 has half the rate
+        token_flops = (1 + extra_passes) * self._forward + self._backward + self._repeated_flops(execution)
+        attention_passes = 3 + extra_passes + (execution.remat in REPEATING_ATTENTION)  # the backward pass counts twice
+        layers = [mixer for mixer, count in self.attention.items() for _ in range(count)]
+        return Costs(
+            weights=token_flops / 6 / tensor,
+            # A model with no attention gets one layer that costs next to nothing.
+            heads=tuple(ceil_div(mixer.heads, tensor) for mixer in layers) or 1,
+            key_heads=tuple(ceil_div(mixer.kv_heads, tensor) for mixer in layers) or 1,
+            dim=tuple((mixer.dim + mixer.value_dim) // 2 for mixer in layers) or 1,
+            windows=tuple(mixer.mean_reach for mixer in layers) or (1,),
+            itemsize=self.itemsize,
+            linear_rate=peak * hardware.linear_share,
+            attention_rate=peak * hardware.attention_share * 3 / attention_passes,
+            bandwidth_inside=hardware.link * 1e9,
+            bandwidth_between=hardware.network * 1e9,
+            devices_per_host=devices_per_host,
+            tile=512 if is_cpu or execution.implementation == "xla" else 128,
+            overlaps=not is_cpu,
+        )
+
+    def _flops_with(self, weight: Weight) -> int:
+        """Returns the forward FLOPs of one token with this weight. A table that is only looked up has none."""
+        if weight.part == ("embed_tokens" if self.architecture.tie_word_embeddings else "lm_head"):
+            return 2 * (1 + self.architecture.mtp_depth) * weight.size
+        if weight.part not in ("layers", "mtp") or not weight.spec.is_matrix or "vocab" in weight.spec.axes:
+            return 0
+        if self.moe and weight.is_routed:
+            return 2 * weight.size // self.moe.num_experts * self.moe.top_k
+        return 2 * weight.size
+
+    def _repeated_flops(self, execution: Execution) -> int:
+        """Returns the FLOPs for one token that the backward pass computes again to save memory."""
+        flops = 0 if execution.remat == "none" else self._forward_in_layers
+        if execution.mlp_tile:
+            flops += self.layers * 3 * 2 * self.architecture.hidden_size * self.mlp_size
+        if execution.head_tile:
+            flops += sum(count * mixer.projection_flops for mixer, count in self.attention.items())
+        return flops
+
+
+def with_latent(costs: Costs, architecture: Architecture) -> Costs:
+    """Returns the costs of a ring that sends the latent which attention expands its K and V from.
+
+    The latent counts as a few KV heads. Expanding it in each call of the kernel counts as scoring more hidden keys.
+    """
+    config = architecture.attention_config("full_attention")
+    assert config.latent_width
+    key_heads = ceil_div(config.latent_width, config.dim + config.value_dim)
+    extra_keys = 4 * config.expansion_flops // (3 * config.pair_flops)  # both passes expand, and one pair takes three
+    return replace(costs, key_heads=key_heads, tile=costs.tile + extra_keys)
+
+
+def with_reshards(costs: Costs, architecture: Architecture, devices: int) -> Costs:
+    """Counts the all-to-alls around recurrent layers, as extra `weights` whose products would take as long."""
+    bandwidth = costs.bandwidth_inside if devices <= costs.devices_per_host else costs.bandwidth_between
+    all_to_alls = 2 * 2 * 3  # two each way, in the forward pass, its repeat under remat, and the backward pass
+    sent = architecture.recurrent_layers * all_to_alls * architecture.hidden_size * costs.itemsize * (1 - 1 / devices)
+    return replace(costs, weights=costs.weights + sent / bandwidth * costs.linear_rate / 6)
