@@ -33,22 +33,25 @@ def show(dataset: Dataset, seed: int, step: int) -> Iterator[str]:
 
 
 def _row(part: Part, row: int, tokenizer: Tokenizer) -> Iterator[str]:
-    (tokens, targets, *_), start = part.rows[row], 0
-    pieces, forks = part.rows.pieces_of(row), list[int]()
-    for _, document, offset, length in zip(*pieces, strict=True):
+    batch = part.rows[row]
+    start = 0
+    forks: list[int] = []  # the depths at which the present document's path branches
+    for _, document, offset, length in zip(*part.rows.pieces_of(row), strict=True):
         shared = part.rows.shared[document]
         forks = [fork for fork in forks if fork < shared] + ([shared] if shared else [])
         indent = "    " * len(forks)
         role = (", chosen", ", rejected")[part.rows.samples[document] % 2] if part.purpose.on_pairs else ""
-        own = slice(start, start := start + length)
-        ids, is_target = tokens[own], np.append(False, targets[own] >= 0)
+        ids = batch.tokens[start : start + length]
+        targets = batch.targets[start : start + length]
+        is_target = np.append(False, targets >= 0)
+        start += length
         note = ", and the next as a target" if is_target[-1] else ""
         extent = f"tokens {offset + 1:,} to {offset + length:,} of {part.rows.lengths[document]:,}{note}"
         branch = f"; it shares the {shared:,} before them with the text above" if shared else ""
         yield f"{indent}-- {part.origin(document)}{role}: {extent}{branch}"
-        ids = np.append(ids, targets[own][-1:]) if is_target[-1] else ids
+        ids = np.append(ids, targets[-1:]) if is_target[-1] else ids
         yield from (f"{indent}| {line}" for line in _marked(ids, is_target[: len(ids)], tokenizer).split("\n"))
-    if padding := len(tokens) - start:
+    if padding := len(batch.tokens) - start:
         yield f"-- padding: {padding:,}"
 
 
@@ -57,7 +60,8 @@ def _marked(ids: np.ndarray, is_target: np.ndarray, tokenizer: Tokenizer) -> str
     changes = (np.flatnonzero(np.diff(is_target)) + 1).tolist()
     if can_decode:
         changes = [_between_characters(ids, change, tokenizer) for change in changes]
-    parts, before = [], 0
+    parts = []
+    before = 0
     for start, end in itertools.pairwise(sorted({0, *changes, len(ids)})):
         if can_decode:
             text = _decoded(ids[before:end], start - before, tokenizer)
@@ -71,7 +75,8 @@ def _marked(ids: np.ndarray, is_target: np.ndarray, tokenizer: Tokenizer) -> str
 def _decoded(ids: np.ndarray, start: int, tokenizer: Tokenizer) -> str:
     """Decodes `ids[start:]`. Where ordinary tokens spell a special one, its first character is shown as an escape."""
     specials = (start + np.flatnonzero(np.isin(ids[start:], list(tokenizer.spelled_out)))).tolist()
-    parts, before = [], 0
+    parts = []
+    before = 0
     for first, last in itertools.pairwise(sorted({start, len(ids), *specials, *(index + 1 for index in specials)})):
         # The previous tokens are decoded too, since a decoder drops the space at the start of a text.
         text = tokenizer.decode(ids[before:last])[len(tokenizer.decode(ids[before:first])) :].translate(_ESCAPES)
@@ -110,7 +115,8 @@ def stats(dataset: Dataset) -> Iterator[str]:
 def histogram(lengths: np.ndarray) -> Iterator[str]:
     """The bars show shares of the tokens, since a few long documents may hold most of them."""
     powers = np.frexp(lengths - 1)[1]  # the exponent of the least power of two that holds each length
-    documents, tokens = np.bincount(powers), np.bincount(powers, lengths) / lengths.sum()
+    documents = np.bincount(powers)
+    tokens = np.bincount(powers, lengths) / lengths.sum()
     yield f"{'length up to':>14}{'documents':>13}{'of tokens':>11}"
     for power in range(powers.min(), len(documents)):
         bar = "#" * round(_BAR * tokens[power] / tokens.max())
@@ -139,8 +145,10 @@ def mixed(sources: list[Rows], weights: list[float]) -> dict[str, float]:
 
 
 def _counts(rows: Rows) -> np.ndarray:
-    pieces, read = rows.pieces, rows.lengths.sum()
-    cut, parted = read - rows.kept.sum() + rows.idle_tokens, pieces.length[rows.is_continued].sum()
+    pieces = rows.pieces
+    read = rows.lengths.sum()
+    cut = read - rows.kept.sum() + rows.idle_tokens
+    parted = pieces.length[rows.is_continued].sum()
     depths = rows.shared[pieces.document] + pieces.length - 1
     with_context = (np.clip(depths - context, 0, pieces.length).sum() for context in CONTEXTS.values())
     sizes = len(rows) * rows.seq_len, pieces.length.sum(), read

@@ -26,8 +26,8 @@ def check_text(text: str, name: str, first_line: int) -> None:
     byte = ord(found[0]) & 0xFF
     likely = "UTF-16" if byte in (0, 0xFE, 0xFF) else "WINDOWS-1252"
     raise InputError(
-        f"{name!r}, line {line}: byte {byte:#04x} is not UTF-8 text; save the file as UTF-8. If it is in {likely}, "
-        f"`iconv -f {likely} -t UTF-8` converts it."
+        f"{name!r}, line {line}: byte {byte:#04x} is not UTF-8 text; remove it, or save the file as UTF-8. If the "
+        f"file is in {likely}, `iconv -f {likely} -t UTF-8` converts it."
     )
 
 

@@ -69,8 +69,9 @@ def test_the_result_does_not_depend_on_the_number_of_cores(tmp_path, monkeypatch
 
 def test_records_in_memory_give_the_corpus_of_their_file(tmp_path):
     records = [{"text": "one"}, {"prompt": "two", "completion": "three"}, {"input_ids": [4, 5]}]
-    expected = dataset(write_lines(tmp_path / "a.jsonl", *records)).training[0].cache.corpus
-    stream = ((Origin(0, number, number), record) for number, record in enumerate(records, 1))
+    (tmp_path / "a.json").write_text(json.dumps(records))
+    expected = dataset(tmp_path / "a.json").training[0].cache.corpus
+    stream = ((Origin(0, 1, number), record) for number, record in enumerate(records, 1))
     (corpus,) = preparation.Preparation(Bytes(), Reading(), {}, preparation.Extras()).parts(stream, ["a list"])
     assert all(map(np.array_equal, corpus, expected))
 
