@@ -121,12 +121,14 @@ def _may_be_rows(cells: list[str], delimiter: str) -> bool:
     without any quoting, unless the tabs only indent. Commas are common in prose, so a column must also count the lines.
     """
     text = delimiter.join(cells)
-    if len(cells) == 1 or '"' in text:
+    width = len(cells)
+    if width == 1 or '"' in text or text.count(delimiter) < 2 * (width - 1):  # that is too few for two rows
         return False
-    lines = list(filter(None, text.split("\n")))
-    if len(lines) < 2 or any(line.count(delimiter) != len(cells) - 1 for line in lines):
-        return False
-    rows = [line.split(delimiter) for line in lines]
+    rows = []
+    for line in filter(None, text.split("\n")):
+        rows.append(line.split(delimiter))
+        if len(rows[-1]) != width:
+            return False
     if delimiter == "\t":
         return any(row[0].strip() for row in rows[1:])
     return any(map(_counts_up, zip(*rows, strict=True)))
@@ -172,7 +174,7 @@ def _is_header(cells: list[str], names: list[str], wanted: set[str]) -> bool:
     if sum(map(len, cells)) > _LONGEST_NAME * len(cells):
         return False
     found = wanted.intersection(map(str.casefold, map(str.strip, cells)))
-    return len(found) > 1 or (len(found) == 1 and set(_as_names(cells)) - {""} == set(names) - {""})
+    return bool(found) and (len(found) > 1 or set(_as_names(cells)) - {""} == set(names) - {""})
 
 
 def _as_names(cells: list[str]) -> list[str]:
