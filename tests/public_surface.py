@@ -12,7 +12,7 @@ from typing import Literal, get_args, get_origin
 import typer
 
 import jaxcp
-from jaxcp.cli import app, train_app
+from jaxcp.cli import app
 from jaxcp.train.config import Config
 
 
@@ -78,7 +78,7 @@ def surface():
     return {
         *(line for module in (jaxcp, jaxcp.masks, jaxcp.objectives, jaxcp.hf, jaxcp.train) for line in names(module)),
         *options("jaxcp", typer.main.get_command(app)),
-        *options("python -m jaxcp.train", typer.main.get_command(train_app)),
+        *options("python -m jaxcp.train", typer.main.get_command(app).commands["train"]),
         *keys("", schema, schema["$defs"]),
     }
 

@@ -12,17 +12,22 @@ from typer import Argument, Option
 
 from jaxcp._errors import PREEMPTED, InputError, Interrupted, RunError
 from jaxcp._terminal import say
-from jaxcp.cli.errors import plain_errors
+from jaxcp.cli.errors import PlainErrors
 
 if TYPE_CHECKING:
     from jaxcp.data.dataset import Dataset
     from jaxcp.train.config import Config
 
-PLAIN: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
-app = typer.Typer(no_args_is_help=True, **PLAIN)
-data_app = typer.Typer(no_args_is_help=True, help="Prepare and inspect a config's data.", **PLAIN)
+app = typer.Typer(
+    cls=PlainErrors,
+    help="Context parallelism for JAX.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+data_app = typer.Typer(no_args_is_help=True, help="Prepare and inspect a config's data.")
 app.add_typer(data_app, name="data")
-train_app = typer.Typer(**PLAIN)
 
 _MAX_TOKENS, _MAX_DEVICES = 2**30, 2**16
 _MODEL_HELP = (
@@ -44,33 +49,24 @@ def _step_or_best(text: str) -> int | str:
     return text if text == "best" else int(text)
 
 
-@app.callback()
-def _main() -> None:
-    """Context parallelism for JAX."""
-
-
 @app.command()
-@train_app.command()
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train a model, or resume the run in output_dir."""
-    with plain_errors():
-        from jaxcp.train import run
+    from jaxcp.train import run
 
-        result = run(config, overrides or ())
-    if result.outcome == "preempted":
+    if run(config, overrides or ()).outcome == "preempted":
         raise typer.Exit(PREEMPTED)
 
 
 @app.command()
 def verify(config: ConfigFile, overrides: Overrides = None) -> None:
     """Check that the config's layout gives one device's losses and gradients."""
-    with plain_errors():
-        from jaxcp.train.config import load_config
+    from jaxcp.train.config import load_config
 
-        settings = load_config(config, overrides or ())
-        from jaxcp.eval.verify import verify
+    settings = load_config(config, overrides or ())
+    from jaxcp.eval.verify import verify
 
-        verify(settings)
+    verify(settings)
 
 
 @app.command()
@@ -83,19 +79,18 @@ def export(
     adapter: Annotated[bool, Option("--adapter", help="Write LoRA's adapters as a folder for PEFT.")] = False,
 ) -> None:
     """Write a run as a Hugging Face folder, on the CPU."""
-    with plain_errors():
-        import jax
+    import jax
 
-        jax.config.update("jax_platforms", "cpu")
-        from jaxcp.runs.export import export
-        from jaxcp.train.stop import Signals
+    jax.config.update("jax_platforms", "cpu")
+    from jaxcp.runs.export import export
+    from jaxcp.train.stop import Signals
 
-        try:
-            with Signals().caught() as signals, signals.at_once():
-                exported = export(run_dir, out_dir, step, dtype, overwrite, adapter)
-        except Interrupted:
-            raise RunError(f"a signal stopped the export to {out_dir!r} before it was whole; run it again.") from None
-        say(f"exported {exported} to {out_dir}, in {dtype}")
+    try:
+        with Signals().caught() as signals, signals.at_once():
+            exported = export(run_dir, out_dir, step, dtype, overwrite, adapter)
+    except Interrupted:
+        raise RunError(f"a signal stopped the export to {out_dir!r} before it was whole; run it again.") from None
+    say(f"exported {exported} to {out_dir}, in {dtype}")
 
 
 @app.command()
@@ -115,16 +110,15 @@ def compare(
     context: Devices = 1,
 ) -> None:
     """Check a run's logits against a model in transformers."""
-    with plain_errors():
-        takes_samples = bool(text or not prompt)
-        _refuse_idle(options, takes_samples, "--text", "samples", "tokens")
-        _refuse_idle(options, bool(text), "--text", "column")
-        if not 0 <= tolerance < math.inf:
-            raise InputError(f"--tolerance={tolerance} must be a number from 0 on; try 1e-3.")
-        from jaxcp.eval.compare import Samples, compare
+    takes_samples = bool(text or not prompt)
+    _refuse_idle(options, takes_samples, "--text", "samples", "tokens")
+    _refuse_idle(options, bool(text), "--text", "column")
+    if not 0 <= tolerance < math.inf:
+        raise InputError(f"--tolerance={tolerance} must be a number from 0 on; try 1e-3.")
+    from jaxcp.eval.compare import Samples, compare
 
-        sampling = Samples(text, column or None, samples, tokens) if takes_samples else None
-        compare(ours, theirs, prompt or (), sampling, tolerance, context)
+    sampling = Samples(text, column or None, samples, tokens) if takes_samples else None
+    compare(ours, theirs, prompt or (), sampling, tolerance, context)
 
 
 @app.command("eval")
@@ -157,34 +151,20 @@ def evaluate(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace those files.")] = False,
 ) -> None:
     """Measure loss by position, LongPPL and retrieval, for one or several models."""
-    with plain_errors():
-        _refuse_idle(options, bool(text), "--text", "longppl")
-        _refuse_idle(options, passkey is not None, "--passkey", "tasks")
-        if not text and passkey is None:
-            raise InputError("there is nothing to measure; pass --text FILE, --passkey LENGTHS, or both.")
-        _refuse_idle(options, longppl is not None, "--longppl", "short")
-        _refuse_idle(options, bool(text), "--text", "tokens", "windows", "bucket")
-        _refuse_idle(options, passkey is not None, "--passkey", "depths", "trials")
-        lengths = [] if passkey is None else numbers("--passkey", passkey, int, 1, _MAX_TOKENS)
-        where = numbers("--depths", depths, float, 0, 1)
-        from jaxcp.eval.evaluate import EvalSettings, evaluate
+    _refuse_idle(options, bool(text), "--text", "longppl", "tokens", "windows", "bucket")
+    _refuse_idle(options, passkey is not None, "--passkey", "tasks", "depths", "trials")
+    _refuse_idle(options, longppl is not None, "--longppl", "short")
+    if not text and passkey is None:
+        raise InputError("there is nothing to measure; pass --text FILE, --passkey LENGTHS, or both.")
+    parsed = {
+        "texts": text or [],
+        "passkey_lengths": [] if passkey is None else _numbers("--passkey", passkey, int, 1, _MAX_TOKENS),
+        "depths": _numbers("--depths", depths, float, 0, 1),
+        "tasks": tasks.split(","),
+    }
+    from jaxcp.eval.evaluate import EvalSettings, evaluate
 
-        settings = EvalSettings(
-            texts=text or (),
-            tokens=tokens,
-            windows=windows,
-            bucket=bucket,
-            passkey_lengths=lengths,
-            depths=where,
-            trials=trials,
-            special_tokens=special_tokens,
-            context=context,
-            dtype=dtype,
-            tasks=tasks.split(","),
-            longppl=longppl,
-            short=short,
-        )
-        evaluate(models, settings, output, overwrite)
+    evaluate(models, EvalSettings.model_validate(options.params | parsed), output, overwrite)
 
 
 @app.command()
@@ -205,13 +185,12 @@ def plan(
     ] = None,
 ) -> None:
     """Rank the layouts that fit by their estimated step time. It needs no GPU."""
-    with plain_errors():
-        settings = config_on_cpu(config, overrides)
-        from jaxcp.parallel.hardware import named_hardware
-        from jaxcp.tools.plan import Cluster, report
+    settings = _config_on_cpu(config, overrides)
+    from jaxcp.parallel.hardware import named_hardware
+    from jaxcp.tools.plan import Cluster, report
 
-        cluster = Cluster(named_hardware(gpu), devices, devices_per_host, host_memory)
-        report(settings, gpu, cluster, top, confirms, as_json, longest)
+    cluster = Cluster(named_hardware(gpu), devices, devices_per_host, host_memory)
+    report(settings, gpu, cluster, top, confirms, as_json, longest)
 
 
 @app.command()
@@ -229,11 +208,10 @@ def schedule(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace that file.")] = False,
 ) -> None:
     """Draw a step in static and in dynamic groups, and estimate the gain on the config's data."""
-    with plain_errors():
-        settings = config_on_cpu(config, overrides)
-        from jaxcp.tools.schedule import Machine, compare_schedules
+    settings = _config_on_cpu(config, overrides)
+    from jaxcp.tools.schedule import Machine, compare_schedules
 
-        compare_schedules(settings, Machine(gpu, devices, devices_per_host), step, steps, output, overwrite)
+    compare_schedules(settings, Machine(gpu, devices, devices_per_host), step, steps, output, overwrite)
 
 
 @app.command()
@@ -244,14 +222,13 @@ def doctor(
     timeout: Annotated[int, Option(min=1, max=10**6, metavar="SECONDS", help="The limit for each check.")] = 300,
 ) -> None:
     """Show versions and devices, and check each kernel against dense attention."""
-    with plain_errors():
-        pairs = [numbers("--dims", part.replace("/", ","), int, 1, 4096) for part in dims.split(",")]
-        if max(map(len, pairs)) > 2:
-            raise InputError(f"--dims={dims!r} has more than a key's and a value's dim in one entry; try 64,192/128.")
-        from jaxcp.attn.kernels.backend import Needs
-        from jaxcp.tools.doctor import doctor
+    pairs = [_numbers("--dims", part.replace("/", ","), int, 1, 4096) for part in dims.split(",")]
+    if max(map(len, pairs)) > 2:
+        raise InputError(f"--dims={dims!r} has more than a key's and a value's dim in one entry; try 64,192/128.")
+    from jaxcp.attn.kernels.backend import Needs
+    from jaxcp.tools.doctor import doctor
 
-        doctor([Needs(dtype, pair[0], pair[-1]) for pair in pairs], tune, timeout)
+    doctor([Needs(dtype, pair[0], pair[-1]) for pair in pairs], tune, timeout)
 
 
 @app.command()
@@ -269,33 +246,30 @@ def bench(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace those files.")] = False,
 ) -> None:
     """Time the kernels beside cuDNN or PyTorch, and the strategies beside each other."""
-    with plain_errors():
-        sizes = None if lengths is None else numbers("--lengths", lengths, int, 2, 2**24)
-        mask_names, kernel_names = (None if text is None else text.split(",") for text in (masks, kernels))
-        from jaxcp.tools.bench import BenchSettings, bench
+    sizes = None if lengths is None else _numbers("--lengths", lengths, int, 2, 2**24)
+    mask_names, kernel_names = (None if text is None else text.split(",") for text in (masks, kernels))
+    from jaxcp.tools.bench import BenchSettings, bench
 
-        settings = BenchSettings(sizes, mask_names, heads, key_heads, dim, dtype, devices, kernel_names, quick)
-        bench(settings, output, overwrite)
+    settings = BenchSettings(sizes, mask_names, heads, key_heads, dim, dtype, devices, kernel_names, quick)
+    bench(settings, output, overwrite)
 
 
 @data_app.command()
 def prepare(config: ConfigFile, overrides: Overrides = None) -> None:
     """Tokenise the files into the cache, ahead of training."""
-    with plain_errors():
-        _, dataset = _open_data(config, overrides)
-        say("\n".join(dataset.describe()))
-        for key, part in dataset.parts.items():
-            say(f"{key} is ready in {part.cache.folder}")
+    _, dataset = _open_data(config, overrides)
+    say("\n".join(dataset.describe()))
+    for key, part in dataset.parts.items():
+        say(f"{key} is ready in {part.cache.folder}")
 
 
 @data_app.command()
 def stats(config: ConfigFile, overrides: Overrides = None) -> None:
     """Show the documents' lengths, the padding, and how much context the tokens get."""
-    with plain_errors():
-        _, dataset = _open_data(config, overrides)
-        from jaxcp.data.inspection import stats
+    _, dataset = _open_data(config, overrides)
+    from jaxcp.data.inspection import stats
 
-        say("\n".join(stats(dataset)))
+    say("\n".join(stats(dataset)))
 
 
 @data_app.command()
@@ -305,17 +279,16 @@ def show(
     step: Annotated[int, Option(min=1, max=2**31 - 1, metavar="N", help="As in metrics.jsonl.")] = 1,
 ) -> None:
     """Print a step's batch as text, with its boundaries and targets marked."""
-    with plain_errors():
-        settings, dataset = _open_data(config, overrides)
-        from jaxcp.data.inspection import show
+    settings, dataset = _open_data(config, overrides)
+    from jaxcp.data.inspection import show
 
-        say("\n".join((*dataset.describe(), "")))
-        for line in show(dataset, settings.seed, step):
-            say(line)
+    say("\n".join((*dataset.describe(), "")))
+    for line in show(dataset, settings.seed, step):
+        say(line)
 
 
 def _open_data(file: str, overrides: Overrides) -> tuple["Config", "Dataset"]:
-    config = config_on_cpu(file, overrides)
+    config = _config_on_cpu(file, overrides)
     from jaxcp.data.dataset import list_sources
 
     files = list_sources(config.data)
@@ -324,7 +297,7 @@ def _open_data(file: str, overrides: Overrides) -> tuple["Config", "Dataset"]:
     return config, dataset_of(config, source_of(config), files)
 
 
-def config_on_cpu(file: str, overrides: Overrides) -> "Config":
+def _config_on_cpu(file: str, overrides: Overrides) -> "Config":
     """Loads the config for a command that computes nothing, and leaves the accelerators free for a trainer."""
     import jax
 
@@ -334,7 +307,7 @@ def config_on_cpu(file: str, overrides: Overrides) -> "Config":
     return load_config(file, overrides or ())
 
 
-def numbers(flag: str, text: str, parse: Callable[[str], Any], least: int, most: int) -> list[Any]:
+def _numbers(flag: str, text: str, parse: Callable[[str], Any], least: int, most: int) -> list[Any]:
     try:
         found = [parse(part) for part in text.split(",")]
         if all(least <= number <= most for number in found):

@@ -1,37 +1,38 @@
 """Turns a failure into one line of text and an exit code."""
 
-import contextlib
 import logging
 import os
 import sys
 import time
 import traceback
 import warnings
-from collections.abc import Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
 from jaxcp._errors import BAD_INPUT, FAILED, UNREACHABLE, InputError, RunError, UnreachableError
 from jaxcp._terminal import printable
 
 
-@contextlib.contextmanager
-def plain_errors() -> Iterator[None]:
-    _quiet_storage()
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(str(message))}\n"
-    try:
-        yield
-    except (InputError, RunError) as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)
-        if isinstance(error, UnreachableError):
-            _exit(UNREACHABLE)
-        _exit(BAD_INPUT if isinstance(error, InputError) else FAILED)
-    except Exception:
-        if not _has_joined_others():
-            raise
-        traceback.print_exc()
-        _exit(FAILED)
+class PlainErrors(TyperGroup):
+    """The group that every command runs in."""
+
+    def invoke(self, ctx: Any) -> Any:
+        _quiet_storage()
+        warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(str(message))}\n"
+        try:
+            return super().invoke(ctx)
+        except (InputError, RunError) as error:
+            print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)
+            if isinstance(error, UnreachableError):
+                _exit(UNREACHABLE)
+            _exit(BAD_INPUT if isinstance(error, InputError) else FAILED)
+        except Exception as error:
+            if isinstance(error, typer.Exit) or not _has_joined_others():
+                raise
+            traceback.print_exc()
+            _exit(FAILED)
 
 
 def _has_joined_others() -> bool:

@@ -12,12 +12,10 @@ from jaxcp.data.config import Reading
 from jaxcp.data.corpus import ids_of
 from jaxcp.data.dataset import tokenised
 from jaxcp.data.listing import list_files
-from jaxcp.eval.subject import Subject, SubjectConfig
+from jaxcp.eval.subject import Subject
 from jaxcp.hf.config import architecture_of, read_config
 from jaxcp.hf.repository import open_repository
 from jaxcp.hf.tensors import import_torch, open_tensors
-from jaxcp.parallel.config import ParallelConfig
-from jaxcp.parallel.mesh import make_mesh
 
 _COLUMNS = ("tokens", "max diff", "mean diff", "loss", "their loss", "perplexity", "theirs")
 
@@ -33,17 +31,15 @@ def compare(
     ours: str, theirs: str, prompts: Sequence[str], samples: Samples | None, tolerance: float, context: int
 ) -> None:
     torch = import_torch("compare")
-    subject = Subject(
-        SubjectConfig.parse(ours), make_mesh(ParallelConfig(context=context), flag="--context"), "float32"
-    )
+    subject = Subject(ours, context)
     texts = [_prompt(subject, prompt) for prompt in prompts] + (_sampled(subject, samples) if samples else [])
-    subject.architecture.check_length(max(map(len, texts)), "the longest text's tokens")
-    oracle = _open_in_transformers(theirs, subject.architecture.vocab_size)
-    _note_other_tokens(subject, theirs, subject.tokenizer.decode(texts[0][len(subject.opening) :]))
+    longest = max(map(len, texts))
+    subject.architecture.check_length(longest, "the longest text's tokens")
+    oracle = _open_in_transformers(theirs, subject, subject.tokenizer.decode(texts[0][len(subject.opening) :]))
 
     say(f"{subject.name} in jaxcp, beside {theirs} in transformers; float32")
     say("".join(f"{column:>12}" for column in _COLUMNS) + "  text")
-    longest, differences = max(map(len, texts)), []
+    differences = []
     with subject.running() as model, torch.no_grad():
         for ids in texts:
             # Later tokens are unseen, so filling up to one length changes nothing and saves compiles.
@@ -65,7 +61,7 @@ def compare(
 
 
 def _prompt(subject: Subject, text: str) -> np.ndarray:
-    if len(ids := subject.encode(text)) < 2:
+    if len(ids := subject.encode(text, special_tokens=True)) < 2:
         raise InputError(f"--prompt={text!r} is under 2 tokens, so it has no loss; give a longer one.")
     return ids
 
@@ -87,10 +83,11 @@ def _sampled(subject: Subject, samples: Samples) -> list[np.ndarray]:
     return list(texts.values())
 
 
-def _open_in_transformers(name: str, vocab_size: int) -> Any:
+def _open_in_transformers(name: str, subject: Subject, first_text: str) -> Any:
     import torch
     import transformers
 
+    vocab_size = subject.architecture.vocab_size
     repository = open_repository(name)
     if (size := architecture_of(read_config(repository), name).vocab_size) != vocab_size:
         raise InputError(f"{name!r} has vocab_size={size} and ours has {vocab_size}; compare with its own export.")
@@ -111,15 +108,10 @@ def _open_in_transformers(name: str, vocab_size: int) -> Any:
         raise InputError(
             f"{name!r} has no fitting tensor for {unfit[0]}, so transformers made one up; export it again."
         )
-    return model
-
-
-def _note_other_tokens(subject: Subject, name: str, text: str) -> None:
-    """Warns if transformers tokenises the text differently. Both sides get jaxcp's tokens, so the logits hide that."""
-    import transformers
-
-    folder = open_repository(name).folder
-    if (folder / "tokenizer.json").is_file():
-        theirs = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)(text, verbose=False)
-        if theirs.input_ids != subject.tokenizer.encode([text], parse=True)[0].tolist():
+    # Both sides get jaxcp's tokens, so the logits would hide that transformers tokenises differently.
+    if (repository.folder / "tokenizer.json").is_file():
+        tokenizer = transformers.AutoTokenizer.from_pretrained(repository.folder, trust_remote_code=False)
+        ours = subject.tokenizer.encode([first_text], parse=True)[0]
+        if tokenizer(first_text, verbose=False).input_ids != ours.tolist():
             say(f"note: AutoTokenizer cuts the first text into other tokens; use the tokenizer.json of {subject.name}.")
+    return model

@@ -1,6 +1,5 @@
 """Draws an evaluation: the models' losses by position, their LongPPL, and a grid for each model and task."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +8,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from jaxcp.eval.tasks import HEADINGS
+
 _GRIDS_PER_ROW = 3
 
 
-def draw(models: list[dict[str, Any]], headings: Mapping[str, str], path: Path) -> None:
-    """`headings` has a title for each task that a model may have a grid for."""
+def draw(models: list[dict[str, Any]], path: Path) -> None:
     panels = [panel for key, panel in (("loss_by_position", _draw_curves), ("longppl", _draw_bars)) if key in models[0]]
-    grids = [(task, model) for task in models[0] if task in headings for model in models]
+    grids = [(task, model) for task in models[0] if task in HEADINGS for model in models]
     # Several models are side by side, and so are the tasks of a single model.
     columns = min(len(models) if len(models) > 1 else len(grids), _GRIDS_PER_ROW) if grids else 1
     rows = len(panels) + -(-len(grids) // columns)
@@ -25,7 +25,7 @@ def draw(models: list[dict[str, Any]], headings: Mapping[str, str], path: Path) 
         for row, panel in enumerate(panels):
             panel(figure.add_subplot(cells[row, :]), models)
         for index, (task, model) in enumerate(grids, len(panels) * columns):
-            _draw_grid(figure.add_subplot(cells[index]), f"{headings[task].capitalize()}\n{model['name']}", model[task])
+            _draw_grid(figure.add_subplot(cells[index]), f"{HEADINGS[task].capitalize()}\n{model['name']}", model[task])
         figure.savefig(path, dpi=110, format="png")
 
 

@@ -2,26 +2,29 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 from pydantic import Field, PositiveInt
 
 from jaxcp._arrays import to_host
-from jaxcp._errors import InputError
+from jaxcp._errors import InputError, RunError
 from jaxcp._schema import parse_yaml, validate
 from jaxcp.attn.masks import PADDING
 from jaxcp.models.context_extension import ModelConfig, rescaled
 from jaxcp.ops.head import Scores
 from jaxcp.parallel.batch import Batch
-from jaxcp.parallel.mesh import explaining_lack_of_memory
+from jaxcp.parallel.config import ParallelConfig
+from jaxcp.parallel.layout import Layout
+from jaxcp.parallel.mesh import explaining_lack_of_memory, make_mesh
 from jaxcp.parallel.sharded_model import ShardedModel
 from jaxcp.parallel.sharding import placed
 from jaxcp.runs.source import is_file_of_sizes, open_source
 from jaxcp.runtime.model import LanguageModel
 
-Scorer = Callable[[np.ndarray], Scores]  # from a row of n tokens to the scores of its n - 1 targets
+# It takes a row of n tokens and the length to pad it to, and returns the scores of the row's n - 1 targets.
+Scorer = Callable[[np.ndarray, int], Scores]
 
 
 class SubjectConfig(ModelConfig):
@@ -29,27 +32,29 @@ class SubjectConfig(ModelConfig):
     step: PositiveInt | None = None
     tokenizer: str | None = Field(None, min_length=1)
 
-    @classmethod
-    def parse(cls, text: str) -> "SubjectConfig":
-        """Parses either a source alone, or this class's keys in YAML's braces."""
-        values = parse_yaml(text, repr(text)) if text.startswith("{") else {"source": text}
-        return validate(cls, values, f"{text!r}: ")
-
 
 class Subject:
-    """It holds no weights until it is `running`, so several can be checked before any is loaded."""
+    """It holds no weights until it is `running`, so several can be checked before any is loaded.
 
-    def __init__(self, config: SubjectConfig, mesh: Mesh, dtype: str) -> None:
+    `model` is either a source alone, or the keys of `SubjectConfig` in YAML's braces.
+    """
+
+    def __init__(self, model: str, context: int, dtype: str = "float32", special_tokens: bool = True) -> None:
+        self._mesh = make_mesh(ParallelConfig(context=context), flag="--context")
+        self._dtype = dtype
+        keys = parse_yaml(model, repr(model)) if model.startswith("{") else {"source": model}
+        config = validate(SubjectConfig, keys, f"{model!r}: ")
         if is_file_of_sizes(config.source):
             raise InputError(f"{config.source!r} has no weights; give a run, a hub id or a model's folder.")
-        source = open_source(config.source, config.step, config.revision)
-        self._source, self._mesh, self._dtype = source, mesh, dtype
-        self.architecture, self.tokenizer = rescaled(source.architecture, config), source.tokenizer(config.tokenizer)
+        self.source = open_source(config.source, config.step, config.revision)
+        self.architecture = rescaled(self.source.architecture, config)
+        self.tokenizer = self.source.tokenizer(config.tokenizer)
+        self.opening = np.array(self.tokenizer.opening if special_tokens else [], np.int32)  # starts a row, as BOS does
         rope = config.rope_scaling
         scaling = "" if rope is None else f" with {rope.rope_type} x {rope.factor or 1:g}"
-        self.name, self.origin = config.name or source.name + scaling, source.name
+        self.name = config.name or self.source.name + scaling
 
-    def encode(self, text: str, special_tokens: bool = True) -> np.ndarray:
+    def encode(self, text: str, special_tokens: bool = False) -> np.ndarray:
         return self._checked(self.tokenizer.encode([text], special_tokens)[0])
 
     def encode_after(self, before: str, texts: Sequence[str]) -> list[np.ndarray]:
@@ -67,14 +72,9 @@ class Subject:
             )
         return ids.astype(np.int32)
 
-    @property
-    def opening(self) -> np.ndarray:
-        """What the tokenizer puts before a text, such as BOS."""
-        return np.array(self.tokenizer.opening, np.int32)
-
-    def start(self, special_tokens: bool) -> np.ndarray:
-        """Returns the tokens that a row starts with."""
-        return self.opening if special_tokens else self.opening[:0]
+    def check_finite(self, values: np.ndarray | float) -> None:
+        if not np.isfinite(values).all():
+            raise RunError(f"{self.name} gives a loss that is not finite; check its weights, or use float32.")
 
     @contextmanager
     def running(self) -> Iterator[LanguageModel]:
@@ -85,23 +85,26 @@ class Subject:
             explaining_lack_of_memory("take fewer tokens, raise --context"),
         ):
             model = LanguageModel.blank(self.architecture, self._dtype)
-            yield model.with_weights(self._source.weights(placed(model, self._mesh)))
+            yield model.with_weights(self.source.weights(placed(model, self._mesh)))
 
-    def scorer(self, model: LanguageModel, length: int) -> Scorer:
-        """The scorer compiles once, for `length` tokens, and pads a row that is shorter."""
-        layout = model.parallelism.layout(self._mesh, self.architecture, self._dtype, length)
-        score_batch = jax.jit(ShardedModel(LanguageModel.blank(self.architecture, self._dtype), layout).scores)
+    def scorer(self, model: LanguageModel) -> Scorer:
+        """The scorer compiles once for each length that it pads to."""
+        blank = LanguageModel.blank(self.architecture, self._dtype)
 
-        def score(tokens: np.ndarray) -> Scores:
+        @cache
+        def program(length: int) -> tuple[Layout, Callable[..., Scores]]:
+            layout = model.parallelism.layout(self._mesh, self.architecture, self._dtype, length)
+            return layout, jax.jit(ShardedModel(blank, layout).scores)
+
+        def score(tokens: np.ndarray, length: int) -> Scores:
             count = len(tokens)
-
-            def padded(x: np.ndarray, value: int) -> np.ndarray:
-                return np.pad(x, (0, length - len(x)), constant_values=value)
-
-            positions, segment_ids = padded(np.arange(count), 0), padded(np.zeros(count), PADDING)
-            row = Batch(padded(tokens, 0), padded(tokens[1:], PADDING), positions, segment_ids)
-            batch = layout.distribute(jax.tree.map(lambda x: x.astype(np.int32)[None], row))
-            targets, scores = to_host((batch.targets, score_batch(model.weights(), batch)))
-            return Scores(*(targets.with_array(x).restore()[0, : count - 1] for x in scores))
+            row = Batch(tokens, np.append(tokens[1:], PADDING), np.arange(count), np.zeros(count))
+            row = jax.tree.map(lambda x, fill: np.append(x, [fill] * (length - count)).astype(np.int32), row, row.fills)
+            layout, score_batch = program(length)
+            batch = layout.distribute(Batch.stack([row]))
+            targets, ordered = to_host((batch.targets, score_batch(model.weights(), batch)))
+            scores = jax.tree.map(lambda x: targets.with_array(x).restore()[0, : count - 1], ordered)
+            self.check_finite(scores.losses)
+            return scores
 
         return score

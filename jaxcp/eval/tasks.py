@@ -1,4 +1,8 @@
-"""Retrieval tasks that are harder than the passkey, in the spirit of RULER (Hsieh et al., arXiv 2404.06654).
+"""Retrieval tasks, in which numbers are hidden in filler and asked for at the end.
+
+The passkey is Mohtashami and Jaggi's (arXiv 2305.16300). The harder tasks are in the spirit of RULER (Hsieh et al.,
+arXiv 2404.06654). A trial passes if each token of the answers is the likeliest one after the true tokens before it. So
+one forward pass tells what greedy decoding would have written.
 
 A row is an introduction, filler with facts between its sentences, and questions with their answers. Every answer is a
 number of five digits, and only those numbers are scored. The first fact that an answer needs lies at the given depth,
@@ -7,15 +11,22 @@ and the other facts are spread evenly from there to the end.
 
 import itertools
 import string
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcp.eval.passkey import FILLER, Trial, room_for_filler
-from jaxcp.eval.subject import Subject
+from jaxcp._errors import InputError
+from jaxcp.eval.subject import Scorer, Subject
 
+HEADINGS = {  # by task
+    "passkey": "passkeys found",
+    "keys": "all keys found",
+    "distractors": "keys found among distractors",
+    "chains": "chains followed",
+}
+_FILLER = " The river runs to the sea.", " The hills are quiet.", " A cart rolls down the lane.", " The day goes on."
 _KEYS_HIDDEN, _KEYS_ASKED = 6, 4
 _CHAINS, _HOPS = 4, 3
 _NUMBERS = range(10_000, 100_000)
@@ -24,8 +35,13 @@ _SENTENCE_END = "Yes."  # what a sentence is tokenised after
 _SENTENCES_PER_CALL = 256
 
 
+class Trial(NamedTuple):
+    tokens: np.ndarray  # ends with the answer
+    answer: np.ndarray  # the indices of the tokens that are scored
+
+
 class Problem(NamedTuple):
-    """A task's text, which does not depend on the tokenizer, the length or the depth."""
+    """A harder task's text, which does not depend on the tokenizer, the length or the depth."""
 
     introduction: str
     facts: list[str]  # in the row's order
@@ -81,7 +97,7 @@ def _chains(random: Random) -> Problem:
     )
 
 
-PROBLEMS: dict[str, Callable[[Random], Problem]] = {"keys": _keys, "distractors": _distractors, "chains": _chains}
+_PROBLEMS: dict[str, Callable[[Random], Problem]] = {"keys": _keys, "distractors": _distractors, "chains": _chains}
 
 
 def _name(random: Random) -> str:
@@ -100,18 +116,22 @@ def _key_sentence(name: str, key: int) -> str:
     return f"{_PROMPT.format(name=name)} {key}."
 
 
-def make_task_trial(
-    subject: Subject, task: str, length: int, depth: float, seed: int, special_tokens: bool = True
-) -> Trial:
+def make_trial(subject: Subject, task: str, length: int, depth: float, key: int) -> Trial:
     """Makes a row of exactly `length` tokens, in which the fraction `depth` of the filler precedes the first fact.
 
-    A fact goes between two sentences, so its depth is right to within a sentence.
+    A harder task takes `key` as its seed. Its facts go between sentences, so its depth is right to within a sentence.
     """
-    problem, start, facts, ending = _without_filler(subject, task, seed, special_tokens)
-    room = _room(task, length, start, facts, ending)
-    plain = subject.encode_after(_SENTENCE_END, FILLER)
+    if task == "passkey":
+        return _passkey_trial(subject, length, depth, key)
+    problem = _PROBLEMS[task](Random(f"{task} {key}"))
+    start = np.append(subject.opening, subject.encode(problem.introduction))
+    facts = subject.encode_after(_SENTENCE_END, problem.facts)
+    ending = _questions_and_answers(subject, problem)
+    room = _room_for_filler(length, [start, *facts, ending.tokens], f"the task {task!r}")
+    plain = subject.encode_after(_SENTENCE_END, _FILLER)
     sentences = itertools.cycle(plain) if problem.distractors is None else _encoded(subject, problem.distractors)
-    pieces, left = [], room
+    pieces = []
+    left = room
     while len(sentence := next(sentences)) <= left:
         pieces.append(sentence)
         left -= len(sentence)
@@ -126,32 +146,58 @@ def make_task_trial(
     return Trial(tokens, ending.answer + length - len(ending.tokens))
 
 
-def check_task_fits(subject: Subject, task: str, length: int, seed: int, special_tokens: bool = True) -> None:
-    """Refuses a length that is too short, without the work of making the filler."""
-    _, start, facts, ending = _without_filler(subject, task, seed, special_tokens)
-    _room(task, length, start, facts, ending)
+def _passkey_trial(subject: Subject, length: int, depth: float, key: int) -> Trial:
+    introduction = "A pass key is hidden somewhere in this text. Keep it in mind, for you will be asked for it."
+    fact = f" The pass key is {key}. Remember that {key} is the pass key."
+    question = " What is the pass key? The pass key is"
+    start = np.append(subject.opening, subject.encode(introduction))
+    needle, ending, sentences = subject.encode_after(introduction, [fact, f"{question} {key}", "".join(_FILLER)])
+    room = _room_for_filler(length, [start, needle, ending], "the task")
+    # The filler repeats outward from the key, so that both meet it at the end of a sentence.
+    before = np.resize(sentences[::-1], round(depth * room))[::-1]
+    after = np.resize(sentences, room - len(before))
+    (answer,) = subject.encode_after(introduction + question, [f" {key}"])
+    return Trial(np.concatenate([start, before, needle, after, ending]), np.arange(length - len(answer), length))
 
 
-def _without_filler(
-    subject: Subject, task: str, seed: int, special_tokens: bool
-) -> tuple[Problem, np.ndarray, list[np.ndarray], Trial]:
-    """Returns the problem, and the tokens of the row's start, of each fact, and of the questions with their answers."""
-    problem = PROBLEMS[task](Random(f"{task} {seed}"))
-    start = np.append(subject.start(special_tokens), subject.encode(problem.introduction, special_tokens=False))
+def _questions_and_answers(subject: Subject, problem: Problem) -> Trial:
     text = ""
     answer: list[int] = []
     for question, number in problem.questions:
-        (own,) = subject.encode_after(_SENTENCE_END + text + question, [f" {number}"])
+        (digits,) = subject.encode_after(_SENTENCE_END + text + question, [f" {number}"])
         text += f"{question} {number}"
-        (ending,) = subject.encode_after(_SENTENCE_END, [text])
-        answer += range(len(ending) - len(own), len(ending))
-    return problem, start, subject.encode_after(_SENTENCE_END, problem.facts), Trial(ending, np.array(answer))
+        (tokens,) = subject.encode_after(_SENTENCE_END, [text])
+        answer += range(len(tokens) - len(digits), len(tokens))
+    return Trial(tokens, np.array(answer))
 
 
-def _room(task: str, length: int, start: np.ndarray, facts: list[np.ndarray], ending: Trial) -> int:
-    return room_for_filler(length, [start, *facts, ending.tokens], f"the task {task!r}")
+def _room_for_filler(length: int, parts: Sequence[np.ndarray], task: str) -> int:
+    if length < (least := sum(map(len, parts))):
+        raise InputError(f"--passkey={length} is too short: {task} alone takes {least} tokens; raise it.")
+    return length - least
 
 
 def _encoded(subject: Subject, sentences: Iterator[str]) -> Iterator[np.ndarray]:
     while True:
         yield from subject.encode_after(_SENTENCE_END, list(itertools.islice(sentences, _SENTENCES_PER_CALL)))
+
+
+def passkeys(count: int) -> list[int]:
+    """Returns keys that are the same for every model, length and depth."""
+    return np.random.default_rng(0).integers(_NUMBERS.start, _NUMBERS.stop, count).tolist()
+
+
+def score_grid(
+    subject: Subject, score: Scorer, task: str, lengths: Sequence[int], depths: Sequence[float], trials: int
+) -> dict[str, Any]:
+    """`accuracy` and `answer_loss` have a row for each length, and a column for each depth."""
+    keys = passkeys(trials)
+    is_found = np.zeros((len(lengths), len(depths), trials), bool)
+    losses = np.zeros(is_found.shape)
+    for row, column, number in np.ndindex(is_found.shape):
+        trial = make_trial(subject, task, lengths[row], depths[column], keys[number])
+        scores = score(trial.tokens, lengths[row])
+        is_found[row, column, number] = scores.hits[trial.answer - 1].all()
+        losses[row, column, number] = scores.losses[trial.answer - 1].mean()
+    grid = {"lengths": list(lengths), "depths": list(depths), "trials": trials}
+    return grid | {"accuracy": is_found.mean(axis=2).tolist(), "answer_loss": losses.mean(axis=2).tolist()}

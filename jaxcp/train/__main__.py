@@ -1,3 +1,5 @@
-from jaxcp.cli import train_app
+import sys
 
-train_app(prog_name="python -m jaxcp.train")
+from jaxcp.cli import app
+
+app(["train", *sys.argv[1:]], prog_name="python -m jaxcp")

@@ -12,11 +12,9 @@ import transformers
 from typer.testing import CliRunner
 
 from jaxcp.cli import app
-from jaxcp.eval.passkey import make_trial, passkey_grid, passkeys
-from jaxcp.eval.subject import Subject, SubjectConfig
+from jaxcp.eval.subject import Subject
+from jaxcp.eval.tasks import make_trial, passkeys, score_grid
 from jaxcp.ops.head import Scores
-from jaxcp.parallel.config import ParallelConfig
-from jaxcp.parallel.mesh import make_mesh
 from tests.hf.helpers import TEXT, edit_json, from_folder, logits_of, succeed
 
 
@@ -33,8 +31,8 @@ def jaxcp(*arguments, code=0):
     return result.output
 
 
-def subject_of(source):
-    return Subject(SubjectConfig.parse(source), make_mesh(ParallelConfig(context=3)), "float32")
+def subject_of(source, **options):
+    return Subject(source, context=3, **options)
 
 
 def losses_in_transformers(model, tokens):
@@ -67,7 +65,7 @@ def test_loss_by_position_of_several_models_is_transformers(here):
 def test_the_passkeys_loss_is_transformers(here):
     jaxcp("eval", "base", "--passkey", "300", "--depths", "0.2,1", "--trials", "1", "--context", "2")
     grid, model = json.loads((here / "eval.json").read_text())["models"][0]["passkey"], from_folder("base")
-    trials = [make_trial(subject_of("base"), 300, depth, *passkeys(1)) for depth in (0.2, 1)]
+    trials = [make_trial(subject_of("base"), "passkey", 300, depth, *passkeys(1)) for depth in (0.2, 1)]
     expected = [losses_in_transformers(model, [tokens])[0, -len(answer) :].mean() for tokens, answer in trials]
     np.testing.assert_allclose(grid["answer_loss"], [expected], atol=1e-4)
     assert grid["accuracy"] == [[0, 0]]
@@ -77,7 +75,7 @@ def test_the_passkeys_loss_is_transformers(here):
 @pytest.mark.parametrize("depth", [0, 0.5, 1])
 def test_a_trial_has_its_length_and_its_depth(here, depth):
     subject = subject_of("base")
-    tokens, answer = make_trial(subject, 5000, depth, 12345)
+    tokens, answer = make_trial(subject, "passkey", 5000, depth, 12345)
     text = subject.tokenizer.decode(tokens)
     assert (len(tokens), subject.tokenizer.decode(tokens[answer])) == (5000, " 12345")
     assert (text[:4], text.count("12345")) == ("<s>A", 3)
@@ -87,14 +85,14 @@ def test_a_trial_has_its_length_and_its_depth(here, depth):
 def test_a_model_with_a_short_memory_finds_only_the_keys_within_it(here):
     subject = subject_of("{source: base, tokenizer: bytes}")
 
-    def copy_what_followed(tokens):
+    def copy_what_followed(tokens, length):
         """Predicts what came after the same 12 bytes when they were last seen, within 500."""
         text = bytes(tokens.tolist())
         seen = [text.rfind(text[max(0, end - 12) : end], max(0, end - 500), end - 1) for end in range(1, len(text))]
         hits = np.array([at >= 0 and text[at + 12] == text[end] for end, at in enumerate(seen, 1)])
         return Scores(1.0 - hits, hits)
 
-    grid = passkey_grid(lambda _: copy_what_followed, lambda *x: make_trial(subject, *x), [400, 2000], [0, 0.5, 1], 2)
+    grid = score_grid(subject, copy_what_followed, "passkey", [400, 2000], [0, 0.5, 1], 2)
     assert grid["accuracy"] == [[1, 1, 1], [0, 0, 1]]
 
 

@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from jaxcp.eval.subject import Subject
-from jaxcp.eval.tasks import make_task_trial
+from jaxcp.eval.tasks import make_trial
 from tests.hf.helpers import TEXT, from_folder, logits_of, tiny_model, tiny_tokenizer
 from tests.hf.test_eval import jaxcp, losses_in_transformers, subject_of
 
@@ -87,7 +87,7 @@ def solve(task, text):
 def test_a_row_has_its_length_its_depth_and_the_answer_that_a_reader_finds(here, task, tokenizer):
     subject = subject_of(f"{{source: other, tokenizer: {tokenizer}}}")
     for seed, (length, depth) in enumerate([(20_000, 0), (20_001, 0.4), (20_002, 1)]):
-        tokens, answer = make_task_trial(subject, task, length, depth, seed)
+        tokens, answer = make_trial(subject, task, length, depth, seed)
         text = subject.tokenizer.decode(tokens)
         numbers, places = solve(task, text)
         assert len(tokens) == length
@@ -105,7 +105,7 @@ def test_a_row_has_its_length_its_depth_and_the_answer_that_a_reader_finds(here,
 def test_a_seed_gives_the_same_problem_at_any_length_and_with_any_tokenizer(here, task):
     def answers(tokenizer, length, seed):
         subject = subject_of(f"{{source: other, tokenizer: {tokenizer}}}")
-        return solve(task, subject.tokenizer.decode(make_task_trial(subject, task, length, 0.5, seed).tokens))[0]
+        return solve(task, subject.tokenizer.decode(make_trial(subject, task, length, 0.5, seed).tokens))[0]
 
     assert answers("bytes", 1000, 1) == answers("other", 3000, 1) != answers("other", 3000, 2)
 
@@ -114,7 +114,7 @@ def test_position_does_not_give_an_answer_away(here):
     subject, ranks = subject_of("{source: other, tokenizer: bytes}"), {"keys": Counter(), "chains": Counter()}
     for task, counts in ranks.items():
         for seed in range(200):
-            text = subject.tokenizer.decode(make_task_trial(subject, task, 900, 0, seed).tokens)
+            text = subject.tokenizer.decode(make_trial(subject, task, 900, 0, seed).tokens)
             counts[re.findall(r"\d{5}", text).index(solve(task, text)[0][-1])] += 1
     assert [len(counts) for counts in ranks.values()] == [6, 4]
     assert all(max(counts.values()) < 70 for counts in ranks.values())
@@ -124,9 +124,10 @@ def test_the_tasks_losses_are_transformers(here):
     grid = "--passkey", "800", "--depths", "0.2,1", "--trials", "1", "--no-special-tokens", "--context", "2"
     output = jaxcp("eval", "other", "--tasks", ",".join(TASKS), *grid)
     (result,) = json.loads((here / "eval.json").read_text())["models"]
-    model, subject, seed = from_folder("other"), subject_of("other"), np.random.default_rng(0).integers(10**4, 10**5)
+    subject = subject_of("other", special_tokens=False)
+    model, seed = from_folder("other"), np.random.default_rng(0).integers(10**4, 10**5)
     for task in TASKS:
-        trials = [make_task_trial(subject, task, 800, depth, seed, special_tokens=False) for depth in (0.2, 1)]
+        trials = [make_trial(subject, task, 800, depth, seed) for depth in (0.2, 1)]
         expected = [losses_in_transformers(model, [tokens])[0, answer - 1].mean() for tokens, answer in trials]
         np.testing.assert_allclose(result[task]["answer_loss"], [expected], atol=1e-3)
         assert result[task]["accuracy"] == [[0, 0]] and BOS not in trials[0].tokens
@@ -167,7 +168,7 @@ def test_longppl_is_that_of_transformers_token_by_token(here, opening, context):
 def test_a_scorer_gives_a_shorter_row_its_own_losses(here):
     subject, tokens = subject_of("evaluator"), np.arange(40, 51)
     with subject.running() as model:
-        losses = subject.scorer(model, 20)(tokens).losses
+        losses = subject.scorer(model)(tokens, 20).losses
     np.testing.assert_allclose(losses, losses_in_transformers(from_folder("evaluator"), [tokens])[0], atol=1e-3)
 
 
