@@ -9,6 +9,7 @@ import pytest
 from flax import nnx
 
 import jaxcp
+from jaxcp.models.lora import ADAPTERS
 from tests.attention.test_deltanet import by_token, random_inputs
 from tests.cases import cpu_mesh, in_ranges
 from tests.hf.helpers import logits_of, random_tokens, tiny_model
@@ -135,10 +136,24 @@ def test_the_deltanet_example_is_the_recurrence():
 def test_the_loaded_models_example_goes_there_and_back(tmp_path):
     (original := tiny_model()).save_pretrained(tmp_path)
     names = {"jaxcp": jaxcp, "source": tmp_path, "mesh": cpu_mesh(2), "tokens": random_tokens(1, 20)}
-    (example,) = examples("docs/models.md", "The loaded model")
+    example, _ = examples("docs/models.md", "The loaded model")
     exec(example, names)
     np.testing.assert_allclose(names["logits"], logits_of(original, names["tokens"]), atol=1e-4)
     np.testing.assert_array_equal(names["back"](names["tokens"]), names["logits"])
+
+
+def test_the_example_with_adapters_has_the_loss_of_transformers_and_trains_only_them(tmp_path, monkeypatch):
+    (original := tiny_model()).save_pretrained(tmp_path)
+    tokens = random_tokens(1, 20)
+    monkeypatch.setattr(jax, "make_mesh", partial(jax.make_mesh, devices=jax.devices()[:4]))
+    _, example = examples("docs/models.md", "The loaded model")
+    exec(example, names := {"jax": jax, "jaxcp": jaxcp, "source": tmp_path, "tokens": tokens})
+
+    log_probs = jax.nn.log_softmax(logits_of(original, tokens)[0])[np.arange(19), tokens[0, 1:]]
+    np.testing.assert_allclose(names["value"], -log_probs.sum() / 20, rtol=1e-5)
+    gradients = jax.tree.leaves_with_path(names["gradients"])
+    assert {path[-1].key for path, _ in gradients} == set(ADAPTERS)
+    assert any(np.any(gradient) for _, gradient in gradients)
 
 
 def test_the_example_of_dynamic_groups_gives_one_devices_loss_and_gradients():
