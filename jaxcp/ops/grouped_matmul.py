@@ -217,7 +217,7 @@ def _weight_gradient(kernel: GroupedKernel, first_tiles: Any, x: Any, dy: Any, o
     out[expert, inputs, outputs] = total.astype(out.dtype)
 
 
-def against_dense_products(call: GroupedCall) -> Callable[[GroupedKernel], float]:
+def against_dense_products(call: GroupedCall) -> Callable[[GroupedKernel | None], float]:
     """Computes an expert's two shapes of product densely, and returns a function that measures a kernel's error.
 
     One expert gets no token, and some tokens get no expert.

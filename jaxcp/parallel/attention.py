@@ -1,6 +1,6 @@
 """A model's attention on one device's shards, by the strategy and the kernel that its layout chose."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -26,7 +26,7 @@ class LayerAttention:
     schedules: Any = None  # the kernel's lists of live tiles
 
     @classmethod
-    def of(cls, layout: Layout, kind: LayerKind, segment_ids: Array, visibility: Visibility, dtype: DTypeLike) -> Self:
+    def without_schedules(cls, layout: Layout, kind: LayerKind, segment_ids: Array, visibility: Visibility) -> Self:
         config = layout.architecture.attention_config(kind)
         mask = visibility.of_layer(kind, config.window)
         options = Options(
@@ -39,11 +39,16 @@ class LayerAttention:
         plan = layout.plan(kind, Job(layout.axis, layout.kernels.attention(kind), checked_scoring(options, config.dim)))
         queries = TokenInfo(segment_ids, visibility.indices, **mask.key_range._asdict())
         keys = TokenInfo(segment_ids, visibility.indices, **mask.query_range._asdict())
+        return cls(plan, queries, keys)
 
+    @classmethod
+    def of(cls, layout: Layout, kind: LayerKind, segment_ids: Array, visibility: Visibility, dtype: DTypeLike) -> Self:
+        layer = cls.without_schedules(layout, kind, segment_ids, visibility)
+        config = layout.architecture.attention_config(kind)
         heads, kv_heads = config.heads_at_once(layout.tensor, layout.execution.head_tile)
         shapes = (heads, config.dim), (kv_heads, config.dim), (kv_heads, config.value_dim)
         q, k, v = (jnp.zeros((*segment_ids.shape, *shape), dtype) for shape in shapes)
-        return cls(plan, queries, keys, schedules_for(plan, Operands(q, k, v, queries, keys)))
+        return replace(layer, schedules=schedules_for(layer.plan, Operands(q, k, v, layer.queries, layer.keys)))
 
     def __call__(self, q: Array, k: Array, v: Array, latent: Latent | None = None, sinks: Array | None = None) -> Array:
         operands = Operands(q, k, v, self.queries, self.keys, sinks=sinks, schedules=self.schedules)

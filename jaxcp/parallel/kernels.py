@@ -1,7 +1,7 @@
 """The kernels of one model: one for the attention of each kind of layer, and one for the experts' products."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
 import jax
 
@@ -16,11 +16,11 @@ from jaxcp.models.execution import Execution
 from jaxcp.models.visibility import LayerKind
 from jaxcp.ops.grouped_matmul import GROUPED_PRODUCTS, GroupedCall, GroupedKernel, choose_grouped_kernel
 
-EXPERTS = "the experts"
+EXPERTS: Final = "the experts"
 
 
 class KernelChoice(NamedTuple):
-    part: str  # a kind of layer, or `EXPERTS`
+    part: LayerKind | Literal["the experts"]
     operation: Operation
     call: Any  # what the part asks of that operation
     kernel: Any  # None is the experts' plain loop

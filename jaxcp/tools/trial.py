@@ -99,7 +99,8 @@ def kernel(name: str, problem: list[Any], settings: Any, is_timed: bool) -> dict
 
 def grouped(name: str, problem: list[Any]) -> dict[str, Any]:
     call = GroupedCall(*problem[:3])
-    return {"error": against_dense_products(call)(GROUPED_PRODUCTS.make(name, jax.devices()[0], call))}
+    tried = GROUPED_PRODUCTS.make(name, jax.devices()[0], call)
+    return {"error": against_dense_products(call)(tried)}
 
 
 def ring() -> dict[str, Any]:

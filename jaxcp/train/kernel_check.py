@@ -3,7 +3,6 @@
 A wrong kernel still gives a plausible loss curve, and a compiler bug may affect only one kind of card.
 """
 
-import math
 from collections.abc import Callable
 
 import jax
@@ -11,16 +10,18 @@ import jax.numpy as jnp
 
 from jaxcp._errors import RunError
 from jaxcp.attn.agreement import PackedRow, against_xla, packed_ids
-from jaxcp.attn.kernels.contract import Kernel, Scoring
-from jaxcp.attn.masks import Mask
-from jaxcp.attn.strategies.base import Job
+from jaxcp.attn.kernels.backend import Needs
+from jaxcp.attn.kernels.contract import Kernel
+from jaxcp.attn.masks import Labels
 from jaxcp.attn.strategies.ulysses import heads_per_device
 from jaxcp.distributed.hosts import Hosts
 from jaxcp.kernels.accuracy import most_apart
+from jaxcp.models.visibility import LayerKind, Range, Visibility
 from jaxcp.ops.grouped_matmul import against_dense_products
+from jaxcp.parallel.attention import LayerAttention
 from jaxcp.parallel.kernels import EXPERTS, KernelChoice, Kernels
 from jaxcp.parallel.layout import Layout
-from jaxcp.parallel.sharding import TENSOR
+from jaxcp.parallel.sharding import size_of
 
 _LENGTH = 1024  # of the row on which attention is tried
 _PROMPT = 256  # the row's first tokens, which all branches of a tree see
@@ -57,7 +58,8 @@ def _fault(choice: KernelChoice, layout: Layout) -> str | None:
     with jax.default_device(jax.local_devices()[0]):
         # The reference runs outside the `try`. If an earlier kernel has broken the device, that error is then not
         # blamed on this kernel.
-        error_of = against_dense_products(choice.call) if choice.part == EXPERTS else _on_a_row(choice, layout)
+        part = choice.part
+        error_of = against_dense_products(choice.call) if part == EXPERTS else _on_a_row(part, choice.call, layout)
         try:
             error = error_of(choice.kernel)
         except Exception as failure:  # compilers fail with errors of many types
@@ -66,28 +68,21 @@ def _fault(choice: KernelChoice, layout: Layout) -> str | None:
     return f"differs from plain JAX by {error:.1e}" if error > most_apart(choice.call.dtype) else None
 
 
-def _on_a_row(choice: KernelChoice, layout: Layout) -> Callable[[Kernel], float]:
+def _on_a_row(kind: LayerKind, needs: Needs, layout: Layout) -> Callable[[Kernel], float]:
     """Compares attention on a packed row, with the options, the mask and the GQA group of this kind of layer."""
-    config = layout.architecture.attention_config(choice.part)
-    window = config.window[0] if config.window else None
-    # In a tree, a window goes along each token's path, so the ranges stand for it.
-    mask = Mask(None if layout.has_trees else window, 0)
-    scoring = Scoring(mask, config.scale or config.dim**-0.5, config.soft_cap, fp8=bool(layout.execution.quantize))
-
-    devices = math.prod(layout.mesh.shape[axis] for axis in layout.axis)
-    ulysses_size = layout.plan(choice.part, Job(layout.axis, choice.kernel, scoring)).choice.group_size(devices)
-    heads, kv_heads = config.heads_at_once(layout.mesh.shape[TENSOR], layout.execution.head_tile)
-    counts = heads_per_device(heads, kv_heads, ulysses_size)
-    row = PackedRow.random(choice.call, packed_ids(_LENGTH), heads=2 * counts.heads // counts.kv_heads, kv_heads=2)
-
+    config = layout.architecture.attention_config(kind)
+    window = config.window[0] if config.window else 0
+    ids = packed_ids(_LENGTH)
+    slots = jnp.arange(_LENGTH, dtype=jnp.int32)[None]
     # The indices jump after the prompt, so that a window of any length ends inside the row's first document.
-    slots = row.keys.labels.token_index
-    indices = jnp.where(slots < _PROMPT, slots, slots + max(0, (window or 0) - _PROMPT - _BRANCH // 2))
-    queries = keys = row.keys.labels._replace(token_index=indices)
-    if layout.has_trees:
-        keys = keys._replace(stop=jnp.where(slots < _PROMPT, indices.max() + 1, indices + _BRANCH - slots % _BRANCH))
-    if window is not None and choice.part == "chunked_attention":
-        queries = queries._replace(start=indices - indices % (window + 1))
-    elif window is not None and layout.has_trees:
-        queries = queries._replace(start=indices - window)
-    return against_xla(scoring, row.with_labels(queries, keys))
+    indices = jnp.where(slots < _PROMPT, slots, slots + max(0, window - _PROMPT - _BRANCH // 2))
+    branch_ends = jnp.where(slots < _PROMPT, indices.max() + 1, indices + _BRANCH - slots % _BRANCH)
+    query_range = Range(stop=branch_ends if layout.has_trees else None)
+    visibility = Visibility(indices, indices, Range(), query_range, indices - window, layout.mask_kind)
+    layer = LayerAttention.without_schedules(layout, kind, jnp.asarray(ids, jnp.int32)[None], visibility)
+
+    heads, kv_heads = config.heads_at_once(layout.tensor, layout.execution.head_tile)
+    counts = heads_per_device(heads, kv_heads, layer.plan.choice.group_size(size_of(layout.mesh, layout.axis)))
+    row = PackedRow.random(needs, ids, heads=2 * counts.heads // counts.kv_heads, kv_heads=2)
+    labels = (Labels(side.ids, side.indices, side.start, side.stop) for side in (layer.queries, layer.keys))
+    return against_xla(layer.plan.job.scoring, row.with_labels(*labels))
