@@ -59,9 +59,7 @@ def deltanet_at_ten_times(length: int = 2048) -> None:
 def latent_ring(length: int, devices: int) -> None:
     model = read_architecture(DEEPSEEK)
     latent, expanded = (ring_bytes(strategy, length, devices) / 2**20 for strategy in ("latent_ring", "ring"))
-    expansion = (
-        2 * model.kv_lora_rank * model.attention_config("full_attention").expanded_width * length
-    )
+    expansion = 2 * model.kv_lora_rank * model.attention_config("full_attention").expanded_width * length
     # Each device expands every block in both passes and takes two gradients, where the plain ring does three in all.
     extra = (4 * devices - 3) * expansion
     attention = attention_flops(length**2 // 2, model.num_attention_heads, (model.dim + model.v_head_dim) // 2)

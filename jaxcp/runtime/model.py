@@ -90,6 +90,11 @@ class LanguageModel(Decoder):
     @explaining_other_devices()
     def _run(self, function: Callable[..., Array], tokens: Any, ids: Any, positions: Any, mask: dict[str, Any]) -> Any:
         inputs = checked_inputs(self.architecture, tokens, ids, positions, **mask)
+        if any(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves((inputs, self))):
+            raise ValueError(
+                "the model is called in a shard_map with check_vma, where JAX would sum its gradients wrongly; pass "
+                "check_vma=False to that, or call the model outside, since it splits the rows over the mesh by itself."
+            )
         found = find_mesh(self.parallelism.mesh, inputs.tokens, self.norm.scale[...])
         mesh = NO_MESH if found is None else found.abstract_mesh
         if mesh.explicit_axes:  # the model runs with all axes Auto, and the result is then split as `tokens` is

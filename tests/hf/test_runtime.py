@@ -163,7 +163,7 @@ def test_inside_the_users_own_transformations(mode):
     if mode == "shard_map":
         by_row = jax.P("data")
         mapped = jax.shard_map(
-            score, mesh=mesh, in_specs=(jax.P(), by_row, by_row), out_specs=by_row, axis_names={"data"}
+            score, mesh=mesh, in_specs=(jax.P(), by_row, by_row), out_specs=by_row, axis_names={"data"}, check_vma=False
         )
     else:
         name = None if mode == "vmap" else "data"
@@ -173,11 +173,15 @@ def test_inside_the_users_own_transformations(mode):
     assert_same(gradients.weights(), on_one_device(model))
 
 
-def test_a_shard_map_over_the_sequence_is_refused():
-    mesh = mesh_with(sequence=3)
+@pytest.mark.parametrize(
+    ("axis", "check_vma", "message"),
+    [("sequence", False, "call the model outside, with whole rows"), ("data", True, "pass check_vma=False")],
+)
+def test_a_shard_map_that_would_give_wrong_results_is_refused(axis, check_vma, message):
     model = jaxcp.hf.from_torch(oracle("llama3"))
-    with pytest.raises(ValueError, match="call the model outside, with whole rows"):
-        jax.shard_map(model, mesh=mesh, in_specs=jax.P(None, "sequence"), out_specs=jax.P(None, "sequence"))(TOKENS)
+    options = {"mesh": mesh_with(data=3, sequence=3), "axis_names": {axis}, "check_vma": check_vma}
+    with pytest.raises(ValueError, match=message):
+        jax.jit(jax.shard_map(model, in_specs=jax.P(None, axis), out_specs=jax.P(None, axis), **options))(TOKENS)
 
 
 @pytest.mark.slow
