@@ -5,9 +5,13 @@ from pathlib import Path
 import jax
 import pytest
 
+from jaxcp.models.execution import Execution
 from jaxcp.models.families.gemma4 import Gemma4
 from jaxcp.models.families.llama import Llama
 from jaxcp.models.parsing import read_architecture
+from jaxcp.parallel.sharding import placed
+from jaxcp.runtime.mesh import Parallelism
+from jaxcp.runtime.model import LanguageModel
 from jaxcp.tools.absent import compile_for
 from jaxcp.tools.plan import compile_step
 from tests.grids import grid
@@ -65,6 +69,19 @@ def test_dynamic_groups_swap_beside_the_kernel():
     found = exchanges(compile_step(trainer, 2, 131_072).as_text())
     hidden = {(exchange.name, exchange.is_backward, exchange.spans_kernel) for exchange in found}
     assert hidden == {("keys", False, True), ("block", True, True), ("sums", True, True), ("home", True, False)}
+
+
+@pytest.mark.slow
+@pytest.mark.every_jax
+def test_a_loaded_models_gradient_compiles_with_the_trainers_kernels():
+    mesh = jax.sharding.Mesh(absent_mesh("h100", 4).devices.reshape(2, 2), ("x", "y"))
+    parallelism = Parallelism(mesh, ("y",), execution=Execution(strategy="ring"))
+    blank = LanguageModel.blank(TINY, "bfloat16", parallelism=parallelism)
+    model = blank.with_weights(placed(blank, mesh, axes=parallelism.axes_of(mesh, TINY)))
+    tokens = jax.ShapeDtypeStruct((2, 4096), "int32", sharding=jax.NamedSharding(mesh, jax.P("x", "y")))
+    program = compile_for(mesh, jax.grad(lambda model, x: model.log_probs(x).sum()), model, tokens).as_text()
+    calls = Counter(re.search(r"jaxcp_([a-z_]+)", line)[1] for line in kernel_calls(program))
+    assert calls == {"forward": 2, "all_gradients": 2}
 
 
 def test_a_gather_of_whole_rows_would_be_seen():

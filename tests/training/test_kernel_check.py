@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import jax
 import pytest
-from jaxcp.models.execution import Execution
 from typer.testing import CliRunner
 
 from jaxcp._errors import InputError, RunError
@@ -16,6 +15,7 @@ from jaxcp.attn.kernels.xla import XlaKernel
 from jaxcp.cli import app
 from jaxcp.distributed.hosts import Hosts
 from jaxcp.kernels.operation import Operation, Replicas
+from jaxcp.models.execution import Execution
 from jaxcp.models.families.gemma import Gemma2
 from jaxcp.models.families.gemma4 import Gemma4
 from jaxcp.models.families.llama import Llama
