@@ -66,7 +66,7 @@ class KeyTokens:
 
     def _find_in(self, row: np.ndarray, score: Scorer) -> np.ndarray:
         opening = self._evaluator.opening
-        long = score(row, len(row)).losses
+        long = np.asarray(score(row, len(row)).losses)
         short = long.copy()
         for start in range(self._stride, len(row) - self._short, self._stride):
             # A pass starts with BOS as a row does. Without it, some models would do badly on every token.

@@ -3,7 +3,7 @@
 import math
 
 import jax
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder
@@ -75,7 +75,7 @@ def _weights(architecture: Architecture) -> int:
     return sum(x.size for x in jax.tree.leaves(Decoder.blank(architecture)))
 
 
-def _smaller_sizes(architecture: Architecture, mesh: Mesh) -> dict[str, object]:
+def _smaller_sizes(architecture: Architecture, mesh: Mesh | AbstractMesh) -> dict[str, object]:
     def lowered(size: int, least: int, *factors: int) -> int:
         """Lowers a size to about `least`, and keeps it divisible by those of the factors that divide it now."""
         step = math.gcd(size, math.lcm(*factors))

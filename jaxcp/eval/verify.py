@@ -102,9 +102,9 @@ def _compare(sharded: ShardedModel, reference: Callable[[int], tuple[Problem, So
     loosest = sharded.layout.execution.quantize or loosest
 
     @jax.jit
-    def run(weights: Weights, batch: Batch, base: Weights | None) -> Solution:
+    def run(weights: Weights, batch: Batch, base: Weights | None) -> tuple[jax.Array, Weights, list[jax.Array]]:
         metrics, gradients = sharded.metrics_and_gradients(weights, batch, base)
-        return Solution(sharded.scores(weights, batch, base).losses, gradients, metrics.counts)
+        return sharded.scores(weights, batch, base).losses, gradients, metrics.counts
 
     for problem, expected in map(reference, range(_ATTEMPTS)):
         hosts.exchange(None)  # all wait here, since a collective could time out on a process that is far behind
@@ -133,20 +133,18 @@ def _errors(
         return float(np.nan_to_num(gap / scale, nan=1e30, posinf=1e30))
 
     batch = problem.batch
-    weights, base = jax.tree.map(on_mesh, problem[:2], (sharded.shapes, sharded.base_shapes))
+    weights, base = jax.tree.map(on_mesh, (problem.weights, problem.base), (sharded.shapes, sharded.base_shapes))
     with jax.default_matmul_precision("highest" if sharded.model.dtype == "float32" else "default"):
         losses, gradients, counts = run(weights, sharded.layout.distribute(batch), base)
     jax.block_until_ready((losses, gradients))  # for the reason that `to_host` gives
-    wanted_losses, wanted_gradients, wanted_counts = expected
-    if not all(map(np.array_equal, counts, wanted_counts)):
+    if not all(map(np.array_equal, counts, expected.counts)):
         yield _ROUTING, 1.0
-    in_order = sharded.layout.reorder(batch._replace(tokens=wanted_losses)).tokens.array
-    yield "losses", error(losses, in_order, wanted_losses.max())
+    in_order = sharded.layout.reorder(batch._replace(tokens=expected.losses)).tokens.array
+    yield "losses", error(losses, in_order, expected.losses.max())
+    wanted_gradients = jax.tree.leaves(expected.gradients)
     # A gradient that is zero but for rounding has no scale of its own.
-    usual = np.median([np.abs(x).max() for x in jax.tree.leaves(wanted_gradients)])
-    for (path, found), wanted in zip(
-        jax.tree.leaves_with_path(gradients), jax.tree.leaves(wanted_gradients), strict=True
-    ):
+    usual = np.median([np.abs(x).max() for x in wanted_gradients])
+    for (path, found), wanted in zip(jax.tree.leaves_with_path(gradients), wanted_gradients, strict=True):
         name = jax.tree_util.keystr(path, simple=True, separator=".")
         # Without RoPE, the keys' bias moves all of a query's logits alike.
         is_zero = name.endswith("k_proj.bias") and not sharded.model.architecture.rotary_dim
