@@ -27,7 +27,7 @@ from jaxcp.parallel.batch import Batch
 from jaxcp.parallel.counts import ModelCounts
 from jaxcp.parallel.hardware import hardware_of
 from jaxcp.parallel.mesh import make_mesh
-from jaxcp.tools.estimate import Estimate, MemoryPolicy
+from jaxcp.tools.estimate import Estimate
 from jaxcp.tools.plan import Cluster, longest_row, ranked
 from jaxcp.train.config import load_config, with_dtype_for, with_overrides
 from jaxcp.train.host_memory import machine_memory, set_xlas_limit
@@ -121,7 +121,6 @@ def measure(*overrides: str) -> Iterator[dict[str, Any]]:
         trainer = Trainer(config, sharded_model_of(config, architecture, mesh))
         seconds, losses = timed(in_jaxcp(trainer, weights, batch))
     estimate = Estimate(config, trainer.counts, hardware_of(device.device_kind), 1, mesh.abstract_mesh)
-    policy = MemoryPolicy.of(config.train)
     result = {"name": f"jaxcp with implementation={config.train.implementation}", "losses": losses}
     # A time means nothing if the two do not train alike.
     if not np.isfinite(losses).all() or (theirs and not np.allclose(losses, theirs["losses"], rtol=1e-3, atol=0)):
@@ -130,8 +129,8 @@ def measure(*overrides: str) -> Iterator[dict[str, Any]]:
     yield result | {
         "seconds": seconds,
         "peak_gib": stats["peak_bytes_in_use"] / 2**30 if (stats := device.memory_stats()) else None,
-        "estimated_seconds": float(estimate.seconds(policy)),
-        "estimated_gib": float(estimate.memory(policy).gib),
+        "estimated_seconds": float(estimate.seconds()),
+        "estimated_gib": float(estimate.memory().gib),
         **({"peer": "transformers", "speed_over_peer": theirs["seconds"] / seconds} if theirs else {}),
     }
 
@@ -152,7 +151,7 @@ def at_the_longest_row(*overrides: str) -> dict[str, Any]:
         model = ModelCounts(Decoder.blank(architecture, config.train.dtype, lora=config.lora))
         cluster = Cluster(hardware_of(device.device_kind), 1, host_gib=machine_memory() / 2**30)
         config = with_overrides(config, [f"data.seq_len={longest_row(config, model, cluster)}"])
-        config = with_overrides(config, ranked(config, model, cluster)[0].overrides)
+        config = ranked(config, model, cluster)[0].config
     documents = list(np.random.default_rng(0).integers(0, architecture.vocab_size, (64, config.data.seq_len // 64)))
     with jax.set_mesh(mesh):
         trainer = Trainer(config, sharded_model_of(config, architecture, mesh))

@@ -11,7 +11,6 @@ import jax
 import numpy as np
 
 from benchmarks.post_training import stepper
-from jaxcp.tools.estimate import MemoryPolicy
 from jaxcp.tools.timing import race
 from tests.instruments.long_rows import CASES, MILLION, temporary_gib
 from tests.instruments.step_memory import estimate_of
@@ -43,7 +42,7 @@ def print_time(length: int = 4096) -> None:
 
     def estimated(option: str) -> float:
         estimate = estimate_of("llama3_8b", 131_072, 1, "context: 8", option.replace("head_tile: 2", "head_tile: 8"))
-        return estimate.seconds(MemoryPolicy.of(estimate.config.train))
+        return estimate.seconds()
 
     print(f"a step with no option takes {seconds['']:.2f} s")
     for option in OPTIONS:

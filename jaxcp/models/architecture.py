@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
+from flax import nnx
 from jax import Array
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -16,7 +17,7 @@ from jaxcp._arrays import divisors_of
 from jaxcp._errors import InputError
 from jaxcp._schema import Section, validate
 from jaxcp.models.layers.basic import Activation, Init, Mlp, Norm
-from jaxcp.models.layers.moe import Moe, MoeConfig
+from jaxcp.models.layers.moe import Moe, MoeConfig, SoftmaxRouter
 from jaxcp.models.layers.stack import DecoderLayer
 from jaxcp.models.mixers.attention import Attention, AttentionConfig
 from jaxcp.models.mixers.contract import Mixer, MixerConfig
@@ -105,7 +106,7 @@ class Architecture(Section):
     def make_mixer(self, init: Init, spec: LayerSpec) -> Mixer:
         return Attention(init, self.attention_of(spec))
 
-    def make_inputs_of_layers(self) -> Any:
+    def make_inputs_of_layers(self) -> nnx.Module | None:
         """Makes a module that turns the tokens and their embeddings into the first entries of `Context.shared`."""
         return None
 
@@ -113,7 +114,9 @@ class Architecture(Section):
         return Mlp(init, self.hidden_size, self.intermediate_size, self.activation)
 
     def make_moe(self, init: Init) -> Moe:
-        raise NotImplementedError
+        assert self.moe
+        router = SoftmaxRouter(init, self.hidden_size, self.moe)
+        return Moe(init, self.hidden_size, router, self.activation, gates_shared=self.moe.shared_intermediate_size > 0)
 
     def make_norm(self, width: int | None = None) -> Norm:
         return Norm(width or self.hidden_size, self.rms_norm_eps)
@@ -294,7 +297,8 @@ class Architecture(Section):
 
     def as_json(self) -> dict[str, Any]:
         """Writes even the keys that could be derived, so that every version of transformers reads the same model."""
-        derived, keys = self._derived(), self.model_dump(mode="json", exclude=set(self.unused_keys))
+        derived = self._derived()
+        keys = self.model_dump(mode="json", exclude=set(self.unused_keys))
         return {key: derived.get(key, value) for key, value in keys.items()}
 
     def _derived(self) -> dict[str, object]:

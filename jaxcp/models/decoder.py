@@ -16,7 +16,7 @@ from jaxcp.models.architecture import Architecture, LayerSpec
 from jaxcp.models.context import Context
 from jaxcp.models.layers.basic import Embedding, Init, ParamSpec, look_up
 from jaxcp.models.layers.moe import Router, RouterStats
-from jaxcp.models.layers.stack import LayerStack, MtpModule
+from jaxcp.models.layers.stack import DecoderLayer, LayerStack, MtpModule
 from jaxcp.models.lora import ADAPTERS, LoraConfig, add_adapters, like, overlaid, select
 from jaxcp.models.mixers.contract import MixerState
 from jaxcp.ops.head import Head
@@ -53,7 +53,7 @@ class Decoder(nnx.Module):
         std = architecture.initializer_range
         outer_key, layers_key = jax.random.split(key)
 
-        def make_layer(spec: LayerSpec, key: Array) -> nnx.Module:
+        def make_layer(spec: LayerSpec, key: Array) -> DecoderLayer:
             return architecture.make_layer(Init(key, std), spec)
 
         def make_mtp_module(index: int) -> MtpModule:

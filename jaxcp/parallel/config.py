@@ -71,7 +71,8 @@ class ParallelConfig(ParallelOptions):
 
 def nearest_divisors(number: int, size: int) -> str:
     divisors = divisors_of(number)
-    below, above = [each for each in divisors if each < size], [each for each in divisors if each > size]
+    below = [each for each in divisors if each < size]
+    above = [each for each in divisors if each > size]
     return " or ".join(map(str, below[-1:] + above[:1]))
 
 

@@ -48,7 +48,8 @@ class ModelCounts:
         self.itemsize = model.dtype.itemsize
         self.mixers = architecture.mixers
         self.attention = {mixer: count for mixer, count in self.mixers.items() if isinstance(mixer, AttentionConfig)}
-        self.moe = architecture.moe if architecture.expert_layers else None
+        self.expert_layers = architecture.expert_layers
+        self.moe = architecture.moe if self.expert_layers else None
         self.layers = self.mixers.total()
         self.period = find_pattern(architecture.layers).period  # the layers in one iteration of the scan
         # This is the size of the widest MLP that sees all tokens.

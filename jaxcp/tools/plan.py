@@ -23,16 +23,17 @@ from jaxcp._xla_flags import memory_fraction
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.execution import Remat
+from jaxcp.models.mixers.attention import REPEATING_ATTENTION
 from jaxcp.parallel.batch import Batch, TreeLabels
-from jaxcp.parallel.config import SIZES, check_batch_fits, check_model_fits, expert_sizes, head_tiles
+from jaxcp.parallel.config import SIZES, ParallelConfig, check_batch_fits, check_model_fits, expert_sizes, head_tiles
 from jaxcp.parallel.counts import ModelCounts
 from jaxcp.parallel.hardware import Hardware
 from jaxcp.parallel.kernels import choose_kernels
 from jaxcp.parallel.mesh import mesh_of
 from jaxcp.parallel.sharding import AXES, DATA, FSDP, PIPELINE, SEQUENCE, TENSOR
 from jaxcp.tools.absent import absent_devices, compile_for
-from jaxcp.tools.estimate import Estimate, Memory, MemoryPolicy
-from jaxcp.train.config import Config, with_overrides
+from jaxcp.tools.estimate import Estimate, Memory
+from jaxcp.train.config import Config
 from jaxcp.train.host_memory import USABLE_SHARE
 from jaxcp.train.inputs import source_of, with_dtype_of_run
 from jaxcp.train.layouts import sharded_model_of
@@ -58,25 +59,15 @@ class Cluster(NamedTuple):
         return USABLE_SHARE * (self.host_gib / min(self.devices, self.devices_per_host) if self.host_gib else 256)
 
 
-class Candidate(NamedTuple):
-    estimate: Estimate
-    policy: MemoryPolicy
+class MemoryPolicy(NamedTuple):
+    """The settings under `train` that trade time for memory."""
 
-    def seconds(self) -> float:
-        return self.estimate.seconds(self.policy)
-
-    @property
-    def overrides(self) -> list[str]:
-        """The overrides that select this layout. They reset any other `parallel` keys that the config has set."""
-        config, sizes = self.estimate.config, dict(zip(SIZES, self.estimate.mesh.axis_sizes, strict=True))
-        plain = {name: field.default for name, field in type(config.parallel).model_fields.items()}
-        wanted = {
-            f"parallel.{name}": value for name, value in (plain | sizes | {"expert": self.estimate.expert}).items()
-        }
-        wanted |= {f"train.{name}": value for name, value in self.policy._asdict().items()}
-        present, spelled = config.flat(), {"None": "null", "False": "false", "True": "true"}
-        present["train.microbatches"] = present["train.microbatches"] or sizes["pipeline"]
-        return [f"{key}={spelled.get(str(value), value)}" for key, value in wanted.items() if present[key] != value]
+    microbatches: int
+    remat: Remat
+    mlp_tile: int | None
+    head_tile: int | None = None
+    offload_optimizer: bool = False
+    prefetch_weights: bool = True
 
 
 def usable_gib(card: Hardware) -> float:
@@ -84,32 +75,35 @@ def usable_gib(card: Hardware) -> float:
     return min(memory_fraction() or _DEFAULT_FRACTION, 1) * card.memory_gib
 
 
-def ranked(config: Config, counts: ModelCounts, cluster: Cluster) -> list[Candidate]:
+def ranked(config: Config, counts: ModelCounts, cluster: Cluster) -> list[Estimate]:
     """Finds the fastest memory policy and `expert` size that fit for each mesh, and sorts the meshes by time."""
-    return sorted(_fitting(config, counts, cluster), key=Candidate.seconds)
+    return sorted(_fitting(config, counts, cluster), key=Estimate.seconds)
 
 
-def _fitting(config: Config, counts: ModelCounts, cluster: Cluster) -> Iterator[Candidate]:
-    """Yields the fastest candidate of each mesh that has any.
+def _fitting(config: Config, counts: ModelCounts, cluster: Cluster) -> Iterator[Estimate]:
+    """Yields the fastest candidate of each mesh that has any. All other `parallel` keys have their defaults.
 
     It tries further ways to save memory only while no candidate fits, or while the best one runs attention twice.
     """
-
-    def fits(candidate: Candidate) -> bool:
-        estimate, policy = candidate
-        return estimate.on_host(policy) <= cluster.host_gib_per_device * 2**30 and estimate.memory(policy).gib <= limit
-
     limit = usable_gib(cluster.card)
+
+    def fits(estimate: Estimate) -> bool:
+        return estimate.on_host() <= cluster.host_gib_per_device * 2**30 and estimate.memory().gib <= limit
+
+    def estimated(mesh: AbstractMesh, expert: int, policy: MemoryPolicy) -> Estimate:
+        parallel = ParallelConfig(**dict(zip(SIZES, mesh.axis_sizes, strict=True)), expert=expert)
+        changes = {"parallel": parallel, "train": config.train.model_copy(update=policy._asdict())}
+        return Estimate(config.model_copy(update=changes), counts, cluster.card, cluster.devices_per_host, mesh)
+
     for mesh in _meshes(config, counts, cluster.devices):
         sizes = expert_sizes(counts.architecture, mesh.shape[FSDP] * mesh.shape[SEQUENCE])
-        estimates = [Estimate(config, counts, cluster.card, cluster.devices_per_host, mesh, size) for size in sizes]
         best = None
         for policies in _policies(config, counts, mesh):
-            fitting = filter(fits, map(Candidate._make, product(estimates, policies)))
-            found = min(fitting, key=Candidate.seconds, default=None)
+            candidates = (estimated(mesh, size, policy) for size in sizes for policy in policies)
+            found = min(filter(fits, candidates), key=Estimate.seconds, default=None)
             if found and (not best or found.seconds() < _WORTHWHILE * best.seconds()):
                 best = found
-            if best and best.policy.remat not in ("full", "offload_inputs"):
+            if best and best.config.train.remat not in REPEATING_ATTENTION:
                 break
         if best:
             yield best
@@ -155,7 +149,8 @@ def _policies(config: Config, counts: ModelCounts, mesh: AbstractMesh) -> Iterat
     """Yields the usual policies, and then those with one more way to save memory each time."""
     rows = config.data.batch_size // mesh.shape[DATA] // mesh.shape[FSDP]
     parts = [count for count in divisors_of(rows) if count % mesh.shape[PIPELINE] == 0]
-    mlp_tile, tiles = config.train.mlp_tile or _MLP_TILE, head_tiles(counts.architecture, mesh.shape[TENSOR])[:-1]
+    mlp_tile = config.train.mlp_tile or _MLP_TILE
+    tiles = head_tiles(counts.architecture, mesh.shape[TENSOR])[:-1]
     yield [MemoryPolicy(*each) for each in product(parts, get_args(Remat), (None, mlp_tile))]
     frugal = [MemoryPolicy(*each) for each in product(parts[-1:], get_args(Remat), [mlp_tile], [None, *tiles[::-1]])]
     yield frugal
@@ -177,11 +172,9 @@ def report(
     limit = usable_gib(cluster.card)
     found = [] if wants_longest else ranked(config, counts, cluster)
     longest = None if found else longest_row(config, counts, cluster)
-    first = []
     if wants_longest and longest:
-        config, first = _with_length(config, longest), [f"data.seq_len={longest}"]
-        found = ranked(config, counts, cluster)
-    layouts = [_described(candidate, confirms, first) for candidate in found[:top]]
+        found = ranked(_with_length(config, longest), counts, cluster)
+    layouts = [_described(estimate, config, confirms) for estimate in found[:top]]
     needed = cluster.devices if found else devices_needed(config, counts, cluster)
     on_host = cluster.host_gib_per_device
     room = f"{cluster.devices} x {gpu}, with {limit:.0f} GiB each for JAX and {on_host:,.0f} on the host"
@@ -201,15 +194,8 @@ def report(
     say(f"{len(found)} {'layout fits' if len(found) == 1 else 'layouts fit'} {room}.")
     say(f"The type is {config.train.dtype}, and the kernel is {kernel}.")
     say("Times are estimates, not measured, for rows of one document.")
-    heading = [
-        "",
-        *layouts[0]["parallel"],
-        "estimated s/step",
-        "GiB",
-        *(["compiled GiB"] if confirms else []),
-        "host GiB",
-        "GB sent",
-    ]
+    memory = ["GiB", "compiled GiB"] if confirms else ["GiB"]
+    heading = ["", *layouts[0]["parallel"], "estimated s/step", *memory, "host GiB", "GB sent"]
     say("\n".join(table([heading, *([str(rank), *_cells(each, limit)] for rank, each in enumerate(layouts, 1))])))
     for rank, each in enumerate(layouts, 1):
         say(f"{rank}: {' '.join(each['overrides']) or 'the config as it is'}")
@@ -217,31 +203,37 @@ def report(
         say("These are static layouts. `jaxcp schedule` estimates what dynamic groups gain over them on your data.")
 
 
-def _described(candidate: Candidate, confirms: bool, first_overrides: list[str]) -> dict[str, Any]:
-    estimate, policy = candidate
-    sizes = dict(zip(SIZES, estimate.mesh.axis_sizes, strict=True))
+def _described(estimate: Estimate, given: Config, confirms: bool) -> dict[str, Any]:
+    config = estimate.config
     described = {
-        "parallel": sizes | ({"expert": estimate.expert} if estimate.counts.moe else {}),
-        "train": policy._asdict(),
-        "estimated_seconds": estimate.seconds(policy),
-        "estimated_memory_bytes": round(sum(estimate.memory(policy))),
-        "estimated_host_bytes": round(estimate.on_host(policy)),
-        "estimated_traffic_bytes": round(estimate.traffic(policy)),
-        "overrides": first_overrides + candidate.overrides,
+        "parallel": config.parallel.given | ({"expert": config.parallel.expert} if estimate.counts.moe else {}),
+        "train": {name: getattr(config.train, name) for name in MemoryPolicy._fields},
+        "estimated_seconds": estimate.seconds(),
+        "estimated_memory_bytes": round(sum(estimate.memory())),
+        "estimated_host_bytes": round(estimate.on_host()),
+        "estimated_traffic_bytes": round(estimate.traffic()),
+        "overrides": _overrides(given, config),
     }
     if confirms:
-        config = with_overrides(estimate.config, candidate.overrides)
         trainer = trainer_for(config, estimate.counts.architecture, estimate.card, estimate.devices_per_host)
         compiled = compile_step(trainer, config.data.batch_size, config.data.seq_len)
         described["compiled_memory_bytes"] = sum(memory_of(compiled))
     return described
 
 
+def _overrides(given: Config, wanted: Config) -> list[str]:
+    """Returns the overrides that turn one config into the other."""
+    present = given.flat() | {"train.microbatches": given.train.microbatches or wanted.parallel.pipeline}
+    changed = {key: value for key, value in wanted.flat().items() if value != present[key]}
+    return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in changed.items()]
+
+
 def _cells(layout: dict[str, Any], limit: float) -> list[str]:
     gib = [layout[key] / 2**30 for key in ("estimated_memory_bytes", "compiled_memory_bytes") if key in layout]
     memory = (f"{each:.1f}, too much" if each > limit else f"{each:.1f}" for each in gib)
     on_host = layout["estimated_host_bytes"] / 2**30
-    seconds, sent = layout["estimated_seconds"], layout["estimated_traffic_bytes"] / 1e9
+    seconds = layout["estimated_seconds"]
+    sent = layout["estimated_traffic_bytes"] / 1e9
     return [*map(str, layout["parallel"].values()), f"{seconds:.3g}", *memory, f"{on_host:,.1f}", f"{sent:,.1f}"]
 
 

@@ -58,14 +58,16 @@ class Timeline(NamedTuple):
 
 def ideal_seconds(rows: Sequence[np.ndarray], devices: int, costs: Costs) -> float:
     """Returns the time if all real work were split evenly, with no traffic."""
-    cost_model, lengths = CostModel(replace(costs, tile=0)), np.concatenate(rows).tolist()
+    cost_model = CostModel(replace(costs, tile=0))
+    lengths = np.concatenate(rows).tolist()
     return (cost_model.linear(sum(lengths)) + math.fsum(map(cost_model.attention, lengths))) / devices
 
 
 def dynamic_timeline(scheduler: Scheduler, rows: Sequence[np.ndarray]) -> Timeline:
     lengths = np.concatenate(rows).tolist()
     schedule = scheduler.plan(lengths)
-    busy, groups = seconds_by_device(schedule), [group for group in schedule.groups if group]
+    busy = seconds_by_device(schedule)
+    groups = [group for group in schedule.groups if group]
     return Timeline(lengths, groups, _starts(busy, in_step=True), busy, scheduler.tokens_per_device)
 
 
@@ -95,7 +97,8 @@ class Static:
 
     def seconds(self, rows: Sequence[np.ndarray]) -> float:
         """Returns the time of one replica's microbatch."""
-        lengths, slots = np.concatenate(rows).tolist(), len(rows) * self.seq_len
+        lengths = np.concatenate(rows).tolist()
+        slots = len(rows) * self.seq_len
         return CostModel(self.costs, self.ulysses_size).ring(lengths, slots, self.context)
 
 
@@ -117,9 +120,12 @@ def compare_schedules(config: Config, machine: Machine, step: int, steps: int, o
         )
         config = config.model_copy(update={"parallel": parallel})
     (picture,) = output_files(output, [".png"], overwrite)
-    hardware, sizes = named_hardware(machine.card, or_cpu=True), _sizes(config, machine.devices)
+    hardware = named_hardware(machine.card, or_cpu=True)
+    sizes = _sizes(config, machine.devices)
     config = with_dtype_of_run(config, hardware.device)
-    files, source, pool = list_sources(config.data), source_of(config), math.prod(sizes[axis] for axis in POOL)
+    files = list_sources(config.data)
+    source = source_of(config)
+    pool = math.prod(sizes[axis] for axis in POOL)
     neighbours = _neighbours(sizes, machine.devices_per_host)
     model = Decoder.blank(source.architecture, config.train.dtype, lora=config.lora)
     costs = training_costs(config, model, hardware, sizes[TENSOR], neighbours)
@@ -154,7 +160,8 @@ def compare_schedules(config: Config, machine: Machine, step: int, steps: int, o
 
 def static_layouts(config: Config, pool: int, budget: int, in_step: bool, costs: Costs) -> Iterator[Static]:
     """Yields each way to split the pool in which a device holds no more tokens than the budget."""
-    length, rows = config.data.seq_len, config.data.batch_size
+    length = config.data.seq_len
+    rows = config.data.batch_size
     for context in divisors_of(pool):
         replicas = pool // context
         if rows % replicas or length > budget * context:
@@ -193,7 +200,8 @@ def _mean_seconds(timelines: Sequence[Timeline]) -> float:
 
 def _report(found: dict[str, list[Timeline]], ideal: float, scheduler: Scheduler, step: int) -> Iterator[str]:
     def cells(timelines: list[Timeline]) -> list[str]:
-        seconds, microbatches = _mean_seconds(timelines), np.mean([len(each.busy) for each in timelines])
+        seconds = _mean_seconds(timelines)
+        microbatches = np.mean([len(each.busy) for each in timelines])
         padding = np.mean([each.padding for each in timelines])
         return [f"{microbatches:.3g}", f"{padding:.1%}", f"{seconds:.3g}", f"{seconds / ideal:.2f}"]
 
@@ -232,7 +240,8 @@ def _draw_timeline(axes: Axes, timeline: Timeline, cost_model: CostModel, colour
 
     # Larger groups go first, so that a document starts at one time on all its devices.
     documents = sorted(zip(timeline.groups, timeline.lengths, strict=True), key=lambda each: -each[0].size)
-    reached, boxes = timeline.starts.copy(), []
+    reached = timeline.starts.copy()
+    boxes = []
     for (microbatch, first, size), length in documents:
         seconds = (cost_model.linear(length) + cost_model.attention(length)) / size
         boxes.append(_box(reached[microbatch, first], seconds, first, size))

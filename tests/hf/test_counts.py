@@ -26,7 +26,7 @@ from jaxcp.parallel.costs import CostModel
 from jaxcp.parallel.counts import ModelCounts
 from jaxcp.parallel.hardware import CARDS
 from jaxcp.parallel.sharding import AXES
-from jaxcp.tools.estimate import Estimate, MemoryPolicy
+from jaxcp.tools.estimate import Estimate
 from jaxcp.train.config import load_config
 from jaxcp.train.layouts import obstacle_to_sharing
 from tests.training.helpers import SIZES
@@ -136,8 +136,8 @@ def estimate_for(architecture, *overrides):
 
 def test_the_pass_that_counts_the_routers_loads_takes_time():
     plain = read_architecture("models/mixtral_8x7b.yaml")
-    policy = MemoryPolicy(1, "none", None)
-    once, twice = (estimate_for(each).seconds(policy) for each in (plain, plain.changed(output_router_logits=True)))
+    once = estimate_for(plain, "train.remat=none").seconds()
+    twice = estimate_for(plain.changed(output_router_logits=True), "train.remat=none").seconds()
     assert twice / once == pytest.approx(4 / 3)
 
 
@@ -175,10 +175,9 @@ def test_the_layouts_and_the_estimates_know_a_new_mixer_by_its_description():
         check_model_fits(architecture, pipeline=1, fsdp=1, tensor=2)
     assert obstacle_to_sharing(architecture, 64) == "recurrent layers"
 
-    estimate = estimate_for(architecture, "data.seq_len=1024", "optimizer.name=sgd")
+    estimate = estimate_for(architecture, "data.seq_len=1024", "optimizer.name=sgd", "train.remat=offload")
     weights = 2 * (2 * 32 * 3 + 3 * 32 * 48) + 256 * 32
     assert estimate.counts.flops(jnp.arange(5), jnp.ones(5, bool)) == 5 * 3 * (2 * weights + 2 * 1000)
-    policy = MemoryPolicy(1, "offload", None)
-    assert estimate.memory(policy).gib == pytest.approx(1024, rel=0.001)
-    assert estimate.on_host(policy) - estimate.memory(policy).state == 2 * 1024 * (32 * 2 + 2**10)
-    assert estimate.seconds(policy) > 0
+    assert estimate.memory().gib == pytest.approx(1024, rel=0.001)
+    assert estimate.on_host() - estimate.memory().state == 2 * 1024 * (32 * 2 + 2**10)
+    assert estimate.seconds() > 0

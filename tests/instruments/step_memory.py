@@ -13,7 +13,7 @@ from jaxcp.parallel.counts import ModelCounts
 from jaxcp.parallel.hardware import CARDS
 from jaxcp.parallel.sharding import AXES
 from jaxcp.runtime.model import LanguageModel
-from jaxcp.tools.estimate import Estimate, MemoryPolicy
+from jaxcp.tools.estimate import Estimate
 from jaxcp.tools.plan import Memory, compile_step, memory_of, trainer_for
 from jaxcp.train.config import load_config, with_dtype_for
 
@@ -40,7 +40,7 @@ def compile_run(name: str, sizes: str, *overrides: str) -> Compiled:
     trainer = trainer_for(config, rescaled(read_architecture(f"models/{sizes}.yaml"), config.model), CARDS["h100"])
     compiled = compile_step(trainer, config.data.batch_size, config.data.seq_len)
     estimate = Estimate(config, trainer.counts, CARDS["h100"], 8, trainer.layout.mesh.abstract_mesh)
-    estimated, program = estimate.memory(MemoryPolicy.of(config.train)).gib, compiled.as_text()
+    estimated, program = estimate.memory().gib, compiled.as_text()
     gib = (size / 2**30 for size in (*memory_of(compiled), compiled.memory_analysis().host_temp_size_in_bytes))
     gathered = whole_rows_gathered(program, config.data.seq_len)
     return Compiled(trainer.layout.describe_strategy(), *gib, estimated, program, gathered)
@@ -51,16 +51,14 @@ def estimate_of(sizes: str, length: int, rows: int, parallel: str, train: str, l
     config = load_config("configs/llama3_8b_128k.yaml", ["parallel.context=1", *overrides, f"lora={lora}"])
     config = with_dtype_for(config, CARDS["h100"].device)
     model = ModelCounts(Decoder.blank(read_architecture(f"models/{sizes}.yaml"), config.train.dtype, lora=config.lora))
-    return Estimate(
-        config, model, CARDS["h100"], 8, AbstractMesh(config.parallel.shape(1), AXES), config.parallel.expert
-    )
+    return Estimate(config, model, CARDS["h100"], 8, AbstractMesh(config.parallel.shape(1), AXES))
 
 
 def estimated_and_compiled(*layout: Any) -> tuple[Memory, Memory]:
     estimate = estimate_of(*layout)
     config, trainer = estimate.config, trainer_for(estimate.config, estimate.counts.architecture, estimate.card)
     compiled = compile_step(trainer, config.data.batch_size, config.data.seq_len)
-    return estimate.memory(MemoryPolicy.of(config.train)), memory_of(compiled)
+    return estimate.memory(), memory_of(compiled)
 
 
 def memory_over_logits(length: int = 131_072, vocabulary: int = 32_000) -> float:

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from jaxcp.models.architecture import Architecture, LayerSpec, Theta
 from jaxcp.models.layers.basic import Activation, Init
-from jaxcp.models.layers.moe import Moe, MoeConfig, SoftmaxRouter
+from jaxcp.models.layers.moe import MoeConfig
 from jaxcp.models.mixers.attention import Attention
 from jaxcp.models.mixers.contract import Mixer
 from jaxcp.models.rope import Rope
@@ -115,7 +115,8 @@ class TwoRopes(Alternating):
 
     def with_rope_by_kind(self, keys: dict[str, Any], **of_full_layers: Any) -> dict[str, Any]:
         """Replaces the flat keys of both RoPEs with the `rope_parameters` of transformers 5."""
-        plain, flat = {"rope_type": "default"}, ("rope_theta", "rope_scaling", "rope_local_base_freq")
+        plain = {"rope_type": "default"}
+        flat = "rope_theta", "rope_scaling", "rope_local_base_freq"
         parameters = {
             "full_attention": (keys["rope_scaling"] or plain) | {"rope_theta": self.rope_theta} | of_full_layers,
             "sliding_attention": plain | {"rope_theta": self.rope_local_base_freq},
@@ -150,9 +151,6 @@ class LocalExperts(RouterLoss):
 
     num_local_experts: PositiveInt = 8
     num_experts_per_tok: PositiveInt = 2
-
-    def make_moe(self, init: Init) -> Moe:
-        return Moe(init, self.hidden_size, SoftmaxRouter(init, self.hidden_size, self.moe), self.activation)
 
     @property
     def moe(self) -> MoeConfig:

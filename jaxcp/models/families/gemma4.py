@@ -90,7 +90,8 @@ class Gemma4(TwoRopes):
         return replace(super().attention_of(spec), computes_kv=spec.variant != REUSES_KV)
 
     def rope(self, kind: LayerKind) -> Rope:
-        rope, pairs = super().rope(kind), int(self.global_rotary_factor * self.global_head_dim // 2)
+        rope = super().rope(kind)
+        pairs = int(self.global_rotary_factor * self.global_head_dim // 2)
         return rope._replace(dim=self.global_head_dim, turning_pairs=pairs) if kind == "full_attention" else rope
 
     @property

@@ -39,7 +39,8 @@ class _ClampedExperts(Experts):
 
     def __init__(self, *sizes: Any, alpha: float, limit: float) -> None:
         super().__init__(*sizes, bias=True)
-        self.alpha, self.limit = alpha, limit
+        self.alpha = alpha
+        self.limit = limit
 
     def gated(self, gate: Array, up: Array) -> Array:
         # At the limit itself the gradient passes whole, as in PyTorch. That of `jnp.clip` would be halved there.

@@ -28,7 +28,9 @@ class _NormOverHeads(nnx.Module):
     """`Context.shared` holds the mean square under the norm's `name`, if `x` is only a tile of the heads."""
 
     def __init__(self, name: str, width: int, epsilon: float) -> None:
-        self.name, self.epsilon, self.scale = name, epsilon, param(jnp.ones(width, jnp.float32), "features")
+        self.name = name
+        self.epsilon = epsilon
+        self.scale = param(jnp.ones(width, jnp.float32), "features")
 
     def __call__(self, x: Array, context: Context) -> Array:
         flat = lax.collapse(x, 2)

@@ -44,7 +44,8 @@ class Phi3(Mistral, PartialRope):
 
     def to_hf_keys(self, keys: dict[str, Any]) -> dict[str, Any]:
         """transformers 4 takes only the releases' three keys, so the others are left out where they are implied."""
-        rope, factor = keys["rope_scaling"], self.max_position_embeddings / self.original_max_position_embeddings
+        rope = keys["rope_scaling"]
+        factor = self.max_position_embeddings / self.original_max_position_embeddings
         if not rope or rope["factor"] != factor or "attention_factor" in rope:
             return keys
         return keys | {

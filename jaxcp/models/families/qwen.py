@@ -8,7 +8,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from jaxcp.models.architecture import LayerSpec
 from jaxcp.models.families.common import AttentionBias, LlamaLike, RouterLoss
 from jaxcp.models.layers.basic import Init
-from jaxcp.models.layers.moe import Moe, MoeConfig, SoftmaxRouter
+from jaxcp.models.layers.moe import MoeConfig
 from jaxcp.models.mixers.attention import Attention
 from jaxcp.models.mixers.contract import Mixer
 from jaxcp.models.visibility import AttentionKind, LayerKind
@@ -62,11 +62,6 @@ class QwenMoe(AttentionBias, LlamaLike, RouterLoss):
     num_experts: NonNegativeInt
     num_experts_per_tok: PositiveInt
     norm_topk_prob: bool
-
-    def make_moe(self, init: Init) -> Moe:
-        router = SoftmaxRouter(init, self.hidden_size, self.moe)
-        has_shared = self.moe.shared_intermediate_size > 0
-        return Moe(init, self.hidden_size, router, self.activation, gates_shared=has_shared)
 
     @property
     def moe(self) -> MoeConfig:

@@ -7,8 +7,7 @@ from pydantic import PositiveInt
 from jaxcp.models.architecture import Fused
 from jaxcp.models.families.common import RouterLoss
 from jaxcp.models.families.qwen3_next import QwenHybrid
-from jaxcp.models.layers.basic import Init
-from jaxcp.models.layers.moe import Moe, MoeConfig, SoftmaxRouter
+from jaxcp.models.layers.moe import MoeConfig
 from jaxcp.models.mixers.deltanet import UnfusedDeltaNet
 
 
@@ -47,10 +46,6 @@ class Qwen35Moe(Qwen35, RouterLoss):
     shared_expert_intermediate_size: PositiveInt = 512
     num_experts: PositiveInt = 256
     num_experts_per_tok: PositiveInt = 8
-
-    def make_moe(self, init: Init) -> Moe:
-        router = SoftmaxRouter(init, self.hidden_size, self.moe)
-        return Moe(init, self.hidden_size, router, self.activation, gates_shared=True)
 
     @property
     def moe(self) -> MoeConfig:

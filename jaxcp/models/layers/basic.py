@@ -84,7 +84,8 @@ class Init:
     """Makes fresh float32 weights. Each takes the next random key, so the order of the calls decides their values."""
 
     def __init__(self, key: Array, std: float) -> None:
-        self.next_key, self._normal = nnx.Rngs(params=key).params, nnx.initializers.normal(std)
+        self.next_key = nnx.Rngs(params=key).params
+        self._normal = nnx.initializers.normal(std)
 
     def normal(self, *shape: int) -> Array:
         return self._normal(self.next_key(), shape, jnp.float32)
@@ -100,7 +101,8 @@ class Linear(nnx.Module):
     lora_scale: float | None = None
 
     def __init__(self, kernel: Float[Array, "*experts inputs outputs"], axes: Axes, has_bias: bool) -> None:
-        experts, outputs = ("experts",) * (kernel.ndim - 2), "features" if axes == COLUMN else None
+        experts = ("experts",) * (kernel.ndim - 2)
+        outputs = "features" if axes == COLUMN else None
         self.kernel = param(kernel, *experts, *axes, needs_float32=False)
         zeros = jnp.zeros_like(kernel[..., 0, :])
         self.bias = param(zeros, *experts, outputs, in_partial_sum=axes == ROW) if has_bias else None
@@ -128,7 +130,8 @@ class Linear(nnx.Module):
 
     def add_adapter(self, key: Array, rank: int, scale: float) -> None:
         """`lora_a` is drawn as in PEFT, which takes PyTorch's rule for a linear layer."""
-        (*stacked, inputs, outputs), (*experts, in_axis, out_axis) = self.kernel.shape, self.kernel.spec.axes
+        *stacked, inputs, outputs = self.kernel.shape
+        *experts, in_axis, out_axis = self.kernel.spec.axes
         a = jax.random.uniform(key, (*stacked, inputs, rank), jnp.float32, -(inputs**-0.5), inputs**-0.5)
         self.lora_a = param(a, *experts, in_axis, "rank")
         self.lora_b = param(jnp.zeros((*stacked, rank, outputs), jnp.float32), *experts, "rank", out_axis)
@@ -145,7 +148,8 @@ def _gradients(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
 
     JAX takes `(dy.T @ x).T`. XLA fuses that transposition into the loop that makes `dy`, which then does not vectorise.
     """
-    (x, kernel), tokens = inputs, tuple(range(dy.ndim - 1))
+    x, kernel = inputs
+    tokens = tuple(range(dy.ndim - 1))
     return jnp.einsum("...o,io->...i", dy, kernel), lax.dot_general(x, dy, ((tokens, tokens), ((), ())))
 
 
@@ -182,7 +186,8 @@ class Norm(nnx.Module):
     """RMSNorm: `x / rms(x) * (offset + scale)`, in float32. LayerNorm also centres `x` first, and adds a shift."""
 
     def __init__(self, width: int, epsilon: float, offset: int = 0, is_layer_norm: bool = False) -> None:
-        self.epsilon, self.offset = epsilon, offset
+        self.epsilon = epsilon
+        self.offset = offset
         self.scale = param(jnp.full(width, 1 - offset, jnp.float32), None)
         self.shift = param(jnp.zeros(width, jnp.float32), None) if is_layer_norm else None
 

@@ -82,7 +82,9 @@ class LayerEmbedding(nnx.Module):
         epsilon: float,
         padding_id: int | None,
     ) -> None:
-        self.rows, self.activation, self.padding_id = rows, activation, padding_id
+        self.rows = rows
+        self.activation = activation
+        self.padding_id = padding_id
         self.embed_tokens_per_layer = Embedding(init, rows, size)
         self.per_layer_model_projection = _Projection(init, width, size)
         self.per_layer_input_gate = init.linear(REPLICATED, width, size)

@@ -44,7 +44,8 @@ class Router(nnx.Module):
     """Scores the experts for each token, and picks the top k. A subclass says how to score and how to balance."""
 
     def __init__(self, init: Init, width: int, config: MoeConfig) -> None:
-        self.config, self.kernel = config, param(init.normal(width, config.num_experts), *REPLICATED)
+        self.config = config
+        self.kernel = param(init.normal(width, config.num_experts), *REPLICATED)
 
     def __call__(self, x: Hidden, is_token: Array, copies: Array | None) -> tuple[Array, Array, RouterStats]:
         """Returns the top-k weights and ids, each `[batch, seq, k]`, and the statistics. Padding gets ids of -1."""
@@ -115,7 +116,8 @@ class GroupedRouter(Router):
 
     def __init__(self, init: Init, width: int, config: MoeConfig, groups: int, topk_groups: int) -> None:
         super().__init__(init, width, config)
-        self.groups, self.topk_groups = groups, topk_groups
+        self.groups = groups
+        self.topk_groups = topk_groups
         self.e_score_correction_bias = self._new_state()
 
     def scores(self, logits: ByExpert) -> ByExpert:
@@ -160,7 +162,8 @@ class Moe(nnx.Module):
         gates_shared: bool = False,
         make_experts: Callable[..., Experts] = Experts,
     ) -> None:
-        config, shared = router.config, router.config.shared_intermediate_size
+        config = router.config
+        shared = router.config.shared_intermediate_size
         self.gate = router
         self.experts = make_experts(init, width, config.intermediate_size, activation, config.num_experts)
         self.shared_expert = Mlp(init, width, shared, activation) if shared else None

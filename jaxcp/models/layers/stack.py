@@ -128,8 +128,8 @@ def find_pattern(kinds: Sequence[Any]) -> Pattern:
 class LayerStack(nnx.Module):
     """`pattern[i]` holds the i-th layer of every repeat, with their weights stacked along a first axis."""
 
-    def __init__(self, kinds: Sequence[Any], make_layer: Callable[[Any, Array], nnx.Module], key: Array) -> None:
-        def make(kind: Any, depth: Any) -> nnx.Module:
+    def __init__(self, kinds: Sequence[Any], make_layer: Callable[[Any, Array], DecoderLayer], key: Array) -> None:
+        def make(kind: Any, depth: int | Array) -> DecoderLayer:
             return make_layer(kind, jax.random.fold_in(key, depth))
 
         found = find_pattern(kinds)

@@ -54,7 +54,7 @@ class DeltaNetConfig(MixerConfig):
         if execution.remat != "none":
             return 0
         keys = self.key_heads * self.dim
-        narrow = 4 * keys + 6 * self.heads * self.value_dim  # q, k, v, the gate and the output, at each stage
+        narrow = 4 * keys + 7 * self.heads * self.value_dim  # q, k, v, the gate and the output, at each stage
         wide = 4 * keys + 2 * self.heads * CHUNK  # q and k of unit length, and each chunk's two square matrices
         return itemsize * narrow + 4 * wide + self._chunk_state_bytes
 
