@@ -65,6 +65,11 @@ def test_no_token_is_dropped_and_padding_is_not_run(function, monkeypatch):
     assert_is_every_expert_on_every_token(function)
 
 
+def test_a_kernel_for_an_unknown_platform_is_the_loop_on_a_cpu():
+    run = partial(routed_experts, expert, kernel=GroupedKernel(is_only_for_cuda=True))
+    assert_is_every_expert_on_every_token(run)
+
+
 def test_blocks_that_do_not_divide_a_matrix():
     assert against_dense_products(GroupedCall("float32", 80, 48))(INTERPRETED) < 1e-5
 
