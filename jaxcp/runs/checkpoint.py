@@ -65,7 +65,7 @@ class Checkpoint:
 
     def state(self, like: State) -> State:
         """Loads the state without checking it. `check` is separate, because all processes must call it together."""
-        return type(like)(**self._read(lambda path: orbax.load(path, like._asdict())))
+        return like._replace(**self._read(lambda path: orbax.load(path, like._asdict())))
 
     def weights(self, like: Weights) -> Weights:
         if isinstance(jax.tree.leaves(like)[0], DiskArray):
