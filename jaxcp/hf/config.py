@@ -107,12 +107,12 @@ def config_of(architecture: Architecture, original: HfConfig, dtype: str) -> HfC
 
     It uses the spelling of transformers 4, which transformers 5 reads too, unless the family has only the newer one.
     """
-    outdated = {*_OUTDATED_BY_EXPORT, *architecture.other_spellings, *architecture.own_spellings.values()}
+    outdated = {*_OUTDATED_BY_EXPORT, *architecture.other_spellings, *architecture.native_spellings.values()}
     kept = {key: value for key, value in text_config(original).items() if key not in outdated}
     stated = {"architectures": [architecture.class_in_transformers], "dtype": dtype, "torch_dtype": dtype}
     # Where a source leaves an id out, transformers has a default, which a null would undo.
     unstated = {"bos_token_id", "eos_token_id"} - kept.keys() if original else ()
     own = {key: value for key, value in architecture.as_json().items() if value is not None or key not in unstated}
-    spelling = {usual: own for own, usual in architecture.own_spellings.items()}
+    spelling = {usual: native for native, usual in architecture.native_spellings.items()}
     written = kept | {spelling.get(key, key): value for key, value in own.items()} | stated
     return architecture.to_hf_keys({key: value for key, value in written.items() if key != "mtp_depth" or value})

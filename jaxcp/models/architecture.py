@@ -1,7 +1,8 @@
 """`Architecture` describes a model: its sizes, how to make its layers, and how Hugging Face names its tensors.
 
 Its fields are the keys of a `config.json`, and its methods make the layers of Llama. A family is a subclass that adds
-its own keys, and overrides what it does differently.
+its keys, and overrides what it does differently. Some keys mean the same in every family that has them, such as
+`attention_bias` and `layer_types`. The methods here read those with `getattr`, so a family only has to declare them.
 """
 
 from collections import Counter
@@ -18,7 +19,7 @@ from jaxcp._errors import InputError
 from jaxcp._schema import Section, validate
 from jaxcp.models.layers.basic import Activation, Init, Mlp, Norm
 from jaxcp.models.layers.moe import Moe, MoeConfig, SoftmaxRouter
-from jaxcp.models.layers.stack import DecoderLayer
+from jaxcp.models.layers.stack import PRE_NORM, DecoderLayer
 from jaxcp.models.mixers.attention import Attention, AttentionConfig
 from jaxcp.models.mixers.contract import Mixer, MixerConfig
 from jaxcp.models.rope import CosSin, Rope, RopeScaling
@@ -73,10 +74,17 @@ class Architecture(Section):
     tensor_names: ClassVar = TensorNames()
     heads_must_divide_width: ClassVar = False  # transformers demands this of some families, whatever `head_dim` is
     trains_padding: ClassVar = False  # whether looking up `pad_token_id` gives its embedding a gradient
-    own_spellings: ClassVar[dict[str, str]] = {}  # maps the family's name for a key to the usual name
+    native_spellings: ClassVar[dict[str, str]] = {}  # maps the family's name for a key to the usual name
     other_spellings: ClassVar[dict[str, str]] = {}  # does the same for names that are read but never written
     unused_keys: ClassVar[tuple[str, ...]] = ()
+    # These name the fields that hold a setting which families spell differently. A family may lack the field.
     window_key: ClassVar = "sliding_window"
+    activation_key: ClassVar = "hidden_act"
+    experts_key: ClassVar = "num_experts"
+    top_k_key: ClassVar = "num_experts_per_tok"
+    layer_norms: ClassVar = PRE_NORM
+    has_qk_norm: ClassVar = False
+    norm_offset: ClassVar = 0  # a norm multiplies by this plus its stored weight
 
     model_type: str
     vocab_size: PositiveInt
@@ -101,28 +109,29 @@ class Architecture(Section):
 
     def make_layer(self, init: Init, spec: LayerSpec) -> DecoderLayer:
         mixer = self.make_mixer(init, spec)
-        return DecoderLayer(mixer, self.make_moe(init) if spec.has_experts else self.make_mlp(init), self.make_norm)
+        mlp = self.make_moe(init) if spec.has_experts else self.make_mlp(init, self.mlp_size(spec))
+        return DecoderLayer(mixer, mlp, self.layer_norms, self.make_norm)
 
     def make_mixer(self, init: Init, spec: LayerSpec) -> Mixer:
-        return Attention(init, self.attention_of(spec))
+        return Attention(init, self.attention_of(spec), self.make_norm)
 
     def make_inputs_of_layers(self) -> nnx.Module | None:
         """Makes a module that turns the tokens and their embeddings into the first entries of `Context.shared`."""
         return None
 
-    def make_mlp(self, init: Init) -> Mlp:
-        return Mlp(init, self.hidden_size, self.intermediate_size, self.activation)
+    def make_mlp(self, init: Init, size: int) -> Mlp:
+        return Mlp(init, self.hidden_size, size, self.activation, bias=getattr(self, "mlp_bias", False))
 
     def make_moe(self, init: Init) -> Moe:
         assert self.moe
-        router = SoftmaxRouter(init, self.hidden_size, self.moe)
-        return Moe(init, self.hidden_size, router, self.activation, gates_shared=self.moe.shared_intermediate_size > 0)
+        return Moe(init, self.hidden_size, SoftmaxRouter(init, self.hidden_size, self.moe), self.activation)
 
     def make_norm(self, width: int | None = None) -> Norm:
-        return Norm(width or self.hidden_size, self.rms_norm_eps)
+        return Norm(width or self.hidden_size, self.rms_norm_eps, self.norm_offset)
 
     def attention_config(self, kind: LayerKind) -> AttentionConfig:
         """Describes what all layers of this kind have in common."""
+        bias = getattr(self, "attention_bias", False)
         return AttentionConfig(
             kind=kind,
             width=self.hidden_size,
@@ -131,6 +140,9 @@ class Architecture(Section):
             dim=self.dim,
             value_dim=self.dim,
             window=self.window(kind),
+            has_qkv_bias=bias,
+            has_out_bias=bias,
+            has_qk_norm=self.has_qk_norm,
         )
 
     def attention_of(self, spec: LayerSpec) -> AttentionConfig:
@@ -145,7 +157,7 @@ class Architecture(Section):
 
     @property
     def activation(self) -> Activation:
-        raise NotImplementedError
+        return getattr(self, self.activation_key, "silu")
 
     @property
     def embedding_scale(self) -> float:
@@ -153,13 +165,17 @@ class Architecture(Section):
 
     @property
     def logit_cap(self) -> float | None:
-        return None
+        return getattr(self, "final_logit_softcapping", None)
 
-    # What each layer holds. The layout and the estimates read these sizes, and never the family's own keys.
+    # What each layer holds. The layout and the estimates read these sizes, and never the family's keys.
 
     @property
     def kinds(self) -> tuple[LayerKind, ...]:
-        return ("sliding_attention" if self.window_size else "full_attention",) * self.num_hidden_layers
+        return getattr(self, "layer_types", None) or tuple(map(self.default_kind, range(self.num_hidden_layers)))
+
+    def default_kind(self, depth: int) -> LayerKind:
+        """The kind of this layer, unless the config lists `layer_types`."""
+        return "sliding_attention" if self.window_size else "full_attention"
 
     def has_experts(self, depth: int) -> bool:
         return False
@@ -176,14 +192,10 @@ class Architecture(Section):
         return None
 
     @property
-    def asks_for_router_loss(self) -> bool:
-        """Whether transformers adds a load-balancing loss when it trains this model."""
-        return False
-
-    @property
     def window_size(self) -> int | None:
-        """How many tokens a query of a sliding or chunked layer sees at most, counting its own."""
-        return None
+        """How many tokens a query of a sliding or chunked layer sees at most, counting itself."""
+        is_used = getattr(self, "use_sliding_window", True)
+        return (getattr(self, self.window_key, None) or None) if is_used else None
 
     @property
     def dim(self) -> int:
@@ -222,7 +234,7 @@ class Architecture(Section):
 
     def keys_for_experts(self, count: int, top_k: int) -> dict[str, int]:
         """The config keys that give the model `count` experts, and send each token to `top_k` of them."""
-        return {}
+        return {self.experts_key: count, self.top_k_key: top_k}
 
     def keys_for_layers(self, layers: Sequence[LayerSpec]) -> dict[str, Any]:
         """The config keys that leave the model only these of its layers."""

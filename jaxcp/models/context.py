@@ -7,7 +7,7 @@ the same on a mesh, for the trainer, `jaxcp.hf.load` and `jaxcp eval`.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jaxcp._arrays import Tree, ceil_div, pad_to_multiple
 from jaxcp._shapes import Float, Int
 from jaxcp.attn.api import call
 from jaxcp.attn.checks import Options
+from jaxcp.attn.kernels.wrappers import Latent
 from jaxcp.attn.strategies.base import SAVED_NAMES
 from jaxcp.models.execution import Execution, Remat
 from jaxcp.models.rope import CosSin
@@ -25,6 +26,9 @@ from jaxcp.models.visibility import LayerKind, Visibility
 from jaxcp.ops.deltanet import gated_deltanet
 from jaxcp.ops.head import Head
 from jaxcp.ops.moe import Expert, routed_experts
+
+if TYPE_CHECKING:
+    from jaxcp.models.mixers.attention import AttentionConfig
 
 Hidden = Float[Array, "batch seq width"]
 # From a layer, its input and `Context.shared` to its output, its `Byproducts` and what it adds to `shared`.
@@ -72,11 +76,20 @@ class Context:
     def head(self, table: Array, rows: int, soft_cap: float | None) -> Head:
         return Head(table, soft_cap)
 
-    def attention(self, kind: LayerKind, q: Array, k: Array, v: Array, **options: Any) -> Array:
-        """Causal attention within each document. In a chunked layer the window's size is that of a chunk."""
-        visibility = Visibility(indices=jnp.arange(q.shape[1]), depths=self.positions)
-        mask = visibility.of_layer(kind, options.get("local_window_size"))
-        return call(q, k, v, Options(segment_ids=self.segment_ids, **options | mask._asdict()))
+    def attention(
+        self,
+        config: "AttentionConfig",
+        q: Array,
+        k: Array,
+        v: Array,
+        *,
+        sinks: Array | None = None,
+        latent: Latent | None = None,
+    ) -> Array:
+        """Causal attention within each document. A layout may send `latent` in place of the K and V that it gives."""
+        mask = Visibility(indices=jnp.arange(q.shape[1]), depths=self.positions).of_layer(config.kind, config.window)
+        options = Options(segment_ids=self.segment_ids, scale=config.scale, logits_soft_cap=config.soft_cap)
+        return call(q, k, v, replace(options, sinks=sinks, latent=latent, **mask._asdict()))
 
     def recurrence(self, block: RecurrentBlock, x: Array) -> tuple[Array, dict[str, Array]]:
         """Calls `block` with `x`, and with a `gated_deltanet` that knows the documents and the tokens' order."""

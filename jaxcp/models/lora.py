@@ -48,8 +48,8 @@ class LoraConfig(Section):
 
     def trains(self, path: Path) -> bool:
         """MTP modules are trained whole, since they may start from fresh weights."""
-        own = (key for kind in self.also_train for key in _LAST_KEYS[kind])
-        return path[0] == "mtp" or path[-1] in (*ADAPTERS, *own)
+        last_keys = (key for kind in self.also_train for key in _LAST_KEYS[kind])
+        return path[0] == "mtp" or path[-1] in (*ADAPTERS, *last_keys)
 
 
 def add_adapters(layers: nnx.Module, names: TensorNames, config: LoraConfig, key: Array) -> None:

@@ -32,7 +32,7 @@ def parse_architecture(values: dict[str, Any], origin: str) -> Architecture:
     try:
         return validate(family, usual, f"{origin}: ")
     except InputError as error:
-        written = {key: own for own, key in family.own_spellings.items() if own in values}
+        written = {usual: native for native, usual in family.native_spellings.items() if native in values}
         raise InputError(re.sub(r"\w+(?==)", lambda key: written.get(key[0], key[0]), str(error))) from None
 
 
@@ -41,9 +41,9 @@ def in_usual_spelling(values: dict[str, Any], family: type[Architecture], origin
         values = dict(family.from_hf_keys(values))
     except ValueError as error:
         raise InputError(f"{origin}: {error}") from None
-    for own, usual in (family.own_spellings | family.other_spellings).items():
-        if (value := values.pop(own, None)) is not None and values.setdefault(usual, value) != value:
-            raise InputError(f"{origin}: {own}={value} and {usual}={values[usual]} mean the same; keep one.")
+    for native, usual in (family.native_spellings | family.other_spellings).items():
+        if (value := values.pop(native, None)) is not None and values.setdefault(usual, value) != value:
+            raise InputError(f"{origin}: {native}={value} and {usual}={values[usual]} mean the same; keep one.")
     return values
 
 

@@ -20,6 +20,7 @@ from jaxcp.models.execution import Execution
 from jaxcp.models.layers.basic import ParamSpec
 from jaxcp.models.layers.stack import find_pattern
 from jaxcp.models.mixers.attention import REPEATING_ATTENTION, AttentionConfig
+from jaxcp.models.mixers.mla import MlaConfig
 from jaxcp.parallel.costs import Costs
 from jaxcp.parallel.hardware import CPU, Hardware
 from jaxcp.parallel.sharding import PIPELINE, TENSOR
@@ -156,9 +157,10 @@ def with_latent(costs: Costs, architecture: Architecture) -> Costs:
     The latent counts as a few KV heads. Expanding it in each call of the kernel counts as scoring more hidden keys.
     """
     config = architecture.attention_config("full_attention")
-    assert config.latent_width
+    assert isinstance(config, MlaConfig)
     key_heads = ceil_div(config.latent_width, config.dim + config.value_dim)
-    extra_keys = 4 * config.expansion_flops // (3 * config.pair_flops)  # both passes expand, and one pair takes three
+    expansion_flops = 2 * config.rank * config.expanded_width
+    extra_keys = 4 * expansion_flops // (3 * config.pair_flops)  # both passes expand, and one pair takes three
     return replace(costs, key_heads=key_heads, tile=costs.tile + extra_keys)
 
 

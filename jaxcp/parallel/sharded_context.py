@@ -11,9 +11,11 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxcp._arrays import Tree, ceil_div, pad_to_multiple
+from jaxcp.attn.kernels.wrappers import Latent
 from jaxcp.attn.orders import CHUNKS_PER_DEVICE, Ordered, TokenOrder
 from jaxcp.attn.reshard import Reshard
 from jaxcp.models.context import Context, RecurrentBlock
+from jaxcp.models.mixers.attention import AttentionConfig
 from jaxcp.models.mixers.contract import MixerState
 from jaxcp.models.visibility import LayerKind
 from jaxcp.ops.deltanet import gated_deltanet
@@ -97,8 +99,17 @@ class ShardedContext(Context):
     def head(self, table: Array, rows: int, soft_cap: float | None) -> Head:
         return Head(table, soft_cap, self.layout.axes.tensor if len(table) < rows else ())
 
-    def attention(self, kind: LayerKind, q: Array, k: Array, v: Array, **options: Any) -> Array:
-        return self.attention_by_kind[kind](q, k, v, options.get("latent"), options.get("sinks"))
+    def attention(
+        self,
+        config: AttentionConfig,
+        q: Array,
+        k: Array,
+        v: Array,
+        *,
+        sinks: Array | None = None,
+        latent: Latent | None = None,
+    ) -> Array:
+        return self.attention_by_kind[config.kind](q, k, v, latent, sinks)
 
     def experts(self, expert: Expert, weights: Any, x: Array, topk_weights: Array, topk_ids: Array) -> Array:
         layout = self.layout

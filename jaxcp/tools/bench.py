@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -99,9 +100,7 @@ def bench(given: BenchSettings, output: str, overwrite: bool) -> None:
         if not results:
             raise RunError("nothing could be measured; lower --lengths or --heads.")
         if can_draw := importlib.util.find_spec("matplotlib") is not None:
-            from jaxcp.tools.bench_picture import draw
-
-            draw(results, device.device_kind, picture)
+            _draw(results, device.device_kind, picture)
     except OSError as error:
         raise RunError(f"writing {error.filename} failed ({error.strerror}); the results are above.") from None
     say(f"wrote {data_file} and {picture}" if can_draw else f"wrote {data_file}; a plot needs matplotlib")
@@ -182,3 +181,27 @@ def _lines(title: str, results: list[Result]) -> Iterator[str]:
     heading = [title, "ms", "TFLOP/s", "speed over peer", "efficiency", "temporary MiB"]
     yield from table([heading, *(cells(result) for result in results if "seconds" in result)])
     yield from (f"{result['group']} {result['name']}: {result['failure']}" for result in results if "failure" in result)
+
+
+def _draw(results: list[Result], device: str, path: Path) -> None:
+    """Draws the rates by length: a column for each mask, with kernels above and strategies below."""
+    from matplotlib.figure import Figure
+
+    groups, masks, names = ([*dict.fromkeys(each[key] for each in results)] for key in ("group", "mask", "name"))
+    lengths = sorted({each["length"] for each in results})
+    figure = Figure(figsize=(max(6, 4 * len(masks)), 3.5 * len(groups)), layout="constrained")
+    for group, row in zip(groups, figure.subplots(len(groups), len(masks), sharey="row", squeeze=False), strict=True):
+        for mask, axes in zip(masks, row, strict=True):
+            for number, name in enumerate(names):
+                line = [each for each in results if (each["group"], each["mask"], each["name"]) == (group, mask, name)]
+                if points := sorted((each["length"], each["tflops"]) for each in line if "tflops" in each):
+                    axes.plot(*zip(*points, strict=True), marker="o", label=name, color=f"C{number}")
+            axes.set(title=f"{group}, {mask}", xlabel="tokens", xscale="log")
+            axes.set_xticks(lengths, [f"{length:,}" for length in lengths])
+            axes.minorticks_off()
+            axes.grid(alpha=0.3)
+            if axes.lines:
+                axes.legend(fontsize="small")
+        row[0].set(ylabel="TFLOP/s on visible pairs", ylim=0)
+    figure.suptitle(f"Forward and backward, measured on {device}")
+    figure.savefig(path, dpi=100, format="png")

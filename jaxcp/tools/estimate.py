@@ -4,7 +4,7 @@ The model's sizes come from `parallel.counts`, and the strategy is the one that 
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -65,15 +65,37 @@ def _is_fused(counts: ModelCounts, card: Hardware, dtype: str, execution: Execut
     return any(choice.name == "mosaic_fused" for choice in kernels.choices)
 
 
-@dataclass(frozen=True)
+class Traffic(NamedTuple):
+    """The bytes that a device sends in a step, outside attention."""
+
+    tensor: float  # an all-gather and a reduce-scatter around each of a layer's two blocks, in each pass
+    routed: float  # two all-to-alls of each choice in a forward pass and three in the backward, under even routing
+    weights: float  # an all-gather of the weights for each forward pass, and a reduce-scatter of the gradients
+    replicas: float  # an all-reduce of the gradients
+
+
 class Estimate:
     """Estimates a config on a mesh. All bytes and seconds are for one device and one step."""
 
-    config: Config
-    counts: ModelCounts
-    card: Hardware
-    devices_per_host: int
-    mesh: AbstractMesh
+    def __init__(
+        self, config: Config, counts: ModelCounts, card: Hardware, devices_per_host: int, mesh: AbstractMesh
+    ) -> None:
+        self.config = config
+        self.counts = counts
+        self.card = card
+        self.devices_per_host = devices_per_host
+        self.mesh = mesh
+        self._execution = config.execution
+        self._microbatches = config.train.microbatches or mesh.shape[PIPELINE]
+        self._extra_passes = extra_forward_passes(config, counts.architecture)
+        self._neighbours = math.gcd(mesh.shape[SEQUENCE], devices_per_host)
+        tensor_groups = math.prod(mesh.shape[axis] for axis in (DATA, FSDP, SEQUENCE))
+        # A tensor group holds this many tokens in a microbatch.
+        self._tokens = config.data.batch_size * config.data.seq_len / tensor_groups / self._microbatches
+        self._shares = _weight_shares(counts, mesh, self._execution.expert)
+        self._moments = 4 * self._shares.trained * {"adamw": 2, "muon": 1, "sgd": 0}[config.optimizer.name]
+        self._gradient_size = 2 if config.train.gradient_dtype == "bfloat16" else 4
+        self._kept = counts.kept_bytes(self._execution, mesh, self._tokens, self._microbatches)
 
     def memory(self) -> Memory:
         """The factors are how many copies are alive. They are fitted to the counts of `benchmarks.plan_memory`."""
@@ -113,29 +135,24 @@ class Estimate:
     def traffic(self) -> float:
         # If computing takes no time and a byte takes a second, then the time in the layers is their traffic.
         costs = replace(self._costs, linear_rate=1e300, attention_rate=1e300, overlaps=False)
-        attention_bytes = self._in_layers(replace(costs, bandwidth_inside=1, bandwidth_between=1))
-        activation_bytes = attention_bytes + self._tensor_bytes + self._routed_bytes
-        return activation_bytes + self._weight_bytes + self._replica_bytes
+        return sum(self._traffic(), self._in_layers(replace(costs, bandwidth_inside=1, bandwidth_between=1)))
 
     def seconds(self) -> float:
         """Prefetched weights travel beside the computation. Other transfers outside attention are waited for."""
         stages = self.mesh.shape[PIPELINE]
-        work = self._in_layers(self._costs) + self._tensor_bytes / self._bandwidth(TENSOR)
+        sent = self._traffic()
+        work = self._in_layers(self._costs) + sent.tensor / self._bandwidth(TENSOR)
         is_near = self._execution.expert * self.mesh.shape[TENSOR] <= self.devices_per_host
-        work += self._routed_bytes / (self.card.link if is_near else self.card.network) / 1e9
+        work += sent.routed / (self.card.link if is_near else self.card.network) / 1e9
         if self._execution.remat in OFFLOADING:
             work += 2 * self._kept * (self._microbatches if stages == 1 else 1) / _HOST_LINK
-        gathers = self._weight_bytes / self._bandwidth(FSDP if self.mesh.shape[FSDP] > 1 else SEQUENCE)
+        gathers = sent.weights / self._bandwidth(FSDP if self.mesh.shape[FSDP] > 1 else SEQUENCE)
         # Each microbatch also reads the weights and adds up their gradients, as `Scheduler` counts it.
         work *= 1 + OVERHEAD / self._tokens
         bubble = (self._microbatches + stages - 1) / self._microbatches
         in_layers = max(work, gathers) if self._execution.prefetch_weights else work + gathers
         in_update = 2 * self._moments / _HOST_LINK if self.config.train.offload_optimizer else 0
-        return bubble * in_layers + in_update + self._replica_bytes / self._bandwidth(DATA)
-
-    @property
-    def _kept(self) -> float:
-        return self.counts.kept_bytes(self._execution, self.mesh, self._tokens, self._microbatches)
+        return bubble * in_layers + in_update + sent.replicas / self._bandwidth(DATA)
 
     @property
     def _in_mixer(self) -> float:
@@ -164,18 +181,6 @@ class Estimate:
             values += 1.7 * group * capacity(choices, group, widest) * widest  # one round of the experts
         return values * self.counts.itemsize
 
-    @property
-    def _moments(self) -> float:
-        return 4 * self._shares.trained * {"adamw": 2, "muon": 1, "sgd": 0}[self.config.optimizer.name]
-
-    @cached_property
-    def _extra_passes(self) -> int:
-        return extra_forward_passes(self.config, self.counts.architecture)
-
-    @cached_property
-    def _shares(self) -> Shares:
-        return _weight_shares(self.counts, self.mesh, self._execution.expert)
-
     @cached_property
     def _choice(self) -> Choice:
         """The strategy that the trainer's `auto` takes for the layers with full attention."""
@@ -191,24 +196,6 @@ class Estimate:
         return workload.choice("full_attention")
 
     @property
-    def _neighbours(self) -> int:
-        return math.gcd(self.mesh.shape[SEQUENCE], self.devices_per_host)
-
-    @cached_property
-    def _execution(self) -> Execution:
-        return self.config.execution
-
-    @property
-    def _microbatches(self) -> int:
-        return self.config.train.microbatches or self.mesh.shape[PIPELINE]
-
-    @property
-    def _tokens(self) -> float:
-        """The tokens that one tensor-parallel group holds in a microbatch."""
-        devices = math.prod(self.mesh.shape[axis] for axis in (DATA, FSDP, SEQUENCE))
-        return self.config.data.batch_size * self.config.data.seq_len / devices / self._microbatches
-
-    @property
     def _costs(self) -> Costs:
         tensor = self.mesh.shape[TENSOR]
         return self.counts.costs(self._execution, self.card, tensor, self._neighbours, self._extra_passes)
@@ -216,49 +203,27 @@ class Estimate:
     def _in_layers(self, costs: Costs) -> float:
         sizes = self.mesh.shape
         data = self.config.data
-        choice = self._choice
-        if choice.strategy == LATENT_RING:
+        if self._choice.strategy == LATENT_RING:
             costs = with_latent(costs, self.counts.architecture)
-        cost_model = CostModel(costs, choice.group_size(sizes[SEQUENCE]))
+        cost_model = CostModel(costs, self._choice.group_size(sizes[SEQUENCE]))
         per_row = cost_model.ring([data.seq_len], data.seq_len, sizes[SEQUENCE])
         return per_row * data.batch_size / sizes[DATA] / sizes[FSDP] / sizes[PIPELINE]
 
-    @property
-    def _passes(self) -> int:
-        """Counts the forward passes, with the one that remat repeats."""
-        return 1 + (self._execution.remat != "none") + self._extra_passes
-
-    @property
-    def _stream_bytes(self) -> float:
-        """The size of the residual stream in all microbatches of a tensor group."""
-        return self._microbatches * self._tokens * self.counts.architecture.hidden_size * self.counts.itemsize
-
-    @property
-    def _tensor_bytes(self) -> float:
-        """Counts an all-gather and a reduce-scatter around each of a layer's two blocks, in each pass."""
-        exchanges = 4 * (self._passes + 1) * self.counts.layers / self.mesh.shape[PIPELINE]
-        return exchanges * self._stream_bytes * (1 - 1 / self.mesh.shape[TENSOR])
-
-    @property
-    def _weight_bytes(self) -> float:
-        """Counts an all-gather of the weights for each forward pass, and a reduce-scatter of the gradients."""
-        gathered = self._passes * self.counts.itemsize * self._shares.received
-        return self._microbatches * (gathered + self._gradient_size * self._shares.received_trained)
-
-    @property
-    def _routed_bytes(self) -> float:
-        """Counts two all-to-alls of each choice in a forward pass and three in the backward, under even routing."""
-        top_k = self.counts.moe.top_k if self.counts.moe else 0
-        exchanges = (5 + 2 * self._extra_passes) * self.counts.expert_layers / self.mesh.shape[PIPELINE]
-        return exchanges * SPARE_ROOM * top_k * (1 - 1 / self._execution.expert) * self._stream_bytes
-
-    @property
-    def _replica_bytes(self) -> float:
-        return 2 * (1 - 1 / self.mesh.shape[DATA]) * self._shares.trained * self._gradient_size
-
-    @property
-    def _gradient_size(self) -> int:
-        return 2 if self.config.train.gradient_dtype == "bfloat16" else 4
+    def _traffic(self) -> Traffic:
+        counts = self.counts
+        sizes = self.mesh.shape
+        passes = 1 + (self._execution.remat != "none") + self._extra_passes  # the forward ones, with remat's repeat
+        stream = self._microbatches * self._tokens * counts.architecture.hidden_size * counts.itemsize
+        tensor_exchanges = 4 * (passes + 1) * counts.layers / sizes[PIPELINE]
+        routed_exchanges = (5 + 2 * self._extra_passes) * counts.expert_layers / sizes[PIPELINE]
+        top_k = counts.moe.top_k if counts.moe else 0
+        gathered = passes * counts.itemsize * self._shares.received
+        return Traffic(
+            tensor=tensor_exchanges * stream * (1 - 1 / sizes[TENSOR]),
+            routed=routed_exchanges * SPARE_ROOM * top_k * (1 - 1 / self._execution.expert) * stream,
+            weights=self._microbatches * (gathered + self._gradient_size * self._shares.received_trained),
+            replicas=2 * (1 - 1 / sizes[DATA]) * self._shares.trained * self._gradient_size,
+        )
 
     def _bandwidth(self, axis: str) -> float:
         """A collective that leaves a host uses the network cards of all its devices on that host."""

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh
 
-from jaxcp._arrays import divisors_of, power_of_two_from
+from jaxcp._arrays import divisors_of
 from jaxcp._errors import InputError
 from jaxcp._terminal import say, table
 from jaxcp._xla_flags import memory_fraction
@@ -111,8 +111,7 @@ def _fitting(config: Config, counts: ModelCounts, cluster: Cluster) -> Iterator[
 
 def devices_needed(config: Config, counts: ModelCounts, cluster: Cluster) -> int | None:
     """Returns the first power of two above the cluster's devices on which the config fits."""
-    powers = range(power_of_two_from(cluster.devices + 1).bit_length() - 1, MOST_DEVICES.bit_length())
-    sizes = (1 << power for power in powers)
+    sizes = (2**power for power in range(cluster.devices.bit_length(), MOST_DEVICES.bit_length()))
     return next((count for count in sizes if any(_fitting(config, counts, cluster._replace(devices=count)))), None)
 
 

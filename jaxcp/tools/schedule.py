@@ -85,7 +85,7 @@ class Static:
 
     def timeline(self, rows: Sequence[np.ndarray]) -> Timeline:
         parts = np.arange(len(rows)).reshape(self.replicas, self.microbatches, -1)
-        seconds = [[self.seconds([rows[row] for row in part]) for part in own] for own in parts]
+        seconds = [[self.seconds([rows[row] for row in part]) for part in replica] for replica in parts]
         busy = np.repeat(np.transpose(seconds), self.context, axis=1)
         groups = [
             Group(microbatch, replica * self.context, self.context)

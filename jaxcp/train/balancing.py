@@ -30,6 +30,6 @@ def balancing_of(config: Config, architecture: Architecture) -> Balancing:
         return Balancing()
     if given is not None:
         return Balancing(given)
-    if architecture.asks_for_router_loss and moe.balancing:
+    if moe.asks_for_loss and moe.balancing:
         return Balancing(moe.balancing, is_pooled=True)
     return Balancing(moe.balancing) if is_file_of_sizes(config.model.source) else Balancing()

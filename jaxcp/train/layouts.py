@@ -157,8 +157,7 @@ def _microbatches_within(budget: int, config: Config, sizes: Mapping[str, int]) 
 
 def extra_forward_passes(config: Config, architecture: Architecture) -> int:
     """Counts the forward pass of DPO's reference model, and the one that counts the loads for a pooled balancing."""
-    counts_loads = architecture.asks_for_router_loss and balancing_of(config, architecture).is_pooled
-    return (config.objective.name == "dpo") + counts_loads
+    return (config.objective.name == "dpo") + balancing_of(config, architecture).is_pooled
 
 
 def training_costs(config: Config, model: Decoder, hardware: Hardware, tensor: int, devices_per_host: int) -> Costs:

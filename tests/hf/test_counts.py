@@ -39,12 +39,12 @@ H100 = CARDS["h100"]
 class ByDefinition(Context):
     """Takes each product that the model's definition has, and no other."""
 
-    def attention(self, kind, q, k, v, local_window_size=None, **_):
+    def attention(self, config, q, k, v, **_):
         k, v = (x.repeat(q.shape[2] // x.shape[2], axis=2) for x in (k, v))
-        size = local_window_size[0] + 1 if local_window_size else LENGTH
+        size = config.window[0] + 1 if config.window else LENGTH
         rows = []
         for query in range(LENGTH):
-            first = query - query % size if kind == "chunked_attention" else max(0, query + 1 - size)
+            first = query - query % size if config.kind == "chunked_attention" else max(0, query + 1 - size)
             scores = jnp.einsum("bhd,bkhd->bhk", q[:, query], k[:, first : query + 1])
             rows.append(jnp.einsum("bhk,bkhd->bhd", scores, v[:, first : query + 1]))
         return jnp.stack(rows, axis=1)

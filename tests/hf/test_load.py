@@ -156,7 +156,7 @@ def test_a_tensor_that_does_not_fit_is_named(tmp_path, original, edit, message):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"model_type": "falcon"}, r"model_type='falcon' is not implemented\. .*Use one of llama, "),
+        ({"model_type": "falcon"}, r"model_type='falcon' is not implemented\. .*Use one of .*llama, "),
         ({"model_type": None}, "model_type=None is not implemented"),
         ({"tie_word_embeddings": False}, "missing: lm_head.weight"),
         ({"hidden_act": "relu2"}, "hidden_act='relu2' should be"),

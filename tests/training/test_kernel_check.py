@@ -20,8 +20,7 @@ from jaxcp.models.families.gemma import Gemma2
 from jaxcp.models.families.gemma4 import Gemma4
 from jaxcp.models.families.llama import Llama
 from jaxcp.models.families.llama4 import Llama4
-from jaxcp.models.families.mistral import Mistral
-from jaxcp.models.families.mixtral import Mixtral
+from jaxcp.models.families.mistral import Mistral, Mixtral
 from jaxcp.models.parsing import read_architecture
 from jaxcp.ops import grouped_matmul
 from jaxcp.parallel.hardware import CARDS

@@ -39,8 +39,10 @@ def test_prefix_pattern_and_remainder_run_as_a_plain_list_of_layers_would():
     assert [len(stack.prefix), len(stack.pattern), len(stack.remainder)] == [1, 2, 1]
 
     class Dense(Context):
-        def attention(self, kind, *qkv, logits_soft_cap, **options):
-            return jax.nn.dot_product_attention(*qkv, is_causal=True, **options)
+        def attention(self, config, *qkv, sinks):
+            return jax.nn.dot_product_attention(
+                *qkv, is_causal=True, scale=config.scale, local_window_size=config.window
+            )
 
     context = Dense(cos_sin=architecture.cos_sin(jnp.arange(8)[None]), segment_ids=None, is_token=None, positions=None)
     x = expected = jax.random.normal(key, (1, 8, 32))

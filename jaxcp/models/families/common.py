@@ -6,10 +6,8 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from jaxcp.models.architecture import Architecture, LayerSpec, Theta
-from jaxcp.models.layers.basic import Activation, Init
+from jaxcp.models.layers.basic import Activation
 from jaxcp.models.layers.moe import MoeConfig
-from jaxcp.models.mixers.attention import Attention
-from jaxcp.models.mixers.contract import Mixer
 from jaxcp.models.rope import Rope
 from jaxcp.models.visibility import AttentionKind, LayerKind
 
@@ -18,23 +16,6 @@ class LlamaLike(Architecture):
     """The config names the activation `hidden_act`."""
 
     hidden_act: Activation = "silu"
-
-    @property
-    def activation(self) -> Activation:
-        return self.hidden_act
-
-
-class AttentionBias(Architecture):
-    """`attention_bias` gives a bias to all four projections of attention."""
-
-    has_qk_norm: ClassVar = False  # whether each head of q and of k has a norm
-
-    attention_bias: bool = False
-
-    def make_mixer(self, init: Init, spec: LayerSpec) -> Mixer:
-        bias = self.attention_bias
-        qk_norm = self.make_norm if self.has_qk_norm else None
-        return Attention(init, self.attention_of(spec), qkv_bias=bias, out_bias=bias, qk_norm=qk_norm)
 
 
 class PartialRope(Architecture):
@@ -86,39 +67,29 @@ class SomeWithoutRope(Architecture):
 class Alternating(Architecture):
     """Every `full_every`-th layer has full attention, and the others have a sliding window."""
 
+    full_every: ClassVar = 2
+
     sliding_window: PositiveInt | None = 4096
     layer_types: tuple[AttentionKind, ...] | None = None
 
-    @property
-    def full_every(self) -> int:
-        return 2
-
-    @property
-    def window_size(self) -> int | None:
-        return self.sliding_window
-
-    @property
-    def kinds(self) -> tuple[LayerKind, ...]:
-        return self.layer_types or tuple(
-            "sliding_attention" if (depth + 1) % self.full_every else "full_attention"
-            for depth in range(self.num_hidden_layers)
-        )
+    def default_kind(self, depth: int) -> LayerKind:
+        return "sliding_attention" if (depth + 1) % self.full_every else "full_attention"
 
 
 class TwoRopes(Alternating):
-    """The sliding layers have a RoPE of their own, which is never scaled."""
+    """The sliding layers have a separate RoPE, which is never scaled."""
 
     rope_local_base_freq: Theta = 10_000.0
 
     def rope(self, kind: LayerKind) -> Rope:
         return Rope(self.dim, self.rope_local_base_freq) if kind == "sliding_attention" else super().rope(kind)
 
-    def with_rope_by_kind(self, keys: dict[str, Any], **of_full_layers: Any) -> dict[str, Any]:
+    def with_rope_by_kind(self, keys: dict[str, Any], **for_full_layers: Any) -> dict[str, Any]:
         """Replaces the flat keys of both RoPEs with the `rope_parameters` of transformers 5."""
         plain = {"rope_type": "default"}
         flat = "rope_theta", "rope_scaling", "rope_local_base_freq"
         parameters = {
-            "full_attention": (keys["rope_scaling"] or plain) | {"rope_theta": self.rope_theta} | of_full_layers,
+            "full_attention": (keys["rope_scaling"] or plain) | {"rope_theta": self.rope_theta} | for_full_layers,
             "sliding_attention": plain | {"rope_theta": self.rope_local_base_freq},
         }
         return {key: value for key, value in keys.items() if key not in flat} | {"rope_parameters": parameters}
@@ -133,32 +104,38 @@ class TwoRopes(Alternating):
         return self
 
 
-class RouterLoss(Architecture):
-    """transformers has a load-balancing loss for the family, which it applies only with `output_router_logits`."""
+class SoftmaxExperts(Architecture):
+    """MoE with a softmax router, in every layer unless `has_experts` says otherwise.
 
+    transformers has a load-balancing loss for it, which it applies only with `output_router_logits`.
+    """
+
+    num_experts_per_tok: PositiveInt
     router_aux_loss_coef: NonNegativeFloat = 0.001
     output_router_logits: bool | None = False
 
     @property
-    def asks_for_router_loss(self) -> bool:
-        return bool(self.output_router_logits)
-
-
-class LocalExperts(RouterLoss):
-    """MoE with Mixtral's keys. Each expert has the model's `intermediate_size`."""
-
-    other_spellings: ClassVar = {"num_experts": "num_local_experts"}
-
-    num_local_experts: PositiveInt = 8
-    num_experts_per_tok: PositiveInt = 2
-
-    @property
     def moe(self) -> MoeConfig:
-        sizes = self.num_local_experts, self.num_experts_per_tok, self.intermediate_size
-        return MoeConfig(*sizes, 0, normalises=True, balancing=self.router_aux_loss_coef)
+        return MoeConfig(
+            num_experts=getattr(self, self.experts_key),
+            top_k=self.num_experts_per_tok,
+            intermediate_size=getattr(self, "moe_intermediate_size", self.intermediate_size),
+            shared_intermediate_size=getattr(self, "shared_expert_intermediate_size", 0),
+            normalises=getattr(self, "norm_topk_prob", True),
+            balancing=self.router_aux_loss_coef,
+            gates_shared=hasattr(self, "shared_expert_intermediate_size"),
+            asks_for_loss=bool(self.output_router_logits),
+        )
 
     def has_experts(self, depth: int) -> bool:
         return True
 
-    def keys_for_experts(self, count: int, top_k: int) -> dict[str, int]:
-        return {"num_local_experts": count, "num_experts_per_tok": top_k}
+
+class LocalExperts(SoftmaxExperts):
+    """MoE with Mixtral's keys. Each expert has the model's `intermediate_size`."""
+
+    other_spellings: ClassVar = {"num_experts": "num_local_experts"}
+    experts_key: ClassVar = "num_local_experts"
+
+    num_local_experts: PositiveInt = 8
+    num_experts_per_tok: PositiveInt = 2

@@ -7,9 +7,10 @@ from typing import ClassVar, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from jaxcp.models.architecture import LayerSpec, TensorNames
-from jaxcp.models.families.common import LlamaLike
+from jaxcp.models.families.common import LlamaLike, PartialRope
 from jaxcp.models.layers.basic import Init
 from jaxcp.models.layers.moe import GroupedRouter, Moe, MoeConfig
+from jaxcp.models.mixers.attention import AttentionConfig
 from jaxcp.models.mixers.mla import LatentAttention, MlaConfig
 from jaxcp.models.visibility import LayerKind
 
@@ -18,6 +19,7 @@ class DeepseekMoe(LlamaLike):
     """DeepSeek-V3's MoE and MTP modules, which GLM-4.5 has too."""
 
     other_spellings: ClassVar = {"num_local_experts": "n_routed_experts"}
+    experts_key: ClassVar = "n_routed_experts"
     tensor_names: ClassVar = TensorNames(
         renamed=((r"\.shared_expert\.", ".shared_experts."),),
         mtp_parts=(("norm", "shared_head.norm"), ("layer", "")),
@@ -51,7 +53,7 @@ class DeepseekMoe(LlamaLike):
 
     def keys_for_experts(self, count: int, top_k: int) -> dict[str, int]:
         groups = {"n_group": 2, "topk_group": 1 if 2 * top_k <= count else 2}
-        return {"n_routed_experts": count, "num_experts_per_tok": top_k} | groups
+        return super().keys_for_experts(count, top_k) | groups
 
     def has_experts(self, depth: int) -> bool:
         return depth >= self.first_k_dense_replace
@@ -85,7 +87,7 @@ class DeepseekV3(DeepseekMoe):
     rope_interleave: bool | None = True
 
     def make_mixer(self, init: Init, spec: LayerSpec) -> LatentAttention:
-        return LatentAttention(init, self.attention_config(spec.kind), bias=self.attention_bias)
+        return LatentAttention(init, self.attention_config(spec.kind))
 
     def attention_config(self, kind: LayerKind) -> MlaConfig:
         """DeepSeek's YaRN scales the whole product of q and k, and not only its rotary part."""
@@ -122,3 +124,25 @@ class DeepseekV3(DeepseekMoe):
                 f"head_dim={self.head_dim} must equal qk_rope_head_dim={self.qk_rope_head_dim}; remove it."
             )
         return self
+
+
+class Glm4Moe(DeepseekMoe, PartialRope):
+    """GLM-4.5 (arXiv 2508.06471) has the MoE and MTP of DeepSeek-V3, with GQA that rotates half of each head."""
+
+    class_in_transformers: ClassVar = "Glm4MoeForCausalLM"
+
+    model_type: str = "glm4_moe"
+    num_key_value_heads: PositiveInt | None = 8
+    max_position_embeddings: PositiveInt = 131_072
+    rms_norm_eps: PositiveFloat = 1e-5
+    partial_rotary_factor: float = Field(0.5, gt=0, le=1)
+    use_qk_norm: bool = False
+    first_k_dense_replace: NonNegativeInt = 1
+    moe_intermediate_size: PositiveInt = 1408
+    n_routed_experts: PositiveInt = 128
+    n_group: PositiveInt = 1
+    topk_group: PositiveInt = 1
+    routed_scaling_factor: PositiveFloat = 1.0
+
+    def attention_config(self, kind: LayerKind) -> AttentionConfig:
+        return replace(super().attention_config(kind), has_out_bias=False, has_qk_norm=self.use_qk_norm)

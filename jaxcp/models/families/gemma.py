@@ -8,22 +8,22 @@ from typing import ClassVar
 
 from pydantic import PositiveFloat, PositiveInt, field_validator
 
-from jaxcp.models.architecture import Depth, LayerSpec, Theta
-from jaxcp.models.families.common import Alternating, AttentionBias, LlamaLike, TwoRopes
-from jaxcp.models.layers.basic import Activation, Init, Norm
-from jaxcp.models.layers.stack import DecoderLayer, SandwichLayer
+from jaxcp.models.architecture import Architecture, Depth, Theta
+from jaxcp.models.families.common import Alternating, LlamaLike, TwoRopes
+from jaxcp.models.layers.basic import Activation
+from jaxcp.models.layers.stack import SANDWICH_NORM
 from jaxcp.models.mixers.attention import AttentionConfig
 from jaxcp.models.visibility import LayerKind
 
 
-class _Gemmas(AttentionBias):
+class _Gemmas(Architecture):
+    norm_offset: ClassVar = 1
+
     head_dim: PositiveInt | None = 256
     max_position_embeddings: PositiveInt = 8192
     tie_word_embeddings: bool = True
     pad_token_id: int | None = 0
-
-    def make_norm(self, width: int | None = None) -> Norm:
-        return Norm(width or self.hidden_size, self.rms_norm_eps, offset=1)
+    attention_bias: bool = False
 
     @property
     def embedding_scale(self) -> float:
@@ -43,32 +43,27 @@ class Gemma(_Gemmas, LlamaLike):
         return "gelu_pytorch_tanh" if name == "gelu" else name
 
 
-class _Alternating(_Gemmas, Alternating):
-    """Gemma 2 and 3 have a sliding window in at least every second layer, and full attention in every few."""
+class LaterGemma(_Gemmas, Alternating):
+    """From Gemma 2 on, each block has a norm on both sides, and at least every second layer has a sliding window."""
 
-    heads_must_divide_width: ClassVar = True
+    activation_key: ClassVar = "hidden_activation"
+    layer_norms: ClassVar = SANDWICH_NORM
 
     num_key_value_heads: PositiveInt | None = 4
     hidden_activation: Activation = "gelu_pytorch_tanh"
-    query_pre_attn_scalar: PositiveInt = 256
     final_logit_softcapping: PositiveFloat | None = None
 
-    def make_layer(self, init: Init, spec: LayerSpec) -> DecoderLayer:
-        return SandwichLayer(self.make_mixer(init, spec), self.make_mlp(init), self.make_norm)
+
+class _ScaledQueries(LaterGemma):
+    heads_must_divide_width: ClassVar = True
+
+    query_pre_attn_scalar: PositiveInt = 256
 
     def attention_config(self, kind: LayerKind) -> AttentionConfig:
         return replace(super().attention_config(kind), scale=self.query_pre_attn_scalar**-0.5)
 
-    @property
-    def activation(self) -> Activation:
-        return self.hidden_activation
 
-    @property
-    def logit_cap(self) -> float | None:
-        return self.final_logit_softcapping
-
-
-class Gemma2(_Alternating):
+class Gemma2(_ScaledQueries):
     """It puts a soft cap on attention's logits, and another on the final logits."""
 
     class_in_transformers: ClassVar = "Gemma2ForCausalLM"
@@ -81,7 +76,7 @@ class Gemma2(_Alternating):
         return replace(super().attention_config(kind), soft_cap=self.attn_logit_softcapping)
 
 
-class Gemma3(_Alternating, TwoRopes):
+class Gemma3(_ScaledQueries, TwoRopes):
     """It has a norm on each head of q and k."""
 
     class_in_transformers: ClassVar = "Gemma3ForCausalLM"
@@ -99,6 +94,5 @@ class Gemma3(_Alternating, TwoRopes):
     sliding_window_pattern: PositiveInt = 6
     rope_theta: Theta = 1_000_000.0
 
-    @property
-    def full_every(self) -> int:
-        return self.sliding_window_pattern
+    def default_kind(self, depth: int) -> LayerKind:
+        return "sliding_attention" if (depth + 1) % self.sliding_window_pattern else "full_attention"

@@ -5,9 +5,9 @@ from typing import Any, ClassVar, Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
-from jaxcp.models.architecture import Architecture, Depth, Fused, LayerSpec, TensorNames
+from jaxcp.models.architecture import Architecture, Depth, Fused, TensorNames
 from jaxcp.models.layers.basic import Activation, Init, Mlp, Norm
-from jaxcp.models.mixers.attention import Attention, AttentionConfig
+from jaxcp.models.mixers.attention import AttentionConfig
 from jaxcp.models.visibility import LayerKind
 
 
@@ -15,6 +15,8 @@ class Gpt2(Architecture):
     class_in_transformers: ClassVar = "GPT2LMHeadModel"
     heads_must_divide_width: ClassVar = True
     trains_padding: ClassVar = True
+    attention_bias: ClassVar = True
+    activation_key: ClassVar = "activation_function"
     tensor_names: ClassVar = TensorNames(
         renamed=(
             (r"^model\.layers", "transformer.h"),
@@ -30,7 +32,7 @@ class Gpt2(Architecture):
         fused=(Fused(("q_proj", "k_proj", "v_proj"), "c_attn", axis=-1),),
         is_transposed=False,
     )
-    own_spellings: ClassVar = {
+    native_spellings: ClassVar = {
         "n_embd": "hidden_size",
         "n_inner": "intermediate_size",
         "n_layer": "num_hidden_layers",
@@ -51,21 +53,14 @@ class Gpt2(Architecture):
     activation_function: Activation = "gelu_new"
     scale_attn_weights: bool = True
 
-    def make_mixer(self, init: Init, spec: LayerSpec) -> Attention:
-        return Attention(init, self.attention_of(spec), qkv_bias=True, out_bias=True)
-
     def attention_config(self, kind: LayerKind) -> AttentionConfig:
         return replace(super().attention_config(kind), scale=None if self.scale_attn_weights else 1.0)
 
-    def make_mlp(self, init: Init) -> Mlp:
-        return Mlp(init, self.hidden_size, self.intermediate_size, self.activation, gate=False, bias=True)
+    def make_mlp(self, init: Init, size: int) -> Mlp:
+        return Mlp(init, self.hidden_size, size, self.activation, gate=False, bias=True)
 
     def make_norm(self, width: int | None = None) -> Norm:
         return Norm(width or self.hidden_size, self.rms_norm_eps, is_layer_norm=True)
-
-    @property
-    def activation(self) -> Activation:
-        return self.activation_function
 
     @property
     def rotary_dim(self) -> int:

@@ -1,5 +1,6 @@
 """gpt-oss (arXiv 2508.10925): attention with sinks, short windows in every second layer, and MoE with biases."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -8,12 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 from pydantic import PositiveFloat, PositiveInt
 
-from jaxcp.models.architecture import Fused, LayerSpec, TensorNames, Theta
+from jaxcp.models.architecture import Fused, TensorNames, Theta
 from jaxcp.models.context import Hidden
 from jaxcp.models.families.common import Alternating, LocalExperts
-from jaxcp.models.layers.basic import Activation, Init, param
+from jaxcp.models.layers.basic import Init, param
 from jaxcp.models.layers.moe import ByExpert, Experts, Moe, MoeConfig, SoftmaxRouter
-from jaxcp.models.mixers.attention import Attention
+from jaxcp.models.mixers.attention import AttentionConfig
+from jaxcp.models.visibility import LayerKind
 
 _YARN = {
     "rope_type": "yarn",
@@ -70,18 +72,13 @@ class GptOss(LocalExperts, Alternating):
     swiglu_alpha: PositiveFloat = 1.702
     swiglu_limit: PositiveFloat = 7.0
 
-    def make_mixer(self, init: Init, spec: LayerSpec) -> Attention:
-        bias = self.attention_bias
-        return Attention(init, self.attention_of(spec), qkv_bias=bias, out_bias=bias, has_sinks=True)
+    def attention_config(self, kind: LayerKind) -> AttentionConfig:
+        return replace(super().attention_config(kind), has_sinks=True)
 
     def make_moe(self, init: Init) -> Moe:
         router = _BiasedRouter(init, self.hidden_size, self.moe)
         experts = partial(_ClampedExperts, alpha=self.swiglu_alpha, limit=self.swiglu_limit)
-        return Moe(init, self.hidden_size, router, self.activation, make_experts=experts)
-
-    @property
-    def activation(self) -> Activation:
-        return "silu"
+        return Moe(init, self.hidden_size, router, self.activation, experts)
 
     @classmethod
     def from_hf_keys(cls, keys: dict[str, Any]) -> dict[str, Any]:

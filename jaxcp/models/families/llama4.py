@@ -15,7 +15,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from jaxcp.models.architecture import Fused, LayerSpec, TensorNames, Theta
 from jaxcp.models.context import Context
 from jaxcp.models.families.common import LlamaLike, LocalExperts, SomeWithoutRope
-from jaxcp.models.layers.basic import Init, Mlp, rms_normalised
+from jaxcp.models.layers.basic import Init, rms_normalised
 from jaxcp.models.layers.moe import ByExpert, Experts, Moe, MoeConfig, SoftmaxRouter
 from jaxcp.models.mixers.attention import Attention, AttentionConfig, Temperature
 from jaxcp.models.visibility import LayerKind
@@ -25,9 +25,9 @@ from jaxcp.ops.grouped_matmul import Groups
 class _Attention(Attention):
     """RoPE's pairs are interleaved. With `epsilon`, a norm that has no weight follows RoPE."""
 
-    def __init__(self, init: Init, config: AttentionConfig, bias: bool, epsilon: float | None) -> None:
-        super().__init__(init, config, qkv_bias=bias, out_bias=bias)
-        self.epsilon = epsilon
+    def __init__(self, init: Init, model: "Llama4", spec: LayerSpec) -> None:
+        super().__init__(init, model.attention_of(spec), model.make_norm)
+        self.epsilon = model.rms_norm_eps if model.use_qk_norm else None
 
     def prepared(self, x: Array, norm: Callable[..., Array] | None, context: Context) -> Array:
         if not self.config.has_rope:
@@ -78,41 +78,29 @@ class Llama4(LlamaLike, LocalExperts, SomeWithoutRope):
     interleave_moe_layer_step: PositiveInt = 1
 
     def make_mixer(self, init: Init, spec: LayerSpec) -> Attention:
-        config = self.attention_of(spec)
-        if self.attn_temperature_tuning and not spec.has_rope:
-            config = replace(config, temperature=Temperature(self.attn_scale, self.floor_scale, offset=1))
-        return _Attention(init, config, self.attention_bias, self.rms_norm_eps if self.use_qk_norm else None)
+        return _Attention(init, self, spec)
 
-    def make_mlp(self, init: Init) -> Mlp:
-        return Mlp(init, self.hidden_size, self.intermediate_size_mlp, self.activation)
+    def attention_of(self, spec: LayerSpec) -> AttentionConfig:
+        is_tuned = self.attn_temperature_tuning and not spec.has_rope
+        temperature = Temperature(self.attn_scale, self.floor_scale, offset=1) if is_tuned else None
+        return replace(super().attention_of(spec), temperature=temperature)
 
     def make_moe(self, init: Init) -> Moe:
         router = _SigmoidRouter(init, self.hidden_size, self.moe)
-        return Moe(init, self.hidden_size, router, self.activation, make_experts=_InputWeightedExperts)
+        return Moe(init, self.hidden_size, router, self.activation, _InputWeightedExperts)
 
-    @property
-    def kinds(self) -> tuple[LayerKind, ...]:
-        return self.layer_types or tuple(
-            "chunked_attention" if has_rope and self.window_size else "full_attention" for has_rope in self.uses_rope
-        )
-
-    @property
-    def window_size(self) -> int | None:
-        return self.attention_chunk_size
+    def default_kind(self, depth: int) -> LayerKind:
+        return "chunked_attention" if self.uses_rope[depth] and self.window_size else "full_attention"
 
     @property
     def moe(self) -> MoeConfig:
-        return super().moe._replace(shared_intermediate_size=self.intermediate_size)
-
-    @property
-    def asks_for_router_loss(self) -> bool:
-        """The config has the keys of that loss, but transformers never applies it to Llama 4."""
-        return False
+        """The config has the keys of the load-balancing loss, but transformers never applies it to Llama 4."""
+        return super().moe._replace(shared_intermediate_size=self.intermediate_size, asks_for_loss=False)
 
     def has_experts(self, depth: int) -> bool:
-        return (
-            (depth + 1) % self.interleave_moe_layer_step == 0 if self.moe_layers is None else depth in self.moe_layers
-        )
+        if self.moe_layers is not None:
+            return depth in self.moe_layers
+        return (depth + 1) % self.interleave_moe_layer_step == 0
 
     def mlp_size(self, spec: LayerSpec) -> int:
         return 0 if spec.has_experts else self.intermediate_size_mlp

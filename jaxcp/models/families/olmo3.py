@@ -12,10 +12,10 @@ from pydantic import PositiveFloat
 from jaxcp.models.architecture import LayerSpec, Theta
 from jaxcp.models.context import Context, Hidden
 from jaxcp.models.families.common import LlamaLike, TwoRopes
-from jaxcp.models.layers.basic import Init, Linear, Mlp, Norm, fused, param
-from jaxcp.models.layers.stack import DecoderLayer
+from jaxcp.models.layers.basic import Init, Linear, Norm, fused, param
+from jaxcp.models.layers.stack import POST_NORM
 from jaxcp.models.mixers.attention import Attention, AttentionConfig
-from jaxcp.models.mixers.contract import Mixer, MixerState
+from jaxcp.models.mixers.contract import MixerState
 
 _THETA = 500_000.0
 
@@ -40,8 +40,8 @@ class _NormOverHeads(nnx.Module):
 
 
 class _Attention(Attention):
-    def __init__(self, init: Init, config: AttentionConfig, bias: bool, epsilon: float) -> None:
-        super().__init__(init, config, qkv_bias=bias, out_bias=bias)
+    def __init__(self, init: Init, config: AttentionConfig, make_norm: Callable[[int], Norm], epsilon: float) -> None:
+        super().__init__(init, config, make_norm)
         self.q_norm = nnx.data(_NormOverHeads("q", config.heads * config.dim, epsilon))
         self.k_norm = nnx.data(_NormOverHeads("k", config.kv_heads * config.dim, epsilon))
 
@@ -57,25 +57,10 @@ class _Attention(Attention):
         return super().prepared(norm(x, context), None, context)
 
 
-class _PostNormLayer(DecoderLayer):
-    """`x += norm(attention(x))`, and then `x += norm(mlp(x))`."""
-
-    def __init__(self, mixer: Mixer, mlp: Mlp, make_norm: Callable[[], Norm]) -> None:
-        self.self_attn = mixer
-        self.mlp = mlp
-        self.post_attention_layernorm, self.post_feedforward_layernorm = make_norm(), make_norm()
-
-    def add_mixer(self, x: Hidden, context: Context) -> tuple[Hidden, MixerState]:
-        out, state = self.self_attn(context.all_gather(x), context)
-        return x + self.post_attention_layernorm(context.reduce_scatter(out)), state
-
-    def add_mlp(self, x: Hidden, context: Context) -> tuple[Hidden, None]:
-        out, _ = self.mlp(context.all_gather(x), context)
-        return x + self.post_feedforward_layernorm(context.reduce_scatter(out)), None
-
-
 class Olmo3(LlamaLike, TwoRopes):
     class_in_transformers: ClassVar = "Olmo3ForCausalLM"
+    layer_norms: ClassVar = POST_NORM
+    full_every: ClassVar = 4
 
     model_type: str = "olmo3"
     rms_norm_eps: PositiveFloat = 1e-5
@@ -84,13 +69,8 @@ class Olmo3(LlamaLike, TwoRopes):
     pad_token_id: int | None = 1
     attention_bias: bool = False
 
-    def make_layer(self, init: Init, spec: LayerSpec) -> DecoderLayer:
-        attention = _Attention(init, self.attention_of(spec), self.attention_bias, self.rms_norm_eps)
-        return _PostNormLayer(attention, self.make_mlp(init), self.make_norm)
-
-    @property
-    def full_every(self) -> int:
-        return 4
+    def make_mixer(self, init: Init, spec: LayerSpec) -> Attention:
+        return _Attention(init, self.attention_of(spec), self.make_norm, self.rms_norm_eps)
 
     @classmethod
     def from_hf_keys(cls, keys: dict[str, Any]) -> dict[str, Any]:

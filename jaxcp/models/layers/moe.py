@@ -31,6 +31,8 @@ class MoeConfig(NamedTuple):
     normalises: bool  # whether a token's top-k weights are scaled to a sum of 1
     scale: float = 1  # multiplies the top-k weights after that
     balancing: float = 0.001  # in pretraining, the weight of the load-balancing loss or the step of the balancing bias
+    gates_shared: bool = False  # whether a sigmoid gate of each token multiplies the shared expert's output
+    asks_for_loss: bool = False  # whether transformers adds a load-balancing loss when it trains this model
 
 
 class RouterStats(NamedTuple):
@@ -150,24 +152,15 @@ class Experts(Mlp):
 
 
 class Moe(nnx.Module):
-    """With `gates_shared`, the shared expert's output is multiplied by a sigmoid gate that each token computes."""
-
     def __init__(
-        self,
-        init: Init,
-        width: int,
-        router: Router,
-        activation: Activation,
-        *,
-        gates_shared: bool = False,
-        make_experts: Callable[..., Experts] = Experts,
+        self, init: Init, width: int, router: Router, activation: Activation, experts: Callable[..., Experts] = Experts
     ) -> None:
         config = router.config
-        shared = router.config.shared_intermediate_size
+        shared = config.shared_intermediate_size
         self.gate = router
-        self.experts = make_experts(init, width, config.intermediate_size, activation, config.num_experts)
+        self.experts = experts(init, width, config.intermediate_size, activation, config.num_experts)
         self.shared_expert = Mlp(init, width, shared, activation) if shared else None
-        self.shared_expert_gate = init.linear(REPLICATED, width, 1) if gates_shared else None
+        self.shared_expert_gate = init.linear(REPLICATED, width, 1) if config.gates_shared else None
 
     def __call__(self, x: Hidden, context: Context, router_input: Hidden | None = None) -> tuple[Hidden, RouterStats]:
         router_input = x if router_input is None else router_input

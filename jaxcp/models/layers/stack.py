@@ -27,14 +27,29 @@ class Byproducts(NamedTuple):
     router_stats: RouterStats | None
 
 
-class DecoderLayer(nnx.Module):
-    """`x += mixer(norm(x))`, and then `x += mlp(norm(x))`."""
+class LayerNorms(NamedTuple):
+    """The names of a layer's norms, as in transformers. None stands where the layer has no norm."""
 
-    def __init__(self, mixer: Mixer, mlp: Mlp | Moe, make_norm: Callable[[], Norm]) -> None:
-        self.input_layernorm = make_norm()
-        self.post_attention_layernorm = make_norm()
+    before_mixer: str | None
+    after_mixer: str | None
+    before_mlp: str | None
+    after_mlp: str | None
+
+
+PRE_NORM = LayerNorms("input_layernorm", None, "post_attention_layernorm", None)
+POST_NORM = LayerNorms(None, "post_attention_layernorm", None, "post_feedforward_layernorm")
+SANDWICH_NORM = POST_NORM._replace(before_mixer="input_layernorm", before_mlp="pre_feedforward_layernorm")
+
+
+class DecoderLayer(nnx.Module):
+    """`x += norm(mixer(norm(x)))`, and then `x += norm(mlp(norm(x)))`, with those of the norms that it has."""
+
+    def __init__(self, mixer: Mixer, mlp: Mlp | Moe, norms: LayerNorms, make_norm: Callable[[], Norm]) -> None:
         self.self_attn = mixer
         self.mlp = mlp
+        self.norms = norms
+        for name in filter(None, norms):
+            setattr(self, name, make_norm())
 
     def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, Byproducts]:
         x, state = self.add_mixer(x, context)
@@ -45,33 +60,19 @@ class DecoderLayer(nnx.Module):
         return x, Byproducts(state, None)
 
     def add_mixer(self, x: Hidden, context: Context) -> tuple[Hidden, MixerState]:
-        out, state = self.self_attn(context.all_gather(self.input_layernorm(x)), context)
-        return x + context.reduce_scatter(out), state
+        out, state = self.self_attn(context.all_gather(self.normed(x, self.norms.before_mixer)), context)
+        return x + self.normed(context.reduce_scatter(out), self.norms.after_mixer), state
 
     def add_mlp(self, x: Hidden, context: Context) -> tuple[Hidden, RouterStats | None]:
-        out, stats = self.mlp(context.all_gather(self.post_attention_layernorm(x)), context)
-        return x + context.reduce_scatter(out), stats
+        out, stats = self.mlp(context.all_gather(self.normed(x, self.norms.before_mlp)), context)
+        return x + self.normed(context.reduce_scatter(out), self.norms.after_mlp), stats
+
+    def normed(self, x: Hidden, norm_name: str | None) -> Hidden:
+        return getattr(self, norm_name)(x) if norm_name else x
 
     @property
     def has_experts(self) -> bool:
         return isinstance(self.mlp, Moe)
-
-
-class SandwichLayer(DecoderLayer):
-    """A layer with a norm after each block, as well as before it. Here `post_attention_layernorm` is the one after."""
-
-    def __init__(self, mixer: Mixer, mlp: Mlp, make_norm: Callable[[], Norm]) -> None:
-        super().__init__(mixer, mlp, make_norm)
-        self.pre_feedforward_layernorm = make_norm()
-        self.post_feedforward_layernorm = make_norm()
-
-    def add_mixer(self, x: Hidden, context: Context) -> tuple[Hidden, MixerState]:
-        out, state = self.self_attn(context.all_gather(self.input_layernorm(x)), context)
-        return x + self.post_attention_layernorm(context.reduce_scatter(out)), state
-
-    def add_mlp(self, x: Hidden, context: Context) -> tuple[Hidden, RouterStats | None]:
-        out, _ = self.mlp(context.all_gather(self.pre_feedforward_layernorm(x)), context)
-        return x + self.post_feedforward_layernorm(context.reduce_scatter(out)), None
 
 
 class MtpModule(nnx.Module):

@@ -2,21 +2,24 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from flax import nnx
+from jax import Array, lax
 
-from jaxcp._arrays import ceil_div
+from jaxcp._arrays import Tree, ceil_div
+from jaxcp.attn.strategies.base import SAVED_NAMES
 from jaxcp.models.context import Context, Hidden
 from jaxcp.models.execution import Execution, Remat
-from jaxcp.models.layers.basic import COLUMN, ROW, Init, Norm, param
-from jaxcp.models.mixers.contract import Load, MixerConfig, MixerState, StateShape
-from jaxcp.models.mixers.head_tiles import HeadTile, TiledMixer
+from jaxcp.models.layers.basic import COLUMN, ROW, Init, Linear, Norm, param
+from jaxcp.models.mixers.contract import Load, Mixer, MixerConfig, MixerState, StateShape
 from jaxcp.models.visibility import LayerKind
 
 REPEATING_ATTENTION: tuple[Remat, ...] = "full", "offload_inputs"  # the others keep its output
+_KV_MODULES = "k_proj", "v_proj", "k_norm"  # every other weight with a "features" axis has a part for each query head
 
 
 class Temperature(NamedTuple):
@@ -45,6 +48,11 @@ class AttentionConfig(MixerConfig):
     scale: float | None = None
     soft_cap: float | None = None
     has_rope: bool = True
+    has_qkv_bias: bool = False
+    has_out_bias: bool = False
+    has_qk_norm: bool = False  # whether each head of q and of k has a norm
+    is_gated: bool = False  # whether `q_proj` also gives each head a gate, whose sigmoid multiplies the head's output
+    has_sinks: bool = False  # whether each head learns one more logit, which takes weight from the keys
     temperature: Temperature | None = None
     computes_kv: bool = True  # if not, it reads the K and V of an earlier layer
 
@@ -56,11 +64,6 @@ class AttentionConfig(MixerConfig):
     def latent_width(self) -> int | None:
         """How many values for each token a ring may send in place of K and V, if they come from a latent."""
         return None
-
-    @property
-    def expansion_flops(self) -> int:
-        """The FLOPs that turn one token's latent into K and V."""
-        return 0
 
     def heads_at_once(self, tensor: int, head_tile: int | None) -> tuple[int, int]:
         """Returns the query heads and the KV heads in one device's call of attention."""
@@ -120,50 +123,107 @@ class AttentionConfig(MixerConfig):
         return load.tokens * per_token
 
 
-class Attention(TiledMixer):
-    """GQA (Ainslie et al. 2023, arXiv 2305.13245): several query heads share each KV head.
+class HeadTile(NamedTuple):
+    """Tile number `number` of `count`. Of the two counts, one divides the other."""
 
-    `qk_norm` makes a norm of a given width, for each head of q and of k. With `is_gated`, `q_proj` also gives a gate
-    for each head, and the sigmoid of that gate multiplies the head's output. With `has_sinks`, each head learns one
-    more logit for its softmax, which takes weight from the keys and adds no value.
+    number: Array | int = 0
+    count: int = 1  # type: ignore[assignment]
+    kv_heads: int = 1  # in all tiles together
+
+    def query_part(self, x: Array, axis: int) -> Array:
+        return self._part(x, axis, self.count)
+
+    def kv_part(self, x: Array, axis: int) -> Array:
+        return self._part(x, axis, min(self.count, self.kv_heads))
+
+    def _part(self, x: Array, axis: int, parts: int) -> Array:
+        size = x.shape[axis] // parts
+        return x if parts == 1 else lax.dynamic_slice_in_dim(x, self.number // (self.count // parts) * size, size, axis)
+
+    def narrowed(self, block: Tree) -> Tree:
+        """Returns an attention block that has only this tile's heads."""
+
+        def narrow(path: jax.tree_util.KeyPath, variable: nnx.Variable) -> nnx.Variable:
+            axes = variable.spec.axes
+            if variable.spec.in_partial_sum:
+                return jax.tree.map(lambda x: x / self.count, variable)
+            if "features" not in axes:
+                return variable
+            part = self.kv_part if path[0].name in _KV_MODULES else self.query_part
+            return jax.tree.map(lambda x: part(x, axes.index("features") - len(axes)), variable)
+
+        return jax.tree.map_with_path(narrow, block, is_leaf=lambda x: isinstance(x, nnx.Variable))
+
+
+class TiledMixer(Mixer):
+    """Runs `head_tile` heads at a time, so that no whole q, k or v exists (Untied Ulysses, arXiv 2602.21196).
+
+    Heads do not mix until the output projection, which is a sum over them. So the output is the sum of the outputs of
+    narrower blocks, each of which has a slice of the weights. That is tensor parallelism, with its parts run in turn:
+
+        out = sum(o_proj[tile](attention(q_proj[tile](x), k_proj[tile](x), v_proj[tile](x))) for tile in tiles)
+
+    Each tile is rematerialised, but keeps attention's output, so the backward pass repeats only the projections and the
+    exchanges before the kernel. A KV head whose query heads lie in several tiles is projected in each of them.
     """
 
-    def __init__(
-        self,
-        init: Init,
-        config: AttentionConfig,
-        *,
-        qkv_bias: bool = False,
-        out_bias: bool = False,
-        qk_norm: Callable[[int], Norm] | None = None,
-        is_gated: bool = False,
-        has_sinks: bool = False,
-    ) -> None:
+    config: AttentionConfig
+    o_proj: Linear
+
+    def attend(self, x: Hidden, context: Context, tile: HeadTile) -> Hidden:
+        """Returns the output of the heads whose weights this module holds."""
+        raise NotImplementedError
+
+    def state(self, x: Hidden, context: Context) -> MixerState:
+        """Returns the state of all heads. Without tiles, the compiler shares its products with those of `attend`."""
+        raise NotImplementedError
+
+    def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, MixerState]:
+        return self._sum_over_tiles(x, context), self.state(x, context) if context.keeps_states else {}
+
+    def _sum_over_tiles(self, x: Hidden, context: Context) -> Hidden:
+        config = self.config
+        heads = self.o_proj.kernel.shape[0] // config.value_dim  # tensor parallelism leaves a device fewer than all
+        count = heads // (context.execution.head_tile or heads)
+        if count <= 1:
+            return self.attend(x, context, HeadTile())
+
+        @partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(*SAVED_NAMES), prevent_cse=False)
+        def attend_tile(number: Array) -> Array:
+            tile = HeadTile(number, count, heads * config.kv_heads // config.heads)
+            return tile.narrowed(self).attend(x, context, tile)
+
+        out, _ = lax.scan(lambda out, number: (out + attend_tile(number), None), jnp.zeros_like(x), jnp.arange(count))
+        return out
+
+
+class Attention(TiledMixer):
+    """GQA (Ainslie et al. 2023, arXiv 2305.13245): several query heads share each KV head."""
+
+    def __init__(self, init: Init, config: AttentionConfig, make_norm: Callable[[int], Norm]) -> None:
         self.config = config
-        self.is_gated = is_gated
         q_size = config.heads * config.dim
         kv_size = config.kv_heads * config.dim
-        self.q_proj = init.linear(COLUMN, config.width, 2 * q_size if is_gated else q_size, bias=qkv_bias)
-        self.k_proj = init.linear(COLUMN, config.width, kv_size, bias=qkv_bias)
-        self.v_proj = init.linear(COLUMN, config.width, kv_size, bias=qkv_bias)
-        self.o_proj = init.linear(ROW, q_size, config.width, bias=out_bias)
-        self.q_norm: Callable[..., Array] | None = qk_norm(config.dim) if qk_norm else None
-        self.k_norm: Callable[..., Array] | None = qk_norm(config.dim) if qk_norm else None
-        self.sinks = param(init.normal(config.heads), "features") if has_sinks else None
+        bias = config.has_qkv_bias
+        self.q_proj = init.linear(COLUMN, config.width, 2 * q_size if config.is_gated else q_size, bias=bias)
+        self.k_proj = init.linear(COLUMN, config.width, kv_size, bias=bias)
+        self.v_proj = init.linear(COLUMN, config.width, kv_size, bias=bias)
+        self.o_proj = init.linear(ROW, q_size, config.width, bias=config.has_out_bias)
+        self.q_norm: Callable[..., Array] | None = make_norm(config.dim) if config.has_qk_norm else None
+        self.k_norm: Callable[..., Array] | None = make_norm(config.dim) if config.has_qk_norm else None
+        self.sinks = param(init.normal(config.heads), "features") if config.has_sinks else None
 
     def attend(self, x: Hidden, context: Context, tile: HeadTile) -> Hidden:
         config = self.config
         q = self.heads(self.q_proj(x))
-        if self.is_gated:
+        if config.is_gated:
             q, gate = q[:, :, ::2], q[:, :, 1::2]
         q = self.prepared(q, self.q_norm, context)
         k, v = self.keys_and_values(x, context, tile)
         if config.temperature:
             q = config.temperature.apply(q, context.positions)
-        options = {"local_window_size": config.window, "scale": config.scale, "logits_soft_cap": config.soft_cap}
-        options |= {} if self.sinks is None else {"sinks": self.sinks[...]}
-        out = context.attention(config.kind, q, k, v, **options)
-        return self.o_proj((out * jax.nn.sigmoid(gate) if self.is_gated else out).reshape(*x.shape[:2], -1))
+        out = context.attention(config, q, k, v, sinks=None if self.sinks is None else self.sinks[...])
+        return self.o_proj((out * jax.nn.sigmoid(gate) if config.is_gated else out).reshape(*x.shape[:2], -1))
 
     def state(self, x: Hidden, context: Context) -> MixerState:
         k, v = self.keys_and_values(x, context, HeadTile())

@@ -13,9 +13,8 @@ from jax import Array
 from jaxcp.attn.kernels.wrappers import Latent
 from jaxcp.models.context import Context, Hidden
 from jaxcp.models.layers.basic import COLUMN, REPLICATED, ROW, Init, Norm
-from jaxcp.models.mixers.attention import AttentionConfig
+from jaxcp.models.mixers.attention import AttentionConfig, HeadTile, TiledMixer
 from jaxcp.models.mixers.contract import MixerState, StateShape
-from jaxcp.models.mixers.head_tiles import HeadTile, TiledMixer
 
 _LATENT_EPSILON = 1e-6  # transformers gives the latents' norms this epsilon, whatever the config says
 
@@ -36,10 +35,6 @@ class MlaConfig(AttentionConfig):
         return self.heads * (self.dim - self.rotary_dim + self.value_dim)
 
     @property
-    def expansion_flops(self) -> int:
-        return 2 * self.rank * self.expanded_width
-
-    @property
     def state_shapes(self) -> dict[str, StateShape]:
         return {
             "latent": StateShape((1, self.rank), is_per_token=True),
@@ -50,18 +45,18 @@ class MlaConfig(AttentionConfig):
 class LatentAttention(TiledMixer):
     config: MlaConfig
 
-    def __init__(self, init: Init, config: MlaConfig, *, bias: bool) -> None:
+    def __init__(self, init: Init, config: MlaConfig) -> None:
         self.config = config
         if config.query_rank:
-            self.q_a_proj = init.linear(REPLICATED, config.width, config.query_rank, bias=bias)
+            self.q_a_proj = init.linear(REPLICATED, config.width, config.query_rank, bias=config.has_qkv_bias)
             self.q_a_layernorm = Norm(config.query_rank, _LATENT_EPSILON)
             self.q_b_proj = init.linear(COLUMN, config.query_rank, config.heads * config.dim)
         else:
             self.q_proj = init.linear(COLUMN, config.width, config.heads * config.dim)
-        self.kv_a_proj_with_mqa = init.linear(REPLICATED, config.width, config.latent_width, bias=bias)
+        self.kv_a_proj_with_mqa = init.linear(REPLICATED, config.width, config.latent_width, bias=config.has_qkv_bias)
         self.kv_a_layernorm = Norm(config.rank, _LATENT_EPSILON)
         self.kv_b_proj = init.linear(COLUMN, config.rank, config.expanded_width)
-        self.o_proj = init.linear(ROW, config.heads * config.value_dim, config.width, bias=bias)
+        self.o_proj = init.linear(ROW, config.heads * config.value_dim, config.width, bias=config.has_out_bias)
 
     def attend(self, x: Hidden, context: Context, tile: HeadTile) -> Hidden:
         config = self.config
@@ -74,7 +69,7 @@ class LatentAttention(TiledMixer):
         up_projection = self.kv_b_proj.matrix().astype(x.dtype).reshape(config.rank, q.shape[2], -1)
         latent = Latent(state["latent"], state["k_rope"], up_projection)
         # The strategy sends either the expanded heads or the latent, and the compiler removes the one that is unused.
-        out = context.attention(config.kind, q, *latent.heads(config.dim), scale=config.scale, latent=latent)
+        out = context.attention(config, q, *latent.heads(config.dim), latent=latent)
         return self.o_proj(out.reshape(*x.shape[:2], -1))
 
     def state(self, x: Hidden, context: Context) -> MixerState:
