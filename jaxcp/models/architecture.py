@@ -238,7 +238,7 @@ class Architecture(Section):
 
     def keys_for_layers(self, layers: Sequence[LayerSpec]) -> dict[str, Any]:
         """The config keys that leave the model only these of its layers."""
-        kinds = {"layer_types": [layer.kind for layer in layers]} if "layer_types" in type(self).model_fields else {}
+        kinds = {"layer_types": [layer.kind for layer in layers]} if hasattr(self, "layer_types") else {}
         return {"num_hidden_layers": len(layers)} | kinds
 
     # What follows from the above.
@@ -249,7 +249,8 @@ class Architecture(Section):
 
     @property
     def attention_kinds(self) -> tuple[LayerKind, ...]:
-        return tuple(dict.fromkeys(mixer.kind for mixer in self.mixers if isinstance(mixer, AttentionConfig)))
+        mixers = map(self.mixer_of, dict.fromkeys(self.trained_layers))
+        return tuple(dict.fromkeys(mixer.kind for mixer in mixers if isinstance(mixer, AttentionConfig)))
 
     @property
     def has_latent(self) -> bool:
