@@ -17,8 +17,7 @@ if TYPE_CHECKING:
     from jaxcp.ops.log_probs import token_log_probs
     from jaxcp.parallel.costs import Costs
     from jaxcp.parallel.dynamic.attention import dynamic_attention
-    from jaxcp.parallel.dynamic.schedule import Microbatch, Schedule
-    from jaxcp.parallel.dynamic.scheduler import Scheduler
+    from jaxcp.parallel.dynamic.scheduler import Microbatch, Schedule, Scheduler
 
 __all__ = [
     "Costs",
@@ -47,8 +46,7 @@ _HOMES = {
     "ops.log_probs": ("token_log_probs",),
     "parallel.costs": ("Costs",),
     "parallel.dynamic.attention": ("dynamic_attention",),
-    "parallel.dynamic.schedule": ("Microbatch", "Schedule"),
-    "parallel.dynamic.scheduler": ("Scheduler",),
+    "parallel.dynamic.scheduler": ("Microbatch", "Schedule", "Scheduler"),
 }
 
 

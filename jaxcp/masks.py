@@ -22,9 +22,9 @@ from jax import Array, lax
 
 from jaxcp._arrays import checked_count, is_known, usual_promotion
 from jaxcp.attn.checks import all_valid, checked_ids, clipped_to_int32
+from jaxcp.attn.masks import INVALID, BidirectionalRange, CausalRange, DiffusionRange, MaskRange, TreeRange
 from jaxcp.attn.orders import whole_rows
 from jaxcp.attn.picture import draw
-from jaxcp.attn.ranges import INVALID, BidirectionalRange, CausalRange, DiffusionRange, MaskRange, TreeRange
 from jaxcp.attn.trees import ancestors, depths, indices_like, is_depth_first, subtree_stops
 
 __all__ = [

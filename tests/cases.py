@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxcp.attn.agreement import dense_attention
 from jaxcp.attn.kernels.contract import Keys, Queries, Scoring
 from jaxcp.attn.kernels.pairs import dropout_seeds
-from jaxcp.attn.kernels.reference import dense_attention
 from jaxcp.attn.masks import Labels, Mask
 
 TOLERANCE = {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2e-2}

@@ -2,7 +2,7 @@
 
 A call passes through these modules, in this order:
 
-- `api` takes the user's arguments, and `checks` refuses the bad ones. `ranges` tells it what a mask means.
+- `api` takes the user's arguments, and `checks` refuses the bad ones.
 - `plan` decides everything that is static: the mesh axes, the kernel and the strategy.
 - `run` labels the tokens and enters `shard_map`. There `balance` reorders them, if the work would be uneven.
 - A module of `strategies` exchanges tokens between the devices, and calls the kernel in between.

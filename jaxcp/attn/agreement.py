@@ -1,4 +1,4 @@
-"""Small attention problems, on which the trainer, `jaxcp doctor` and `jaxcp bench` check a kernel on a card."""
+"""Dense attention, and the small problems on which the trainer, `jaxcp doctor` and `jaxcp bench` check a kernel."""
 
 import math
 from collections.abc import Callable
@@ -8,12 +8,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxcp._arrays import to_host
 from jaxcp.attn.fp8 import E4M3
 from jaxcp.attn.kernels.backend import Needs
 from jaxcp.attn.kernels.contract import AttentionOutput, Kernel, Keys, Queries, Scoring
+from jaxcp.attn.kernels.pairs import is_kept
 from jaxcp.attn.kernels.xla import XlaKernel
 from jaxcp.attn.masks import PADDING, Labels
 from jaxcp.attn.message import Message
@@ -84,3 +85,32 @@ def against_xla(scoring: Scoring, row: PackedRow) -> Callable[[Kernel], float]:
     row = row._replace(queries=row.queries._replace(q=softening * row.queries.q))
     expected = to_host(both_passes(XlaKernel(), scoring, row))
     return lambda kernel: max(token_error(both_passes(kernel, scoring, row, ring), expected) for ring in (False, True))
+
+
+def dense_attention(queries: Queries, keys: Keys, scoring: Scoring) -> AttentionOutput:
+    """The definition that kernels are checked against. It builds all scores in float32, and JAX differentiates it."""
+    group = queries.q.shape[2] // keys.k.shape[2]
+    q = queries.q.astype(jnp.float32)
+    k, v = (jnp.repeat(x.astype(jnp.float32), group, axis=2) for x in (keys.k, keys.v))
+    query = queries.labels.map(lambda label: label[:, :, None, None])
+    key = keys.labels.map(lambda label: label[:, None, None, :])
+
+    logits = scoring.scale * jnp.einsum("bqhd,bkhd->bqhk", q, k, precision="highest")
+    if scoring.soft_cap is not None:
+        logits = scoring.soft_cap * jnp.tanh(logits / scoring.soft_cap)
+    if queries.bias is not None:
+        logits += queries.bias
+    if keys.bias is not None:
+        logits += keys.bias.swapaxes(1, 3)
+    if queries.slopes is not None:
+        logits -= queries.slopes * jnp.abs(query.token_index - key.token_index)
+    logits = jnp.where(scoring.mask.visible(query, key), logits, -jnp.inf)
+
+    sees_any = (logits > -jnp.inf).any(-1, keepdims=True)
+    peak = lax.stop_gradient(jnp.where(sees_any, logits.max(-1, keepdims=True), 0))
+    weights = jnp.exp(logits - peak)
+    total = jnp.where(sees_any, weights.sum(-1, keepdims=True), 1)
+    if scoring.dropout_rate:
+        weights *= is_kept(queries.seeds, key.token_index, scoring.dropout_rate)
+    out = jnp.einsum("bqhk,bkhd->bqhd", weights / total, v, precision="highest")
+    return AttentionOutput(out, jnp.where(sees_any, peak + jnp.log(total), -jnp.inf)[..., 0])

@@ -18,8 +18,7 @@ from jax import Array
 
 from jaxcp._arrays import divisors_of, is_known, to_host
 from jaxcp.attn.kernels.contract import Scoring
-from jaxcp.attn.masks import Labels, Mask
-from jaxcp.attn.ranges import INVALID, mask_ranges
+from jaxcp.attn.masks import INVALID, Labels, Mask, mask_ranges
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,8 @@ import numpy as np
 from jax import Array, P
 
 from jaxcp._arrays import ceil_div, checked_count, is_known
+from jaxcp.attn.block_map import count_live_tiles
 from jaxcp.attn.checks import checked_mask, clipped_to_int32, whole_row_labels
-from jaxcp.attn.live_tiles import count_live_tiles
 from jaxcp.attn.masks import PADDING, Labels, Mask
 
 OrderKind = Literal["contiguous", "zigzag", "striped", "dealt"]

@@ -11,23 +11,68 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxcp._arrays import Tree, ceil_div, pad_to_multiple
+from jaxcp.attn.checks import Options, checked_scoring
 from jaxcp.attn.kernels.wrappers import Latent
 from jaxcp.attn.orders import CHUNKS_PER_DEVICE, Ordered, TokenOrder
+from jaxcp.attn.plan import Plan
 from jaxcp.attn.reshard import Reshard
+from jaxcp.attn.run import Operands, TokenInfo, run, schedules_for
+from jaxcp.attn.strategies.base import Job
 from jaxcp.models.context import Context, RecurrentBlock
 from jaxcp.models.mixers.attention import AttentionConfig
 from jaxcp.models.mixers.contract import MixerState
-from jaxcp.models.visibility import LayerKind
+from jaxcp.models.visibility import LayerKind, Visibility
 from jaxcp.ops.deltanet import gated_deltanet
 from jaxcp.ops.head import Head
 from jaxcp.ops.moe import Expert, routed_experts
-from jaxcp.parallel.attention import LayerAttention
 from jaxcp.parallel.batch import Batch, visibility_of, without_order
 from jaxcp.parallel.fsdp import gather, is_gathered
 from jaxcp.parallel.layout import Layout
 from jaxcp.parallel.pipeline import through_stages
 from jaxcp.parallel.prefetch import scan_prefetching
 from jaxcp.parallel.sharding import SEQUENCE
+
+
+@dataclass(frozen=True)
+class LayerAttention:
+    """What all attention layers of one kind share on the same rows, with the strategy and kernel of their layout."""
+
+    plan: Plan
+    queries: TokenInfo
+    keys: TokenInfo
+    schedules: Any = None  # the kernel's lists of live tiles
+
+    @classmethod
+    def without_schedules(cls, layout: Layout, kind: LayerKind, segment_ids: Array, visibility: Visibility) -> Self:
+        config = layout.architecture.attention_config(kind)
+        mask = visibility.of_layer(kind, config.window)
+        options = Options(
+            is_causal=mask.is_causal,
+            local_window_size=mask.local_window_size,
+            scale=config.scale,
+            logits_soft_cap=config.soft_cap,
+            quantize=layout.execution.quantize,
+        )
+        plan = layout.plan(kind, Job(layout.axis, layout.kernels.attention(kind), checked_scoring(options, config.dim)))
+        queries = TokenInfo(segment_ids, visibility.indices, **mask.key_range._asdict())
+        keys = TokenInfo(segment_ids, visibility.indices, **mask.query_range._asdict())
+        return cls(plan, queries, keys)
+
+    @classmethod
+    def of(cls, layout: Layout, kind: LayerKind, segment_ids: Array, visibility: Visibility, dtype: DTypeLike) -> Self:
+        layer = cls.without_schedules(layout, kind, segment_ids, visibility)
+        config = layout.architecture.attention_config(kind)
+        heads, kv_heads = config.heads_at_once(layout.tensor, layout.execution.head_tile)
+        shapes = (heads, config.dim), (kv_heads, config.dim), (kv_heads, config.value_dim)
+        q, k, v = (jnp.zeros((*segment_ids.shape, *shape), dtype) for shape in shapes)
+        return replace(layer, schedules=schedules_for(layer.plan, Operands(q, k, v, layer.queries, layer.keys)))
+
+    def __call__(self, q: Array, k: Array, v: Array, latent: Latent | None = None, sinks: Array | None = None) -> Array:
+        operands = Operands(q, k, v, self.queries, self.keys, sinks=sinks, schedules=self.schedules)
+        if latent and self.plan.sends_latent:
+            compressed, rotary, up_projection = latent
+            operands = operands._replace(k=compressed, v=rotary, expansion=up_projection)
+        return run(self.plan, operands).out
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,8 +20,8 @@ from jaxcp.attn.checks import (
     range_ends,
     with_ids_fitting,
 )
+from jaxcp.attn.masks import TreeRange, mask_ranges
 from jaxcp.attn.orders import Ordered, TokenOrder, whole_rows
-from jaxcp.attn.ranges import TreeRange, mask_ranges
 from jaxcp.attn.trees import ancestors, depths, follow, indices_like, parents_of
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.visibility import MaskKind, Range, Visibility

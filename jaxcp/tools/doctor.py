@@ -10,9 +10,8 @@ from typing import Any
 
 from jaxcp._errors import RunError
 from jaxcp._terminal import say
-from jaxcp.attn.kernels.backend import Needs
+from jaxcp.attn.kernels.backend import Needs, settings_from
 from jaxcp.attn.kernels.registry import ATTENTION
-from jaxcp.attn.kernels.settings import settings_from
 from jaxcp.kernels import tuning
 from jaxcp.kernels.accuracy import TOLERANCES, most_apart
 from jaxcp.kernels.cards import HOPPER, nvidia_capability

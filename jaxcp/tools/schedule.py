@@ -26,8 +26,7 @@ from jaxcp.parallel.config import SIZES, ParallelConfig
 from jaxcp.parallel.costs import CostModel, Costs
 from jaxcp.parallel.counts import with_latent
 from jaxcp.parallel.dynamic.layout import describe, quickest
-from jaxcp.parallel.dynamic.schedule import Group, seconds_by_device
-from jaxcp.parallel.dynamic.scheduler import Scheduler
+from jaxcp.parallel.dynamic.scheduler import Group, Scheduler, seconds_by_device
 from jaxcp.parallel.hardware import named_hardware
 from jaxcp.parallel.sharding import AXES, FSDP, POOL, SEQUENCE, TENSOR
 from jaxcp.storage.files import make_writable, output_files

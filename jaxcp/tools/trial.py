@@ -17,13 +17,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxcp.attn.agreement import PackedRow, both_passes, packed_ids
+from jaxcp.attn.agreement import PackedRow, both_passes, dense_attention, packed_ids
 from jaxcp.attn.api import ring_attention
-from jaxcp.attn.kernels.backend import Needs
+from jaxcp.attn.kernels.backend import Needs, settings_from
 from jaxcp.attn.kernels.contract import Kernel, Keys, Queries, Scoring
-from jaxcp.attn.kernels.reference import dense_attention
 from jaxcp.attn.kernels.registry import make_kernel
-from jaxcp.attn.kernels.settings import settings_from
 from jaxcp.attn.masks import Mask
 from jaxcp.kernels.accuracy import TOLERANCES, token_error
 from jaxcp.ops.grouped_matmul import GROUPED_PRODUCTS, GroupedCall, against_dense_products

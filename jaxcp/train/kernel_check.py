@@ -18,9 +18,9 @@ from jaxcp.distributed.hosts import Hosts
 from jaxcp.kernels.accuracy import most_apart
 from jaxcp.models.visibility import LayerKind, Range, Visibility
 from jaxcp.ops.grouped_matmul import against_dense_products
-from jaxcp.parallel.attention import LayerAttention
 from jaxcp.parallel.kernels import EXPERTS, KernelChoice, Kernels
 from jaxcp.parallel.layout import Layout
+from jaxcp.parallel.sharded_context import LayerAttention
 from jaxcp.parallel.sharding import size_of
 
 _LENGTH = 1024  # of the row on which attention is tried

@@ -10,7 +10,7 @@ import pytest
 
 import jaxcp
 from jaxcp.attn import plan
-from jaxcp.attn.kernels.mosaic.kernel import MosaicKernel
+from jaxcp.attn.kernels.mosaic.launch import MosaicKernel
 from tests.cases import cpu_mesh
 from tests.grids import grid
 

@@ -15,11 +15,10 @@ import pytest
 
 from jaxcp import attention
 from jaxcp.attn import plan
-from jaxcp.attn.kernels.backend import Needs
+from jaxcp.attn.kernels.backend import Needs, Setting, Settings, settings_from
 from jaxcp.attn.kernels.contract import AttentionOutput, Keys, Queries
 from jaxcp.attn.kernels.pallas.launch import PallasKernel
 from jaxcp.attn.kernels.registry import make_kernel, obstacle
-from jaxcp.attn.kernels.settings import Setting, Settings, settings_from
 from jaxcp.attn.kernels.xla import XlaKernel
 from jaxcp.attn.message import Message
 from jaxcp.attn.strategies.base import Job, backward_inputs, nothing_seen, zero_sums
@@ -95,7 +94,7 @@ def on_this_gpu(param):
 
 def mosaic(form, steps=None):
     """With the shipped tiles, or with these steps in the three programs. A variation's tiles suit dims up to 128."""
-    from jaxcp.attn.kernels.mosaic.kernel import FusedKernel, MosaicKernel
+    from jaxcp.attn.kernels.mosaic.launch import FusedKernel, MosaicKernel
 
     variations = dict(MOSAIC_FORMS[form])
     made = (FusedKernel if form == "mosaic_fused" else MosaicKernel)(variations.pop("capability"))

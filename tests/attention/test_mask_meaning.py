@@ -11,11 +11,9 @@ from flax import linen
 from jax import P
 
 from jaxcp import Scheduler, TokenOrder, attention, dynamic_attention, flax_attention_fn, masks, varlen_attention
-from jaxcp.attn.block_map import block_map
+from jaxcp.attn.block_map import block_map, count_live_tiles
 from jaxcp.attn.checks import whole_row_labels
-from jaxcp.attn.live_tiles import count_live_tiles
-from jaxcp.attn.masks import Mask
-from jaxcp.attn.ranges import INVALID
+from jaxcp.attn.masks import INVALID, Mask
 from tests.cases import cpu_mesh, in_ranges
 from tests.instruments.masks import examples
 

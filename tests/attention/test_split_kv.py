@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxcp import TokenOrder, attention, choose_strategy, merge_attention, ring_attention
-from jaxcp.attn.kernels.xla.kernel import XlaKernel
+from jaxcp.attn.kernels.xla import XlaKernel
 from tests.cases import Case, assert_close, cpu_mesh, outputs_and_gradients
 from tests.instruments.traffic import split_kv_bytes
 

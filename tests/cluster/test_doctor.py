@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from jaxcp.attn.kernels.backend import ALIBI, Needs
+from jaxcp.attn.kernels.backend import ALIBI, Needs, Setting, Settings, settings_from
 from jaxcp.attn.kernels.registry import choose_kernel
-from jaxcp.attn.kernels.settings import Setting, Settings, settings_from
 from jaxcp.attn.kernels.xla import XlaKernel
 from jaxcp.cli import app
 from jaxcp.kernels import tuning

@@ -10,8 +10,8 @@ import pytest
 from jax.sharding import AxisType, Mesh
 
 from jaxcp import attention, ring_attention, varlen_attention
+from jaxcp.attn.kernels.backend import Setting, Settings
 from jaxcp.attn.kernels.mosaic import HAS_MMA_SYNC
-from jaxcp.attn.kernels.settings import Setting, Settings
 from jaxcp.tools.absent import compile_for
 from tests.grids import grid
 from tests.instruments.absent import CARDS as HARDWARE

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import pytest
 from jax.experimental import pallas as pl
 
+from jaxcp.attn.kernels.backend import settings_from
 from jaxcp.attn.kernels.contract import BackwardInputs, Keys, Queries, Scoring
 from jaxcp.attn.kernels.mosaic import HAS_MMA_SYNC
 from jaxcp.attn.kernels.registry import make_kernel
-from jaxcp.attn.kernels.settings import settings_from
 from jaxcp.attn.masks import Labels, Mask
 from jaxcp.attn.schedule import MOST_CHANGES
 from tests import grids

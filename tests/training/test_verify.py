@@ -3,7 +3,7 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from jaxcp.attn.kernels.xla import kernel as xla_kernel
+from jaxcp.attn.kernels import xla as xla_kernel
 from jaxcp.cli import app
 from jaxcp.eval.shrink import shrunk
 from jaxcp.models.families.llama import Llama

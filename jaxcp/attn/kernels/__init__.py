@@ -15,5 +15,5 @@ each tile's weights again from `lse`. With `delta = out . dout` for each query, 
     dlogits = weights * (dout @ v.T - delta)
     dv += weights.T @ dout;   dk += scale * dlogits.T @ q;   dq += scale * dlogits @ k
 
-`contract` says what every kernel is given and returns, `registry` lists them, and each folder holds one back end.
+`contract` says what every kernel is given and returns, and `registry` lists them. `xla` and each folder are back ends.
 """

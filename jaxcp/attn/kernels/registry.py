@@ -10,14 +10,13 @@ import jax
 from jax import Array, lax
 
 from jaxcp._arrays import Tree
-from jaxcp.attn.kernels.backend import Needs
+from jaxcp.attn.kernels.backend import MAX_HEAD_DIM, Needs, Settings, Tunable, settings_from
 from jaxcp.attn.kernels.contract import AttentionOutput, BackwardInputs, Gradients, Kernel, Keys, Queries, Scoring
-from jaxcp.attn.kernels.settings import MAX_HEAD_DIM, Settings, Tunable, settings_from
 from jaxcp.attn.schedule import Tiling
 from jaxcp.kernels.cards import GPU_PLATFORMS, HAS_TRITON_LOWERING, HOPPER, SMALLEST_CARD, Device, nvidia_capability
 from jaxcp.kernels.operation import Operation
 
-# Each kernel is in the folder that is named by the first word of its name.
+# Each kernel is in the module that is named by the first word of its name.
 Implementation = Literal["auto", "xla", "pallas", "mosaic", "mosaic_fused", "triton"]
 KERNELS = get_args(Implementation)[1:]
 

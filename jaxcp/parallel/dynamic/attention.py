@@ -13,7 +13,7 @@ from jaxcp.attn.checks import check_qkv, explaining_other_devices, options_for
 from jaxcp.attn.plan import RowInfo, make_plan
 from jaxcp.attn.run import run
 from jaxcp.attn.strategies.choice import Choice
-from jaxcp.parallel.dynamic.schedule import Microbatch
+from jaxcp.parallel.dynamic.scheduler import Microbatch
 
 _DECIDED_BY_THE_MICROBATCH = "strategy", "ulysses_size", "segment_ids"
 _FOR_ROWS = "bias", "mask", "query_seq_lengths", "key_value_seq_lengths"  # they need rows of a fixed length

@@ -19,8 +19,7 @@ from jaxcp.attn.strategies.choice import Choice
 from jaxcp.models.visibility import LayerKind
 from jaxcp.parallel.batch import Batch, Row
 from jaxcp.parallel.dynamic.attention import ANY_LENGTHS
-from jaxcp.parallel.dynamic.schedule import Schedule, labels_on
-from jaxcp.parallel.dynamic.scheduler import Scheduler, fitted_with_seconds
+from jaxcp.parallel.dynamic.scheduler import Schedule, Scheduler, fitted_with_seconds, labels_on
 from jaxcp.parallel.layout import DocumentLengths, Fetched, Layout, Overrides
 from jaxcp.parallel.pipeline import in_parts
 

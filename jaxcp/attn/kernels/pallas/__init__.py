@@ -3,9 +3,8 @@
 It takes every option and every type. On a CPU it runs in the interpreter of Pallas.
 """
 
-from jaxcp.attn.kernels.backend import Needs, triton_variations
+from jaxcp.attn.kernels.backend import Needs, Settings, Tunable, triton_variations
 from jaxcp.attn.kernels.pallas.settings import widest_head
-from jaxcp.attn.kernels.settings import Settings, Tunable
 from jaxcp.kernels.cards import AMPERE, Device, needs_triton_lowering, nvidia_capability
 from jaxcp.kernels.operation import Backend
 

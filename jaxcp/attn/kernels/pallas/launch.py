@@ -13,11 +13,11 @@ from jax.experimental import pallas as pl
 from jaxcp._arrays import Tree
 from jaxcp._compat import widen_8_bit_offsets
 from jaxcp.attn import fp8
+from jaxcp.attn.kernels.backend import Setting, Settings
 from jaxcp.attn.kernels.contract import AttentionOutput, BackwardInputs, Gradients, Keys, Queries, Scoring, schedule_for
 from jaxcp.attn.kernels.padding import Padded, result_type
 from jaxcp.attn.kernels.pallas import programs
 from jaxcp.attn.kernels.pallas.settings import padded_dim, settings_for, with_room_for_ranges
-from jaxcp.attn.kernels.settings import Setting, Settings
 from jaxcp.attn.schedule import TileRuns, Tiling
 from jaxcp.kernels.cards import AMPERE
 

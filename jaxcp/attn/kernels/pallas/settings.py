@@ -5,7 +5,7 @@ the card's shared memory and spills no register, with and without GQA, a window 
 dim 512 some spill.
 """
 
-from jaxcp.attn.kernels.settings import Settings, settings_from
+from jaxcp.attn.kernels.backend import Settings, settings_from
 from jaxcp.kernels.cards import AMPERE, SMALLEST_CARD
 
 # Each supported head dim is a power of two or a sum of two. Any other is padded to the next of these.

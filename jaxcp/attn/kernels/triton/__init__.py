@@ -4,14 +4,23 @@ from importlib import metadata
 
 import jax
 
-from jaxcp.attn.kernels import backend
-from jaxcp.attn.kernels.settings import Settings, Tunable
+from jaxcp.attn.kernels.backend import (
+    ALIBI,
+    DENSE_BIAS,
+    DROPOUT,
+    FP8,
+    KEY_BIAS,
+    Needs,
+    Settings,
+    Tunable,
+    triton_variations,
+)
 from jaxcp.kernels.cards import HAS_TRITON_LOWERING, Device, needs_ampere
 from jaxcp.kernels.operation import Backend
 
 
-def _obstacle(device: Device, needs: backend.Needs) -> str | None:
-    refused = backend.DENSE_BIAS, backend.KEY_BIAS, backend.ALIBI, backend.DROPOUT, backend.FP8
+def _obstacle(device: Device, needs: Needs) -> str | None:
+    refused = DENSE_BIAS, KEY_BIAS, ALIBI, DROPOUT, FP8
     return needs_ampere(device) or needs.beyond(*refused) or obstacle_to_jax_triton()
 
 
@@ -35,4 +44,4 @@ def _make(capability: tuple[int, int], settings: Settings | None) -> Tunable:
     return TritonKernel(capability, settings)
 
 
-BACKENDS = {"triton": Backend(_obstacle, _make, backend.triton_variations)}
+BACKENDS = {"triton": Backend(_obstacle, _make, triton_variations)}

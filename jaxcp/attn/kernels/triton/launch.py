@@ -13,9 +13,9 @@ from triton.language import constexpr
 
 from jaxcp._arrays import Tree, pad_to_multiple, power_of_two_from, vary_together
 from jaxcp._compat import adapt_jax_triton, guarded_call
+from jaxcp.attn.kernels.backend import Setting, Settings
 from jaxcp.attn.kernels.contract import AttentionOutput, BackwardInputs, Gradients, Keys, Queries, Scoring, schedule_for
 from jaxcp.attn.kernels.padding import Padded, result_type
-from jaxcp.attn.kernels.settings import Setting, Settings
 from jaxcp.attn.kernels.triton import programs
 from jaxcp.attn.kernels.triton.settings import padded_dim, settings_for
 from jaxcp.attn.masks import Labels

@@ -1,6 +1,6 @@
 """Tile sizes for each kind of card. Hopper's at dims 64 and 128 were timed, and the others come from compiling."""
 
-from jaxcp.attn.kernels.settings import Setting, Settings, settings_from
+from jaxcp.attn.kernels.backend import Setting, Settings, settings_from
 
 # largest head dim -> the fields of `Settings`
 _Table = dict[int, tuple[tuple[int, int, int, int], ...]]

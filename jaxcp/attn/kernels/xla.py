@@ -1,8 +1,9 @@
-"""The `xla` kernel. It splits the work into head groups, so that a tile of scores stays in the processor's cache.
+"""Flash attention in plain JAX, which runs on CPUs and on any other platform.
 
-A head group is a few KV heads of one row, with their query heads. The query heads that share a KV head are stacked as
-extra rows of a tile, so keys are never repeated. Inside a head group, arrays are `[tiles, kv_heads, rows, width]` in
-float32, labels are `[tiles, rows]`, and q has been scaled already.
+It splits the work into head groups, so that a tile of scores stays in the processor's cache. A head group is a few KV
+heads of one row, with their query heads. The query heads that share a KV head are stacked as extra rows of a tile, so
+keys are never repeated. Inside a head group, arrays are `[tiles, kv_heads, rows, width]` in float32, labels are
+`[tiles, rows]`, and q has been scaled already.
 """
 
 from collections.abc import Callable
@@ -16,11 +17,12 @@ from jax import Array, lax
 
 from jaxcp._arrays import Tree, ceil_div, pad_to_multiple
 from jaxcp._shapes import Float, Shaped
+from jaxcp.attn.kernels.backend import Setting, Settings
 from jaxcp.attn.kernels.contract import AttentionOutput, BackwardInputs, Gradients, Keys, Queries, Scoring, schedule_for
 from jaxcp.attn.kernels.pairs import distance, is_kept
-from jaxcp.attn.kernels.settings import Setting, Settings
 from jaxcp.attn.masks import Labels
 from jaxcp.attn.schedule import TileRuns, Tiling, fold_tiles
+from jaxcp.kernels.operation import Backend
 
 
 @dataclass(frozen=True)
@@ -291,3 +293,13 @@ def _add_options(sums: Gradients, tile: _Tile, dlogits: Array, row: Array) -> Gr
         by_head = dlogits.reshape(heads, keys, dkeys.bias.shape[1] // keys, -1).sum(-1).mT
         dkeys = dkeys._replace(bias=dkeys.bias + by_head.reshape(dkeys.bias.shape))
     return Gradients(dqueries, dkeys)
+
+
+BACKENDS = {
+    "xla": Backend(
+        obstacle=lambda *_: None,
+        make=lambda _, settings: XlaKernel(settings.key_gradients.block_own) if settings else XlaKernel(),
+        variations=lambda setting, _: ({"block_own": n} for n in (setting.block_own // 2, 2 * setting.block_own)),
+        tuned_programs=("key_gradients",),
+    )
+}
