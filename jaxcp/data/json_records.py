@@ -1,151 +1,106 @@
-"""Streams the records of JSON Lines and of JSON arrays, so that memory holds one at a time."""
+"""Streams the records of JSON Lines and of JSON arrays, so that memory holds only a block of text or one record."""
 
-import contextlib
-import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any, TextIO
 
 from jaxcp._errors import InputError
-from jaxcp.data.fields import Place, Record, RecordError
-from jaxcp.storage.text import BLOCK, MAX_CHARACTERS, check_text, line_blocks, too_long
+from jaxcp.data.fields import Place, Record
+from jaxcp.storage.text import BLOCK, MAX_CHARACTERS, check_text, too_long
 
-Event = tuple[str, Any]  # as ijson gives them, such as `("map_key", "text")`
-
-# A file starts so if it holds an array, or objects that each take several lines.
-_SPANS_LINES = re.compile(rb"(\xef\xbb\xbf)?\s*(\[|\{(.*[,\[{])?\s*\n)")
+_SPACE = re.compile(r"[\s\ufeff\x1a]*")  # joining files leaves byte-order marks and Ctrl-Z between their records
+_LONGEST_WORD = 16  # a block that ends inside `-Infinity` or an escape gives an error no further from its end than this
 
 
-def json_records(stream: TextIO, name: str, start: bytes) -> Iterator[Record]:
-    """A file with either suffix may hold either format, so its `start` decides."""
-    return _Parser(name).records(stream) if _SPANS_LINES.match(start) else _line_records(stream, name)
-
-
-def _line_records(stream: TextIO, name: str) -> Iterator[Record]:
-    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
-    number = 0
-    blocks = (block.removesuffix("\n").split("\n") for block in line_blocks(stream, name))
-    for line, text in enumerate(itertools.chain.from_iterable(blocks), 1):
-        if not (text := text.strip()):
-            continue
-        number += 1
-        try:
-            record = decoder.decode(text)
-        except (ValueError, RecursionError) as error:
+def json_records(stream: TextIO, name: str) -> Iterator[Record]:
+    """Yields the elements of the arrays that the file starts with, and then each value that follows them."""
+    reader = _Reader(stream, name)
+    while reader.takes("["):
+        last = None
+        while not reader.takes("]"):
+            if last and not reader.takes(","):
+                raise reader.refusal("a comma or a closing bracket is missing")
+            yield (last := reader.record())
+        # Several lists of texts or of messages are more likely to be one example each than joined arrays.
+        if last and (not isinstance(last[1], dict) or last[1].keys() & {"role", "from"}) and reader.has_more():
             raise InputError(
-                f"{Place(line).within(name)}: {_cause(error)}; each line must be one whole JSON record."
-            ) from None
-        yield Place(line, number), record
+                f"{last[0].within(name)}: a list that more JSON follows, which is no record; write each list under a "
+                'name, as in {"messages": [...]}.'
+            )
+    while reader.has_more():
+        yield reader.record()
+
+
+class _Reader:
+    """Decodes one value at a time from a window of text, which slides over the stream."""
+
+    def __init__(self, stream: TextIO, name: str) -> None:
+        self._stream = stream
+        self._name = name
+        self._decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+        self._text = ""
+        self._at = 0  # the first character of `_text` that has not been taken
+        self._line = 1  # of that character
+        self._count = 0  # of the records so far
+
+    def has_more(self) -> bool:
+        """Skips white space, and returns whether anything follows it."""
+        while True:
+            self._advance(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._text):
+                return True
+            if not self._slide():
+                return False
+
+    def takes(self, symbol: str) -> bool:
+        """Skips the symbol if it comes next, with the white space around it."""
+        if is_next := self.has_more() and self._text[self._at] == symbol:
+            self._at += 1
+            self.has_more()
+        return is_next
+
+    def record(self) -> Record:
+        while True:
+            try:
+                record, end = self._decoder.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                may_be_cut = error.msg.startswith("Unterminated") or len(self._text) - error.pos < _LONGEST_WORD
+                if not (may_be_cut and self._slide()):
+                    found = error.doc[error.pos : error.pos + 20]
+                    raise self.refusal(f"{error.msg.removesuffix(' at')} at {found!r}") from None
+            except (ValueError, RecursionError) as error:
+                raise self.refusal("nested too deeply" if isinstance(error, RecursionError) else str(error)) from None
+            else:
+                self._count += 1
+                place = Place(self._line, self._count)
+                self._advance(end)
+                return place, record
+
+    def refusal(self, cause: str) -> InputError:
+        where = Place(self._line, self._count + 1).within(self._name)
+        return InputError(f"{where}: {cause}; correct it. JSON has no comments, and no comma before a closing bracket.")
+
+    def _advance(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _slide(self) -> bool:
+        """Reads on, unless the stream has ended. The window doubles, so that a long record takes linear time."""
+        rest = self._text[self._at :]
+        if len(rest) > MAX_CHARACTERS:
+            raise too_long(Place(self._line, self._count + 1).within(self._name))
+        block = self._stream.read(min(max(BLOCK, len(rest)), MAX_CHARACTERS + 1 - len(rest)))
+        check_text(block, self._name, self._line + rest.count("\n"))
+        self._text = rest + block
+        self._at = 0
+        return bool(block)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
-        keys: set[str] = set()
-        for key, _ in pairs:
-            _add_key(keys, key)
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"key {key[:100]!r} is repeated")
     return fields
-
-
-def _add_key(keys: set[str], key: str) -> None:
-    if key in keys:
-        raise RecordError(f"key {key[:100]!r} is repeated")
-    keys.add(key)
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, RecursionError):
-        return "nested too deeply"
-    if not isinstance(error, json.JSONDecodeError):
-        return str(error).partition(";")[0]
-    if error.doc.startswith(("//", "/*", "#", "```"), error.pos):
-        return "a comment or a code fence"
-    return f"{error.msg.removesuffix(' at')} at column {error.colno}"
-
-
-class _Parser:
-    """Reads JSON with ijson, and gives it one line at a time, so that each record's line is known."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._line = 1  # of the piece that ijson was given last
-        self._place = Place(1)  # of the record that is being read
-        self._size = 0  # the characters that were read since that record began
-
-    def records(self, stream: TextIO) -> Iterator[Record]:
-        import ijson  # only this format needs it
-
-        parsed = ijson.sendable_list()
-        # The compiled back ends would turn half of a surrogate pair into `?`, or merge it with the next character.
-        parser = ijson.get_backend("python").basic_parse_coro(parsed, multiple_values=True, use_float=True)
-
-        def events() -> Iterator[Event]:
-            for piece in self._pieces(stream):
-                parser.send(piece.encode())
-                yield from parsed
-                parsed.clear()
-            parser.close()
-            yield from parsed
-
-        try:
-            yield from self._values(events(), ijson.ObjectBuilder)
-        except (ijson.JSONError, json.JSONDecodeError, RecordError) as error:
-            cause = re.sub(r" at(:.*| \d+)$", "", str(error))[:200]  # ijson's position is not one within the line
-            raise InputError(
-                f"{Place(self._line, self._place.number).within(self._name)}: {cause}; correct the JSON there. It may "
-                "not have comments, NaN, or a comma before a closing bracket."
-            ) from None
-        finally:
-            with contextlib.suppress(ijson.JSONError):  # it complains if a refusal has stopped it inside a value
-                parser.close()
-
-    def _pieces(self, stream: TextIO) -> Iterator[str]:
-        while text := stream.readline(BLOCK):
-            check_text(text, self._name, self._line)
-            # ijson keeps its text until a piece ends outside a string, so a long line is cut where an object starts.
-            for piece in text.replace('{"', '{\0"').split("\0"):
-                self._size += len(piece)
-                if self._size > MAX_CHARACTERS:
-                    raise too_long(self._place.within(self._name))
-                yield piece
-            self._line += text.endswith("\n")
-
-    def _values(self, events: Iterator[Event], new_builder: Callable[[], Any]) -> Iterator[Record]:
-        """Yields each element of an array, and each value outside one. Files that were joined have several arrays."""
-        is_in_array = False
-        may_follow = True
-        record = None
-        for event, value in events:
-            if not may_follow:
-                raise InputError(
-                    f"{Place(self._place.line).within(self._name)}: a list that more JSON follows, which is no record; "
-                    'write each list under a name, as in {"messages": [...]}.'
-                )
-            if event == "start_array" and not is_in_array:
-                is_in_array = True
-            elif event == "end_array":
-                is_in_array = False
-                # Several lists of texts or of messages are more likely to be one example each than joined arrays.
-                may_follow = record is None or (isinstance(record, dict) and not record.keys() & {"role", "from"})
-            else:
-                self._place = Place(self._line, self._place.number + 1)
-                self._size = 0
-                record = _built(new_builder(), itertools.chain([(event, value)], events))
-                yield self._place, record
-
-
-def _built(builder: Any, events: Iterator[Event]) -> Any:
-    """Takes the events of one value, and returns it. `ijson.items` would keep only the last of a repeated key."""
-    nesting: list[set[str]] = []  # the keys so far of each object or list that is open
-    for event, value in events:
-        builder.event(event, value)
-        if event == "map_key":
-            _add_key(nesting[-1], value)
-        elif event in ("start_map", "start_array"):
-            nesting.append(set())
-        elif event in ("end_map", "end_array"):
-            nesting.pop()
-        if not nesting:
-            break
-    return builder.value

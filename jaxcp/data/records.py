@@ -108,14 +108,13 @@ def read_records(path: File, file: BinaryIO, columns: Collection[str]) -> Iterat
     elif kind == "arrow":
         yield from arrow_records(file, name, columns)
     else:
-        content = io.BufferedReader(_unpacked(file), _PACKED_BLOCK)
-        with as_text(content) as stream:
+        with as_text(io.BufferedReader(_unpacked(file), _PACKED_BLOCK)) as stream:
             if kind == "text":
                 yield Place(), _plain(whole_text(stream, name), path)
             elif kind in ("csv", "tsv"):
                 yield from csv_records(stream, name, columns, usual_delimiter="," if kind == "csv" else "\t")
             else:
-                yield from json_records(stream, name, content.peek())
+                yield from json_records(stream, name)
 
 
 def read_document(path: File) -> str:

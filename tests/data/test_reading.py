@@ -48,6 +48,7 @@ SAVED = {
     "joined arrays.json": "".join(map(json.dumps, ([], RECORDS[:2], RECORDS[2:]))).encode(),
     "an array and lines.json": (json.dumps(RECORDS[:1], indent=2) + as_lines(RECORDS[1:])).encode(),
     "strings.jsonl": as_lines(TEXTS).encode(),
+    "joined with no line break.jsonl": "".join(map(json.dumps, RECORDS)).encode(),
     "lines.json": LINES.encode(),
     "array.json": json.dumps(RECORDS).encode(),
     "array.jsonl": json.dumps(RECORDS, indent=2).replace("\n", "\r\n").encode("utf-8-sig"),
@@ -136,14 +137,14 @@ def test_joined_tables_are_refused_and_not_read_as_the_first_alone(tmp_path, nam
 
 
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.floats(allow_nan=False, allow_infinity=False) | st.integers() | st.text(),
+    st.none() | st.booleans() | st.floats() | st.integers() | st.text(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
     max_leaves=6,
 )
 
 
 def parsed(text):
-    return json_records(io.StringIO(text), "f", text.encode())
+    return json_records(io.StringIO(text), "f")
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -258,23 +259,23 @@ BAD = [
     ("old.txt", "one\ncaf\xe9".encode("cp1252"), "old.txt', line 2: byte 0xe9 is not UTF-8 text; .*WINDOWS-1252"),
     ("late.jsonl", GOOD * 70_000 + b"\xe9\n", "late.jsonl', line 70001: byte 0xe9"),
     ("binary.txt", b"ELF\n\0\0", "binary.txt', line 2: byte 0x00 is not UTF-8 text"),
-    ("a.jsonl", GOOD + b'\n{"text": "open\n' + GOOD, "a.jsonl', line 3: Unterminated string starting at column 10"),
+    ("a.jsonl", GOOD + b'\n{"text": "open\n' + GOOD, "a.jsonl', line 3: Invalid control character"),
     ("a.jsonl", GOOD + b"{'text': 'Python'}", "line 2: Expecting property name enclosed in double quotes"),
-    ("a.jsonl", GOOD + GOOD[:-1] + b", " + GOOD, "line 2: Extra data at column 17"),
-    ("a.jsonl", b"// notes\n" + GOOD, "line 1: a comment or a code fence"),
-    ("a.json", b"[\n" + GOOD + b",\n]", "line 4: Unexpected symbol ']'; .* a comma before a closing bracket"),
-    ("a.json", b'[{"text": "ab", "score": NaN}]', "line 1: Unexpected symbol 'N'; .* not have comments, NaN"),
+    ("a.jsonl", GOOD + GOOD[:-1] + b", " + GOOD, r"line 2 \(record 3\): Expecting value at ', {"),
+    ("a.jsonl", b"// notes\n" + GOOD, "line 1: Expecting value at '// notes.* JSON has no comments"),
+    ("a.json", b"[\n" + GOOD + b",\n]", "line 4: Expecting value at ']'; .* no comma before a closing bracket"),
     ("a.json", b'[\n{"text": "caf\xe9"}]', "line 2: byte 0xe9"),
-    ("a.json", b'[{"text": "a",\n"text": "b"}]', "line 2: key 'text' is repeated"),
-    ("a.jsonl", GOOD + GOOD[:-1] + GOOD, "line 2: Extra data at column 17; each line must be one whole JSON record"),
+    ("a.json", b'[{"text": "a",\n"text": "b"}]', "line 1: key 'text' is repeated"),
+    ("a.jsonl", GOOD + GOOD[:-2] + b"\n" + GOOD, "line 2: Expecting ',' delimiter"),
+    ("a.jsonl", GOOD + b'["Hi", "Ho"]', r"line 2: \['Hi', 'Ho'\] is no record"),
     ("a.jsonl", b'{"text": "a", "text": "b"}', "line 1: key 'text' is repeated"),
     ("a.jsonl", b'{"text":' + b"[" * 100_000, "line 1: nested too deeply"),
-    ("a.json", b"[\n" + GOOD + b',\n{"text": oops}\n]', "a.json', line 4: Unexpected symbol 'oops'"),
+    ("a.json", b"[\n" + GOOD + b',\n{"text": oops}\n]', "a.json', line 4: Expecting value at 'oops"),
     ("a.json", b'[{"text": "ab"}, {"text": 3}]', r"line 1 \(record 2\): text=3 must be a text"),
-    ("a.json", b"[\n" + GOOD + GOOD + b"]", "line 3: Unexpected symbol '{'"),
-    ("a.json", b"[" + GOOD, "line 2: Incomplete JSON content"),
-    ("a.json", b"[" + GOOD + b"]]", "line 2: Unexpected symbol ']'"),
-    ("a.jsonl", b'["Hi", "Ho"]\n["Ha", "He"]', "line 1: a list that more JSON follows"),
+    ("a.json", b"[\n" + GOOD + GOOD + b"]", "line 3: a comma or a closing bracket is missing"),
+    ("a.json", b"[" + GOOD, "line 2: a comma or a closing bracket is missing"),
+    ("a.json", b"[" + GOOD + b"]]", "line 2: Expecting value at ']'"),
+    ("a.jsonl", b'["Hi", "Ho"]\n["Ha", "He"]', r"line 1 \(record 2\): a list that more JSON follows"),
     ("a.json", b'{"data": [{"text": "ab"}]}', "no column of text, messages, .* but it has 'data'"),
     ("a.jsonl", b"[1, 2]\n[3, 4]", 'line 1: 1 is no record; write {"text"'),
     ("a.jsonl", GOOD + b'{"content": "ab"}', "line 2: no column of .* it has 'content'. Set `column`"),
@@ -328,12 +329,12 @@ def test_a_column_is_not_ignored_for_a_text_file(tmp_path):
 
 @pytest.mark.parametrize("start", ['{"text": "', '[{"text": "'])
 def test_a_record_past_the_limit_is_refused_before_its_end(monkeypatch, start):
+    monkeypatch.setattr(json_module, "BLOCK", 100)
     for module in (json_module, text_module):
-        monkeypatch.setattr(module, "BLOCK", 100)
         monkeypatch.setattr(module, "MAX_CHARACTERS", 1000)
     stream = io.StringIO("\n" + start + "a" * 5000)
     with pytest.raises(InputError, match="line 2: over 1,000 characters, the limit for a record"):
-        list(json_records(stream, "f", start.encode()))
+        list(json_records(stream, "f"))
     assert stream.tell() < 1200
 
 
