@@ -18,7 +18,7 @@ import jaxcp
 from jaxcp._errors import InputError, UnreachableError
 from jaxcp.hf.export import Description
 from jaxcp.hf.repository import open_repository
-from jaxcp.hf.tokenizer import open_tokenizer, own_tokenizer
+from jaxcp.hf.tokenizer import open_tokenizer, tokenizer_in
 from tests.stand_in_hub import DROP, SILENCE, go_offline
 
 NAME = "org/tiny"
@@ -68,7 +68,7 @@ def test_a_revision_chooses_the_config_the_weights_and_the_tokenizer(hub, monkey
     hub.commit(NAME, model_files(3), branch="refs/pr/1")
     for _ in ("online", "offline"):
         assert [loaded_value(NAME, revision=each) for each in (first, None, "refs/pr/1")] == [1, 2, 3]
-        assert own_tokenizer(open_repository(NAME, "refs/pr/1")).encode(["a"])[0].tolist() == [3]
+        assert tokenizer_in(open_repository(NAME, "refs/pr/1")).encode(["a"])[0].tolist() == [3]
         go_offline(monkeypatch)
 
 
@@ -208,7 +208,7 @@ def test_offline_no_setting_or_template_is_left_out_in_silence(cache_only):
     cache_only("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
     repository = open_repository(NAME)
     with pytest.raises(InputError, match=r"lacks additional_chat_templates/tool_use\.jinja"):
-        own_tokenizer(repository)
+        tokenizer_in(repository)
     with pytest.raises(InputError, match=r"lacks the files of 'org/other', which HF_HUB_OFFLINE"):
         open_repository("org/other")
 

@@ -6,8 +6,8 @@ A model flows through the modules in this order:
 2. `config` reads `config.json` as an `Architecture`, and `tokenizer` reads the tokenizer and the chat templates.
 3. `tensors` opens the weight files, and reads one tensor at a time.
 4. `weights` maps those named tensors to the model's weight tree, and back.
-5. `export` writes a trained model as a Hugging Face folder again, and `adapter` writes LoRA's weights for PEFT. Both
-   use `destination`, which guards the folder. `vllm` finds what vLLM would compute differently.
+5. `export` writes a trained model as a Hugging Face folder again, or LoRA's weights for PEFT. `vllm` finds what vLLM
+   would compute differently.
 
 The public functions return or take a model that runs, so they live in `jaxcp.runtime`, which builds on this package.
 """

@@ -1,30 +1,63 @@
-"""Writes a model as a folder that transformers and vLLM load."""
+"""Writes a model as a folder that transformers and vLLM load, or LoRA's weights as one that PEFT loads.
 
+`new_export` writes the folder whole or not at all, and never in the place of files that are not an export's.
+"""
+
+import contextlib
+import glob
 import json
 import math
-from collections.abc import Iterable
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import filelock
+import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 from huggingface_hub import split_state_dict_into_shards_factory
 
-from jaxcp._errors import InputError
+from jaxcp._errors import InputError, RunError, UnreachableError
 from jaxcp.hf.config import HfConfig, architecture_of, config_of, read_config
-from jaxcp.hf.repository import GENERATION_CONFIG, Repository
+from jaxcp.hf.repository import ADAPTER_CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, Repository
 from jaxcp.hf.tensors import SAFETENSORS
 from jaxcp.hf.tokenizer import Tokenizer
-from jaxcp.hf.weights import named_tensors, stored_type
+from jaxcp.hf.weights import HEAD, TensorMap, named_arrays, named_tensors, stored_type
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Weights
-from jaxcp.storage.files import Location, read_json, write_json
+from jaxcp.models.families import TEXT_TOWERS
+from jaxcp.models.lora import ADAPTERS, LoraConfig, select
+from jaxcp.storage.files import (
+    Location,
+    files_under,
+    folders_in,
+    is_local,
+    location,
+    reaching,
+    read_json,
+    whole_or_nothing,
+    write_json,
+)
 
 SHARD_BYTES = 10**9  # an export holds one shard in memory
 _MARK = {"exported_by": "jaxcp"}
 _MAX_HEADER_BYTES = 10**8
+_INDEX = f"{SAFETENSORS}.index.json"
+_BESIDE_WEIGHTS = ("config.json", GENERATION_CONFIG, _INDEX, ADAPTER_CONFIG, *TOKENIZER_FILES)
 _TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
+BASE_FOLDER = "base"  # the folder inside an adapter's that holds its base model, if PEFT can find that nowhere else
+_PREFIX = "base_model.model."
+_INSIDE = "model.language_model."  # where most multimodal models keep the layers of their text tower
+# For these multimodal types, AutoModelForCausalLM gives the text tower alone, whose modules have the plain names. So
+# their adapters hold each weight under both names.
+_LOADED_BOTH_WAYS = "llama4", "qwen3_5", "qwen3_5_moe"
+
+
+Value = TypeVar("Value")
 
 
 class Description(NamedTuple):
@@ -85,13 +118,13 @@ def write_weights(folder: Path, architecture: Architecture, weights: Weights, dt
         sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=SHARD_BYTES
     )
     for file, names in split.filename_to_tensors.items():
-        write_shard(folder / file, ((name, tensors[name].read()) for name in names), dtype)
+        _write_shard(folder / file, ((name, tensors[name].read()) for name in names), dtype)
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-        write_json(folder / f"{SAFETENSORS}.index.json", index)
+        write_json(folder / _INDEX, index)
 
 
-def write_shard(path: Path, arrays: Iterable[tuple[str, np.ndarray]], dtype: str) -> None:
+def _write_shard(path: Path, arrays: Iterable[tuple[str, np.ndarray]], dtype: str) -> None:
     converted = {name: _converted(name, array, dtype) for name, array in arrays}
     path.touch()
     mode = path.stat().st_mode
@@ -102,7 +135,7 @@ def write_shard(path: Path, arrays: Iterable[tuple[str, np.ndarray]], dtype: str
     path.chmod(mode)  # safetensors makes a file that only its owner can read
 
 
-def was_exported(path: Location) -> bool:
+def _was_exported(path: Location) -> bool:
     """Returns whether this module wrote this file. A safetensors file starts with the length of its JSON header."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
@@ -118,3 +151,175 @@ def _converted(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
     if (largest := max(array.max(), -array.min())) > float(jnp.finfo(dtype).max):
         raise InputError(f"{name} reaches {largest:.3g}, which {dtype} cannot hold; export in a wider type.")
     return array.astype(jnp.dtype(stored_type(name, dtype)), order="C")
+
+
+class BaseModel(NamedTuple):
+    """The model that PEFT puts an adapter on."""
+
+    name: str | None = None  # a hub id or a folder
+    revision: str | None = None
+    model_type: str | None = None  # that of its config, which may be a multimodal type
+
+
+def _renamed(named: dict[str, Value], base: BaseModel, keeps_plain: bool) -> dict[str, Value]:
+    """Gives the values the names that their modules have in the base model, if that is a multimodal one."""
+    if base.model_type not in TEXT_TOWERS:
+        return named
+    pattern, replacement = ("^", "language_model.") if base.model_type == "llama4" else (r"^model\.", _INSIDE)
+    inside = {re.sub(pattern, replacement, name): value for name, value in named.items()}
+    return inside | named if keeps_plain else inside
+
+
+def check_adapter(architecture: Architecture, trained: Weights) -> None:
+    """Refuses weights that PEFT could not load. It needs only their shapes."""
+    names = TensorMap(architecture)
+    if any(".experts." in name for name in names.tensors(select(trained, _is_adapter))):
+        raise InputError(
+            "lora.targets includes routed experts, which transformers fuses into arrays that are no linear layers; "
+            "export without --adapter, to get merged weights."
+        )
+    if loose := [name for name in names.tensors(select(trained, _is_whole)) if not name.endswith((".weight", ".bias"))]:
+        raise InputError(
+            f"lora.also_train includes {loose[0]}, which is no module of its own, so PEFT cannot load it; "
+            "export without --adapter, to get merged weights."
+        )
+
+
+def _is_adapter(path: tuple[Any, ...]) -> bool:
+    return path[-1] in ADAPTERS
+
+
+def _is_whole(path: tuple[Any, ...]) -> bool:
+    return path[-1] not in ADAPTERS and path[0] != "mtp"
+
+
+def write_adapter(
+    folder: Path, architecture: Architecture, config: LoraConfig, trained: Weights, dtype: str, base: BaseModel
+) -> None:
+    """`trained` must have passed `check_adapter`."""
+    whole = dict(named_arrays(architecture, select(trained, _is_whole)))
+    if (embedding := TensorMap(architecture).embedding) in whole:  # PEFT replaces it and a tied head separately
+        whole.setdefault(HEAD, whole[embedding])
+    # PEFT finds a module by the end of its name, and the norms of Llama 4's vision tower end in the plain names.
+    is_ambiguous = base.model_type == "llama4" and any(".layers." in name for name in whole)
+    keeps_plain = base.model_type in _LOADED_BOTH_WAYS and not is_ambiguous
+    whole = _renamed(whole, base, keeps_plain)
+    adapters = _renamed(_adapters(architecture, select(trained, _is_adapter)), base, keeps_plain)
+    tensors = dict(whole)
+    for module, (a, b) in adapters.items():
+        tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
+    _write_shard(folder / "adapter_model.safetensors", ((_PREFIX + name, x) for name, x in tensors.items()), dtype)
+    ranks = {module: len(a) for module, (a, _) in adapters.items() if len(a) != config.rank}
+    settings = {
+        "peft_type": "LORA",
+        "base_model_name_or_path": base.name,
+        "revision": base.revision,
+        "task_type": "CAUSAL_LM",
+        "r": config.rank,
+        "lora_alpha": config.scale * config.rank,
+        "rank_pattern": ranks,
+        "alpha_pattern": {module: config.scale * rank for module, rank in ranks.items()},
+        "target_modules": list(adapters),
+        "exclude_modules": r"vision_model\..*" if base.model_type == "llama4" else None,
+        "modules_to_save": list(dict.fromkeys(name.rpartition(".")[0] for name in whole)) or None,
+        "fan_in_fan_out": not architecture.tensor_names.is_transposed,
+        "inference_mode": True,
+    }
+    write_json(folder / ADAPTER_CONFIG, settings)
+
+
+def _adapters(architecture: Architecture, weights: Weights) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Maps each module's name to its `A` of `[rank, inputs]` and its `B` of `[outputs, rank]`.
+
+    Where transformers fuses several linear layers, as GPT-2 does with q, k and v, their adapters form one whose rank is
+    their sum.
+    """
+    leaves = jax.tree.leaves(weights)
+    tensors = TensorMap(architecture).tensors(weights)
+
+    def joined(module: str) -> tuple[np.ndarray, np.ndarray]:
+        a, b = ([leaves[part.leaf][part.at].T for part in tensors[f"{module}.{key}"]] for key in ADAPTERS)
+        diagonal = [[x if i == j else np.zeros_like(x) for j in range(len(b))] for i, x in enumerate(b)]
+        return np.concatenate(a), np.block(diagonal)
+
+    return {module: joined(module) for module in dict.fromkeys(name.rpartition(".")[0] for name in tensors)}
+
+
+@contextlib.contextmanager
+def new_export(
+    destination: str, overwrite: bool, option: str = "--overwrite", last: str = "config.json"
+) -> Iterator[Path]:
+    """Yields an empty folder to fill. `option` is how a user asks to overwrite, and `last` is uploaded last."""
+    folder = location(destination)
+    is_written = False
+    try:
+        _check_destination(folder, overwrite, option)
+        with whole_or_nothing(folder, last=last) as partial, _in_place_of_dead_exports(partial.parent, folder.name):
+            partial.mkdir()
+            yield partial
+            _check_destination(folder, overwrite, option)
+            is_written = True
+    except UnreachableError as error:
+        if not is_written:
+            raise
+        raise UnreachableError(f"{error} A part of the export may be there, so add {option}.") from error
+    except OSError as error:
+        if is_local(folder):
+            outcome = ", so it is as it was. Make room or get access."
+        else:
+            outcome = ". An export to a bucket is written under TMPDIR first; make room there, or set it."
+        raise RunError(f"writing {destination!r} failed ({error}){outcome}") from None
+
+
+@contextlib.contextmanager
+def _in_place_of_dead_exports(scratch: Path, name: str) -> Iterator[None]:
+    """Deletes the scratch folders that killed exports of this name left beside `scratch`, and marks that one as in use.
+
+    An export holds a lock in its scratch folder, which the system releases however the process ends.
+    """
+    lock_name = f"{name[:48]}.export-lock"
+    for lock in scratch.parent.glob(f".partial-*/{glob.escape(lock_name)}"):
+        # A folder with `old` may hold the only copy of the export that was being replaced.
+        with contextlib.suppress(OSError):  # a living export holds that lock
+            with filelock.FileLock(lock, blocking=False, preserve_lock_file=True):
+                is_waste = not lock.with_name("old").exists()
+            if is_waste:
+                shutil.rmtree(lock.parent)
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # the file system has no locks
+            stack.enter_context(filelock.FileLock(scratch / lock_name, blocking=False, preserve_lock_file=True))
+        yield
+
+
+def _check_destination(folder: Location, overwrite: bool, option: str) -> None:
+    with reaching(folder):
+        if folder.is_file():
+            raise InputError(f"{str(folder)!r} is a file, but the export is a folder; choose another path.")
+        if folder.resolve() == Path.cwd() or folder.is_mount():
+            raise InputError(f"{str(folder)!r} is the working directory or a mount point; name a new folder inside it.")
+        if not (folders_in(folder) or files_under(folder)):
+            return
+        if not overwrite:
+            raise InputError(
+                f"{str(folder)!r} is not empty; choose a new folder, or pass {option} to replace an export."
+            )
+        files = files_under(folder)
+        ours = _exported_files(folder, files, "")
+        if ADAPTER_CONFIG in ours:
+            ours |= _exported_files(folder, files, f"{BASE_FOLDER}/")
+    if foreign := [name for name in files if name not in ours]:
+        raise InputError(
+            f"{str(folder)!r} holds {foreign[0]}, which is no part of an export and would be lost; move it away, or "
+            "choose a new folder."
+        )
+
+
+def _exported_files(folder: Location, files: list[str], prefix: str) -> set[str]:
+    """Returns the weights under `prefix` that jaxcp wrote, and if there are any, the files that go with them."""
+    weights = {name for name in files if _matches(name, f"{prefix}*.safetensors") and _was_exported(folder / name)}
+    beside = [prefix + pattern for pattern in _BESIDE_WEIGHTS]
+    return weights and weights | {name for name in files if _matches(name, *beside)}
+
+
+def _matches(name: str, *patterns: str) -> bool:
+    return any(fnmatchcase(name, pattern) and name.count("/") == pattern.count("/") for pattern in patterns)

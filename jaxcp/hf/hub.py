@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import huggingface_hub
-from huggingface_hub import constants, errors
+from huggingface_hub import RepoFile, constants, errors
 from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, filter_repo_objects
 
 from jaxcp._errors import InputError, UnreachableError
@@ -51,7 +51,8 @@ class _Request:
         """
         if isinstance(error, errors.LocalEntryNotFoundError):
             error = error.__cause__ or error
-        name, is_model = repr(str(self)), self.repo_type == "model"
+        name = repr(str(self))
+        is_model = self.repo_type == "model"
         no_folder = f"{name} is not a folder in {Path.cwd()}"
         if isinstance(error, errors.HFValidationError):
             return InputError(f"{no_folder}, nor a hub id such as HuggingFaceTB/SmolLM2-135M; check the path.")
@@ -98,7 +99,7 @@ class Snapshot:
     fault: Exception | None = None  # why only the cache can be used
 
     @cached_property
-    def listing(self) -> list[Any] | None:
+    def listing(self) -> list[RepoFile] | None:
         """All files of the commit, or None if the list is not cached. Only `snapshot_download` caches it."""
         try:
             return huggingface_hub.get_cached_repo_tree(
@@ -189,17 +190,16 @@ def dataset_folder(url: str) -> RemoteFolder:
         fault = snapshot.fault or OSError(errno.EIO, "its list of files was not written")
         raise snapshot.request.refusal(fault, "the list of files")
 
-    def children(prefix: str, files: list[Any]) -> list[RemoteFile | RemoteFolder]:
+    def children(prefix: str, files: list[RepoFile]) -> list[RemoteFile | RemoteFolder]:
         found: list[RemoteFile | RemoteFolder] = []
-        below: dict[str, list[Any]] = {}
+        below: dict[str, list[RepoFile]] = {}
         for file in files:
             name, slash, _ = file.path.removeprefix(prefix).partition("/")
             if slash:
                 below.setdefault(prefix + name, []).append(file)
             else:
-                found.append(
-                    RemoteFile(f"{url}/{file.path}", file.size, file.blob_id, partial(snapshot.open, file.path))
-                )
+                opener = partial(snapshot.open, file.path)
+                found.append(RemoteFile(f"{url}/{file.path}", file.size, file.blob_id, opener))
         return found + [RemoteFolder(f"{url}/{path}", partial(children, f"{path}/", x)) for path, x in below.items()]
 
     return RemoteFolder(url, partial(children, "", snapshot.listing))

@@ -95,9 +95,8 @@ def dequantised(tensors: dict[str, Tensor], config: dict[str, Any], origin: str)
                     "MXFP4 has one byte of scale for each block of 16 bytes; fetch the model again."
                 )
             experts, outputs, count = scales.shape
-            tensors[plain] = Tensor(
-                (experts, 32 * count, outputs), "BF16", partial(_from_mxfp4, tensors.pop(name), scales)
-            )
+            read = partial(_from_mxfp4, tensors.pop(name), scales)
+            tensors[plain] = Tensor((experts, 32 * count, outputs), "BF16", read)
     return tensors
 
 
@@ -128,7 +127,8 @@ def _block_of(x: Tensor, scales: Tensor, blocks: list[Any], origin: str) -> tupl
 
 
 def _from_fp8(x: Tensor, scales: Tensor, block: tuple[int, ...]) -> np.ndarray:
-    values, factors = x.read().astype(np.float32), np.atleast_2d(scales.read()).astype(np.float32)
+    values = x.read().astype(np.float32)
+    factors = np.atleast_2d(scales.read()).astype(np.float32)
     for index, first in enumerate(range(0, x.shape[-2], block[0])):
         by_column = factors[..., index, None, :].repeat(block[1], axis=-1)
         values[..., first : first + block[0], :] *= by_column[..., : x.shape[-1]]
@@ -138,7 +138,7 @@ def _from_fp8(x: Tensor, scales: Tensor, block: tuple[int, ...]) -> np.ndarray:
 def _from_mxfp4(blocks: Tensor, scales: Tensor) -> np.ndarray:
     """bfloat16 holds each value exactly. The result is `[experts, inputs, outputs]`, as gpt-oss's plain files are."""
     values = np.empty((*scales.shape[:2], 32 * scales.shape[2]), ml_dtypes.bfloat16)
-    for own, packed, exponents in zip(values, blocks.read(), scales.read(), strict=True):
+    for expert, packed, exponents in zip(values, blocks.read(), scales.read(), strict=True):
         powers = exponents[..., None, None].astype(np.int32) - _E8M0_BIAS
-        own[...] = np.ldexp(_PAIR_IN_BYTE[packed], powers).reshape(own.shape)
+        expert[...] = np.ldexp(_PAIR_IN_BYTE[packed], powers).reshape(expert.shape)
     return values.mT

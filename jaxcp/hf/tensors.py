@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -35,10 +36,10 @@ def open_tensors(repository: Repository) -> dict[str, Tensor]:
         if files := _weight_files(repository, name):
             tensors: dict[str, Tensor] = {}
             for path in files:
-                own = open_file(path)
-                if repeated := sorted(own.keys() & tensors.keys()):
+                in_file = open_file(path)
+                if repeated := sorted(in_file.keys() & tensors.keys()):
                     raise InputError(f"{str(path)!r} repeats {repeated[0]} of another file; fetch the model again.")
-                tensors |= own
+                tensors |= in_file
             return tensors
     raise InputError(
         f"{repository.name!r} has no {SAFETENSORS}, {PICKLE} or index of their shards; give a folder with weights, or "
@@ -79,11 +80,8 @@ def _read_fp8(path: Path, name: str) -> np.ndarray:
     with path.open("rb") as file:
         entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
         start, stop = entry["data_offsets"]
-        return (
-            np.fromfile(file, np.uint8, stop - start, offset=start)
-            .view(ml_dtypes.float8_e4m3fn)
-            .reshape(entry["shape"])
-        )
+        values = np.fromfile(file, np.uint8, stop - start, offset=start).view(ml_dtypes.float8_e4m3fn)
+    return values.reshape(entry["shape"])
 
 
 def _open_pickle(path: Path) -> dict[str, Tensor]:
@@ -109,7 +107,7 @@ def tensors_of(state_dict: Any, origin: str) -> dict[str, Tensor]:
     }
 
 
-def import_torch(purpose: str) -> Any:
+def import_torch(purpose: str) -> ModuleType:
     try:
         import torch
         import transformers  # noqa: F401

@@ -110,7 +110,9 @@ class Bytes(Tokenizer):
     size = 256
 
     def __init__(self, name: str = "bytes", chat_templates: dict[str, str] | None = None) -> None:
-        self.name, self.chat_templates, self.special_tokens = name, chat_templates or {}, {}
+        self.name = name
+        self.chat_templates = chat_templates or {}
+        self.special_tokens = {}
 
     def encode(self, texts: Sequence[str], special_tokens: bool = True, parse: bool = False) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(errors="surrogateescape"), np.uint8) for text in texts]
@@ -139,7 +141,8 @@ def _bytes_for_transformers() -> tokenizers.Tokenizer:
 
 class Pretrained(Tokenizer):
     def __init__(self, repository: Repository) -> None:
-        self.name, self._folder = f"the tokenizer of {repository.name}", repository.folder
+        self.name = f"the tokenizer of {repository.name}"
+        self._folder = repository.folder
         settings = self._settings("tokenizer_config.json")
         self._json = as_transformers_reads(read_text(self._folder / "tokenizer.json"), settings)
         self.digest = hashlib.sha256(self._json.encode()).hexdigest()[:16]
@@ -154,8 +157,8 @@ class Pretrained(Tokenizer):
         if "eos_token" in self.special_tokens:
             self.end_of_text = self._literal.token_to_id(self.special_tokens["eos_token"])
         framed = self._literal.encode("a")
-        if own := [index for index, sequence in enumerate(framed.sequence_ids) if sequence is not None]:
-            self.opening, self.closing = framed.ids[: own[0]], framed.ids[own[-1] + 1 :]
+        if inner := [index for index, sequence in enumerate(framed.sequence_ids) if sequence is not None]:
+            self.opening, self.closing = framed.ids[: inner[0]], framed.ids[inner[-1] + 1 :]
 
     def _load(self, parse: bool) -> tokenizers.Tokenizer:
         try:
@@ -199,20 +202,20 @@ class Pretrained(Tokenizer):
                     size = 0
         encode_waiting()
         if special_tokens:
-            parts = [[np.array(self.opening, np.int32), *own, np.array(self.closing, np.int32)] for own in parts]
-        return [own[0] if len(own) == 1 else np.concatenate(own) for own in parts]
+            parts = [[np.array(self.opening, np.int32), *ids, np.array(self.closing, np.int32)] for ids in parts]
+        return [ids[0] if len(ids) == 1 else np.concatenate(ids) for ids in parts]
 
     def encode_with_offsets(self, texts: Sequence[str], parse: bool) -> list[tuple[np.ndarray, np.ndarray]]:
         if not texts:
             return []
         tokenizer = self._parsing if parse else self._literal
         slices = [list(text_slices(text, partial(_encode_in_turn, tokenizer))) for text in texts]
-        pieces = [text[start:end] for text, own in zip(texts, slices, strict=True) for start, end, _ in own]
+        pieces = [text[start:end] for text, cuts in zip(texts, slices, strict=True) for start, end, _ in cuts]
         encodings = iter(tokenizer.encode_batch(pieces, add_special_tokens=False))
 
-        def joined(own: list[TextSlice]) -> tuple[np.ndarray, np.ndarray]:
+        def joined(cuts: list[TextSlice]) -> tuple[np.ndarray, np.ndarray]:
             ids, offsets = [], []
-            for (start, _, skip), encoding in zip(own, encodings, strict=False):
+            for (start, _, skip), encoding in zip(cuts, encodings, strict=False):
                 ids.append(np.array(encoding.ids, np.int32)[skip:])
                 offsets.append(np.array(encoding.offsets, int).reshape(-1, 2)[skip:] + start)
             return np.concatenate(ids), np.concatenate(offsets)
@@ -272,7 +275,7 @@ def _chat_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
     return {}
 
 
-def own_tokenizer(repository: Repository) -> Tokenizer | None:
+def tokenizer_in(repository: Repository) -> Tokenizer | None:
     repository.fetch(TOKENIZER_ESSENTIALS)
     if (repository.folder / "tokenizer.json").is_file():
         tokenizer = Pretrained(repository)
@@ -287,7 +290,7 @@ def own_tokenizer(repository: Repository) -> Tokenizer | None:
 
 def open_tokenizer(name: str) -> Tokenizer:
     """`name` is `bytes`, a hub id, or a folder on a disk or in a bucket."""
-    tokenizer = Bytes() if name == "bytes" else own_tokenizer(open_repository(name))
+    tokenizer = Bytes() if name == "bytes" else tokenizer_in(open_repository(name))
     if tokenizer is None:
         raise InputError(f"{name!r} has no tokenizer.json; give `bytes`, or a hub id or a folder with a tokenizer.")
     return tokenizer

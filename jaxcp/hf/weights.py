@@ -78,7 +78,8 @@ class TensorMap:
     def __init__(self, architecture: Architecture, joins_experts: Callable[[str], bool] | None = None) -> None:
         self._family = family = architecture.tensor_names
         self._joins_experts = joins_experts or (lambda name: family.files_join_experts and not name.startswith("mtp."))
-        self.mtp_prefix, self._pattern = architecture.mtp_prefix, find_pattern(architecture.layers)
+        self.mtp_prefix = architecture.mtp_prefix
+        self._pattern = find_pattern(architecture.layers)
         self.embedding = self._renamed("model.embed_tokens.weight")
         self.prefix = self.embedding.partition(".")[0]
 
@@ -114,17 +115,21 @@ class TensorMap:
                 for layer, depth in enumerate(np.atleast_1d(depths)):
                     yield (layer,) if isinstance(depths, range) else (), ".".join(["model.layers", str(depth), *rest])
             case ["mtp", number, attribute, *rest]:
-                own = dict(self._family.mtp_parts)
-                yield (), f"{self.mtp_prefix(number)}{'.'.join(filter(None, [own.get(attribute, attribute), *rest]))}"
+                part = dict(self._family.mtp_parts).get(attribute, attribute)
+                yield (), f"{self.mtp_prefix(number)}{'.'.join(filter(None, [part, *rest]))}"
             case _:
                 yield (), path[0] if path == ["lm_head"] else f"model.{path[0]}"
 
     def _part(self, module: str, key: str, part: TensorPart) -> tuple[str, TensorPart]:
         """Returns the name of the tensor that holds this weight of the module, and how the weight lies in it."""
-        family, (start, _, end) = self._family, module.rpartition(".")
-        suffix, fusions, is_transposed = f".{_SUFFIXES.get(key, key)}", family.fused, family.is_transposed
+        family = self._family
+        start, _, end = module.rpartition(".")
+        suffix = f".{_SUFFIXES.get(key, key)}"
+        fusions = family.fused
+        is_transposed = family.is_transposed
         if start.endswith(".experts"):
-            suffix, fusions = "" if key == "kernel" else f"_{key}", (family.joined_experts,)
+            suffix = "" if key == "kernel" else f"_{key}"
+            fusions = (family.joined_experts,)
             is_transposed = family.joined_experts.axis == -2
         if key == "kernel" and is_transposed:
             part = part._replace(shape=(*part.shape[:-2], *part.shape[:-3:-1]), is_transposed=True)
@@ -155,7 +160,8 @@ def named_tensors(architecture: Architecture, weights: Weights, in_memory: bool 
 
     A weight may be anything that has a shape, and gives an array when it is indexed along its first axes.
     """
-    names, mtp = TensorMap(architecture, (lambda _: True) if in_memory else None), weights.get("mtp", {})
+    names = TensorMap(architecture, (lambda _: True) if in_memory else None)
+    mtp = weights.get("mtp", {})
     if unnamed := [number + 1 for number in mtp if names.mtp_prefix(number) is None]:
         warnings.warn(
             f"{architecture.model_type} has no place for the MTP modules {unnamed}, so they are skipped; the "
@@ -163,12 +169,13 @@ def named_tensors(architecture: Architecture, weights: Weights, in_memory: bool 
             stacklevel=2,
         )
     weights = weights | {"mtp": {number: x for number, x in mtp.items() if names.mtp_prefix(number)}}
-    arrays, tensors = jax.tree.leaves(weights), names.tensors(weights)
+    arrays = jax.tree.leaves(weights)
+    tensors = names.tensors(weights)
     for copy, original in names.copies(len(mtp)).items():
         tensors[copy] = tensors.get(original, tensors[names.embedding])
 
     def read(parts: list[TensorPart]) -> np.ndarray:
-        first, *others = slices = [_transposed(_on_host(arrays[part.leaf])[part.at], part) for part in parts]
+        first, *others = slices = [_transposed(np.asarray(arrays[part.leaf][part.at]), part) for part in parts]
         if parts[0].is_interleaved:
             return np.stack(slices, axis=-1).reshape(_shape_of(parts))
         return np.concatenate(slices, parts[0].axis) if others else first
@@ -178,10 +185,6 @@ def named_tensors(architecture: Architecture, weights: Weights, in_memory: bool 
         _respelled(name, spellings): Tensor(_shape_of(parts), "F32", partial(read, parts))
         for name, parts in tensors.items()
     }
-
-
-def _on_host(weight: Any) -> Any:
-    return np.asarray(weight) if isinstance(weight, Array) else weight
 
 
 def _respelled(name: str, spellings: Sequence[Sequence[str]]) -> str:
@@ -200,12 +203,12 @@ def read_weights(architecture: Architecture, stored: dict[str, Tensor], shapes: 
 
     The host holds one tensor at a time. MTP modules that the files lack are left out of the result.
     """
-    matched = _matched(architecture, stored, shapes, origin)
+    matched = _Matched(architecture, stored, shapes, origin)
     if matched.skipped:
         warnings.warn(f"{origin}: these tensors are skipped: {matched.skipped}.", stacklevel=2)
     leaves, structure = jax.tree.flatten(matched.shapes)
     arrays: dict[int, Array] = {}
-    for part, array in matched.parts:
+    for part, array in matched.parts():
         arrays[part.leaf] = _filled(arrays.get(part.leaf), leaves[part.leaf], part.at, array)
     return jax.tree.unflatten(structure, [arrays[n] if n in arrays else _zeros(x) for n, x in enumerate(leaves)])
 
@@ -217,9 +220,9 @@ def holds_weights(
 
     The weights at the paths in `except_for` may differ. The host holds one tensor at a time.
     """
-    matched = _matched(architecture, stored, weights, origin)
+    matched = _Matched(architecture, stored, weights, origin)
     leaves = jax.tree.leaves_with_path(matched.shapes)
-    for part, array in matched.parts:
+    for part, array in matched.parts():
         path, weight = leaves[part.leaf]
         is_compared = tuple(step.key for step in path) not in except_for
         if is_compared and not np.array_equal(array.astype(weight.dtype), weight[part.at]):
@@ -227,27 +230,22 @@ def holds_weights(
     return True
 
 
-class _Matched(NamedTuple):
-    shapes: Weights  # without the MTP modules that the files lack
-    parts: Iterator[tuple[TensorPart, np.ndarray]]  # it reads each part's array when it is reached
-    skipped: str  # lists the stored tensors that the model does not use
-
-
-def _matched(architecture: Architecture, stored: dict[str, Tensor], shapes: Weights, origin: str) -> _Matched:
+class _Matched:
     """Finds the tensor of each weight, and refuses tensors that do not fit."""
-    names = TensorMap(architecture, joins_experts=lambda experts: f"{experts}.down_proj" in tensors)
-    tensors = _under_plain_names(stored, architecture, names.prefix, origin)
-    tensors = _without_tied_head(tensors, architecture, names.embedding, origin)
-    shapes, tensors, skipped = _match_mtp_modules(shapes, tensors, names)
-    wanted = names.tensors(shapes)
-    _check(tensors, {name: _shape_of(parts) for name, parts in wanted.items()}, origin)
 
-    def read() -> Iterator[tuple[TensorPart, np.ndarray]]:
-        for name, parts in wanted.items():
-            for part, array in zip(parts, _split(tensors[name].read(), parts), strict=True):
+    def __init__(self, architecture: Architecture, stored: dict[str, Tensor], shapes: Weights, origin: str) -> None:
+        names = TensorMap(architecture, joins_experts=lambda experts: f"{experts}.down_proj" in self._tensors)
+        tensors = _under_plain_names(stored, architecture, names.prefix, origin)
+        tensors = _without_tied_head(tensors, architecture, names.embedding, origin)
+        self.shapes, self._tensors, self.skipped = _match_mtp_modules(shapes, tensors, names)
+        self._wanted = names.tensors(self.shapes)
+        _check(self._tensors, {name: _shape_of(parts) for name, parts in self._wanted.items()}, origin)
+
+    def parts(self) -> Iterator[tuple[TensorPart, np.ndarray]]:
+        """Reads each part's array when it is reached."""
+        for name, parts in self._wanted.items():
+            for part, array in zip(parts, _split(self._tensors[name].read(), parts), strict=True):
                 yield part, _transposed(array, part)
-
-    return _Matched(shapes, read(), skipped)
 
 
 def _split(tensor: np.ndarray, parts: list[TensorPart]) -> list[np.ndarray]:
@@ -269,14 +267,14 @@ def _shape_of(parts: list[TensorPart]) -> tuple[int, ...]:
 def _under_plain_names(
     stored: dict[str, Tensor], architecture: Architecture, prefix: str, origin: str
 ) -> dict[str, Tensor]:
-    tensors, unused = {}, architecture.unused_tensors
+    tensors = {}
     spellings = [pair[::-1] for pair in architecture.tensor_names.only_in_files]
     for stored_name, tensor in stored.items():
         bare = _respelled(_WRAPPERS.sub("", stored_name), spellings)
         name = bare if bare.startswith(("lm_head.", "mtp.")) else f"{prefix}.{bare}"
         if name in tensors:
             raise InputError(f"{origin} holds {name} twice, once as {stored_name}; keep one.")
-        if not _IMPLIED.fullmatch(name) and not name.startswith(unused):
+        if not _IMPLIED.fullmatch(name) and not name.startswith(architecture.unused_tensors):
             tensors[name] = tensor
     return tensors
 
@@ -288,11 +286,9 @@ def _without_tied_head(
         return tensors
     head = tensors.pop(HEAD)
     embedding = tensors.setdefault(embedding_name, head)
-    if (
-        head is not embedding
-        and embedding.is_float
-        and not (head.is_float and np.array_equal(head.read(), embedding.read()))
-    ):
+    if head is embedding or not embedding.is_float:
+        return tensors
+    if not (head.is_float and np.array_equal(head.read(), embedding.read())):
         raise InputError(
             f"{origin}: tie_word_embeddings is true, but {HEAD} differs from {embedding_name}; set it to false."
         )
@@ -355,10 +351,8 @@ def _filled(stack: Array | None, shape: jax.ShapeDtypeStruct, index: tuple[int, 
     if (sharding := shape.sharding) is None:
         part = jnp.asarray(tensor.astype(shape.dtype, order="C"))
     else:
-        own = NamedSharding(sharding.mesh, P(*sharding.spec[len(index) :]))
-        part = jax.make_array_from_callback(
-            tensor.shape, own, lambda shard: tensor[shard].astype(shape.dtype, order="C")
-        )
+        split = NamedSharding(sharding.mesh, P(*sharding.spec[len(index) :]))
+        part = jax.make_array_from_callback(tensor.shape, split, lambda at: tensor[at].astype(shape.dtype, order="C"))
     if not index:
         return part
     # Waiting keeps tensors from piling up on the host ahead of the devices.
@@ -366,7 +360,7 @@ def _filled(stack: Array | None, shape: jax.ShapeDtypeStruct, index: tuple[int, 
 
 
 @cache
-def _setter(sharding: NamedSharding | None) -> Any:
+def _setter(sharding: NamedSharding | None) -> Callable[..., Array]:
     def set_part(stack: Array, part: Array, index: tuple[Array, ...]) -> Array:
         return lax.dynamic_update_slice(stack, part[(None,) * len(index)], (*index, *[0] * part.ndim))
 

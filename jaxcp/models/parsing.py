@@ -10,7 +10,7 @@ from jaxcp._errors import InputError
 from jaxcp._schema import read_mapping, validate
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.families import FAMILIES, TEXT_TOWERS
-from jaxcp.storage.files import own_or_shipped
+from jaxcp.storage.files import users_or_shipped
 
 _KINDS = {"full_attention", "sliding_attention"}
 
@@ -52,7 +52,7 @@ def is_file_of_sizes(source: str) -> bool:
 
 
 def read_architecture(source: str) -> Architecture:
-    return parse_architecture(read_mapping(own_or_shipped(source, "models", "model.source")), source)
+    return parse_architecture(read_mapping(users_or_shipped(source, "models", "model.source")), source)
 
 
 def _with_flat_rope(values: dict[str, Any], family: type[Architecture], origin: str) -> dict[str, Any]:

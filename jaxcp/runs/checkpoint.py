@@ -1,4 +1,8 @@
-"""Lists and reads a run's checkpoints, and restores the newest one that all processes can read."""
+"""Lists and reads a run's checkpoints, and restores the newest one that all processes can read.
+
+A run's *base* is what LoRA leaves frozen, or the reference model of an objective such as DPO. It is stored once, and
+each checkpoint holds its checksum. So a run needs nothing of `model.source` once it has started.
+"""
 
 import contextlib
 import os
@@ -17,12 +21,12 @@ from jaxcp.distributed.hosts import Hosts
 from jaxcp.models.decoder import Weights
 from jaxcp.runs.checksums import checksum
 from jaxcp.runs.migrations import migrated_settings
-from jaxcp.runs.retention import UNSCORED, Standing
 from jaxcp.runs.streaming import DiskArray, copy_chunks
 from jaxcp.storage.files import Location, bucket_failure, folders_in, is_local, reaching, rename_folder
 
 FORMAT = 3  # formats 1 and 2 hold the same arrays, and `migrations.py` reads their settings
 CHECKSUMS = "ordered_checksums"  # their key in a checkpoint's metadata
+BASE = "base"  # a folder beside the checkpoints, which holds the base as a checkpoint of step 1
 
 Value = TypeVar("Value")
 State = TypeVar("State", bound=NamedTuple)  # its fields, the *parts*, are trees of arrays
@@ -74,6 +78,17 @@ class Checkpoint:
             parts = self._read(lambda path: orbax.load(path, {"weights": like}), partly=True)
         self.check(parts, self.metadata())
         return parts["weights"]
+
+    def base(self, like: Weights) -> Weights:
+        """Reads the run's base, and makes sure that this checkpoint was trained on it."""
+        base = Checkpoint(self.path.parent / BASE / "1")
+        remedy = f"restore {base.path} from a copy of this run. The checkpoints hold only the weights that were trained"
+        try:
+            if base.metadata()[CHECKSUMS] != self.metadata()[BASE]:
+                raise InputError(f"{self.path} was trained on other frozen weights than {base.path} holds; {remedy}.")
+            return base.weights(like)
+        except DamagedError as error:
+            raise InputError(f"the run's frozen weights are lost: {error.fault}; {remedy}.") from error
 
     def check(self, parts: dict[str, Weights], metadata: dict[str, Any]) -> None:
         is_ordered = CHECKSUMS in metadata
@@ -132,16 +147,6 @@ def checkpoints_in(folder: Location) -> list[Checkpoint]:
     """Lists the committed checkpoints, with the newest first."""
     with reaching(folder):
         return [save for save in saves_in(folder) if save.is_committed()]
-
-
-def standings_in(folder: Location) -> dict[int, Standing]:
-    """A checkpoint that is damaged, or that stores no standing, counts as one that was not scored."""
-    standings = {}
-    for checkpoint in checkpoints_in(folder):
-        standings[checkpoint.step] = UNSCORED
-        with contextlib.suppress(DamagedError):
-            standings[checkpoint.step] = Standing(**checkpoint.metadata().get("standing", {}))
-    return standings
 
 
 class Restored(NamedTuple, Generic[State]):

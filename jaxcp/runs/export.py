@@ -6,34 +6,22 @@ and it still equals the run's frozen base. Otherwise the frozen base is written 
 
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxcp._errors import InputError, UnreachableError
-from jaxcp.hf.adapter import OWN_BASE, BaseModel, check_adapter, write_adapter
 from jaxcp.hf.config import architecture_of, read_config
-from jaxcp.hf.destination import new_export
-from jaxcp.hf.export import write_weights
+from jaxcp.hf.export import BASE_FOLDER, BaseModel, check_adapter, new_export, write_adapter, write_weights
 from jaxcp.hf.repository import ADAPTER_CONFIG, GENERATION_CONFIG, is_run, open_repository
 from jaxcp.hf.weights import holds_weights, stored_tensors
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Weights
 from jaxcp.models.lora import ADAPTERS, lazily_merged, overlaid, select
 from jaxcp.models.parsing import is_file_of_sizes
-from jaxcp.runs.base import read_base
 from jaxcp.runs.checkpoint import Checkpoint
 from jaxcp.runs.folder import MODEL
-from jaxcp.runs.source import (
-    Source,
-    StepOrBest,
-    checkpoint_of_run,
-    lora_of,
-    on_host,
-    open_run,
-    read_stored,
-    stored_shapes,
-)
+from jaxcp.runs.source import Source, checkpoint_of_run, lora_of, on_host, open_run, read_stored, stored_shapes
 from jaxcp.runs.streaming import on_disk
 from jaxcp.storage.files import Location, is_url, location, read_json, write_json
 
@@ -48,7 +36,7 @@ class _NotTheBaseError(InputError):
 def export(
     run: str,
     destination: str,
-    step: StepOrBest | None = None,
+    step: int | Literal["best"] | None = None,
     dtype: str = "float32",
     overwrite: bool = False,
     adapter: bool = False,
@@ -89,14 +77,14 @@ def _export_adapter(folder: Path, destination: Location, run: Source, checkpoint
     description = f"the adapters of {run.name}"
 
     with on_disk(base_shapes, folder, dtype) as empty:
-        frozen = read_base(checkpoint, empty)
+        frozen = checkpoint.base(empty)
         plain = select(overlaid(frozen, trained), lambda path: path[0] != "mtp" and path[-1] not in ADAPTERS)
         try:
             base = _checked_source(checkpoint.metadata()["config"]["model"], destination, run, plain, trained)
         except (InputError, UnreachableError) as error:
-            _write_base(folder / OWN_BASE, run, plain, dtype)
-            base = BaseModel(str(destination / OWN_BASE))
-            description += f", and their base in the folder {OWN_BASE} (since {str(error).partition(';')[0]}),"
+            _write_base(folder / BASE_FOLDER, run, plain, dtype)
+            base = BaseModel(str(destination / BASE_FOLDER))
+            description += f", and their base in the folder {BASE_FOLDER} (since {str(error).partition(';')[0]}),"
 
     write_adapter(folder, run.architecture, lora, trained, dtype, base)
     tokenizer = run.tokenizer()

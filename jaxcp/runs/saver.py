@@ -1,19 +1,88 @@
-"""Saves checkpoints in the background, and deletes an old one only once a new one is committed."""
+"""Saves checkpoints in the background, and keeps the newest few and those with the lowest held-out loss.
 
+An old checkpoint is deleted only once a new one is committed. Each stores its `Standing`, so the ranking holds across
+resumes. Losses compare only within one held-out set. If a resume changes the set, the best on the earlier set stay.
+"""
+
+import contextlib
+import hashlib
+import json
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from orbax.checkpoint import v1 as orbax
 
 from jaxcp._errors import RunError, UnreachableError
-from jaxcp.runs.checkpoint import CHECKSUMS, FORMAT, checkpoints_in, local_context, short_reason, standings_in
+from jaxcp.data.batches import HeldOutBatches
+from jaxcp.distributed.hosts import Hosts
+from jaxcp.models.decoder import Weights
+from jaxcp.runs.checkpoint import BASE, CHECKSUMS, FORMAT, DamagedError, checkpoints_in, local_context, short_reason
 from jaxcp.runs.checksums import checksum, is_offloaded, on_device
 from jaxcp.runs.config import CheckpointConfig
-from jaxcp.runs.retention import UNSCORED, Standing, ranked, steps_to_keep
-from jaxcp.storage.files import Location, bucket_failure, is_local, reaching
+from jaxcp.runs.folder import RunFolder
+from jaxcp.runs.migrations import objective_as_hashed
+from jaxcp.storage.files import Location, bucket_failure, is_local, make_folder, reaching, remove_folder
+
+
+class Standing(NamedTuple):
+    held_out_set: str | None = None  # from `held_out_digest`
+    held_out_loss: float | None = None  # None if the step was not scored
+    is_extra: bool = False  # the step was saved only for its loss, and does not count toward `checkpoint.keep`
+
+
+Standings = Mapping[int, Standing]  # by step
+UNSCORED = Standing()
+
+
+def standings_in(folder: Location) -> dict[int, Standing]:
+    """A checkpoint that is damaged, or that stores no standing, counts as one that was not scored."""
+    standings = {}
+    for checkpoint in checkpoints_in(folder):
+        standings[checkpoint.step] = UNSCORED
+        with contextlib.suppress(DamagedError):
+            standings[checkpoint.step] = Standing(**checkpoint.metadata().get("standing", {}))
+    return standings
+
+
+def held_out_digest(batches: HeldOutBatches, settings: dict[str, Any]) -> str:
+    """Identifies what a held-out loss measures: the rows that are scored, and the objective."""
+    digest = hashlib.sha256(json.dumps(objective_as_hashed(settings), sort_keys=True).encode())
+    for position in range(batches.rows_scored):
+        step, index = divmod(position, batches.size)
+        row = batches.row(step + 1, index).whole()
+        # The samples' numbers follow the batch's size, and the further targets the model. Neither changes the loss.
+        for array in jax.tree.leaves(row._replace(samples=None, ahead=())):
+            digest.update(array.tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _ranked(standings: Standings, held_out_set: str | None) -> list[int]:
+    """Lists the steps that were scored on this set, from the lowest loss up. Of equals, the earlier comes first."""
+    scores = [
+        (standing.held_out_loss, step)
+        for step, standing in standings.items()
+        if standing.held_out_set == held_out_set and standing.held_out_loss is not None
+    ]
+    return [step for _, step in sorted(scores)]
+
+
+def best_step(standings: Standings) -> int | None:
+    """Returns the step with the lowest loss on the run's latest held-out set that has scored any."""
+    for step in sorted(standings, reverse=True):
+        if steps := _ranked(standings, standings[step].held_out_set):
+            return steps[0]
+    return None
+
+
+def steps_to_keep(standings: Standings, config: CheckpointConfig) -> set[int]:
+    regular = sorted(step for step, standing in standings.items() if not standing.is_extra)
+    kept = {max(standings), *regular[-config.keep :]}
+    for held_out_set in {standing.held_out_set for standing in standings.values()}:
+        kept.update(_ranked(standings, held_out_set)[: config.keep_best])
+    return kept
 
 
 class _KeepAllBut:
@@ -68,7 +137,7 @@ class Saver:
 
     def is_among_best(self, step: int, standing: Standing) -> bool:
         """Whether a checkpoint of this step would be kept for its held-out loss. Only process 0 knows."""
-        steps = ranked(self.standings | {step: standing}, standing.held_out_set)
+        steps = _ranked(self.standings | {step: standing}, standing.held_out_set)
         return self._is_first and step in steps[: self._config.keep_best]
 
     def save(self, step: int, state: NamedTuple, standing: Standing = UNSCORED, keep_all: bool = False) -> None:
@@ -124,6 +193,28 @@ class Saver:
         failure = UnreachableError(message) if is_unreachable else RunError(message)
         failure.__cause__ = error
         return failure
+
+
+class _Base(NamedTuple):
+    weights: Weights
+
+
+def save_base(run: RunFolder, base: Weights, config: CheckpointConfig, hosts: Hosts) -> None:
+    """Replaces the base of any earlier attempt. Call it only for a run that has no checkpoint."""
+    folder = run.checkpoints / BASE
+    with hosts.together():
+        if hosts.is_first:
+            remove_folder(folder)
+            make_folder(folder)
+    with hosts.together():
+        saver = Saver(folder, config, {}, run.check_claim)
+    saver.save(1, _Base(base))
+    saver.wait()
+
+
+def base_metadata(base: Weights | None) -> dict[str, object]:
+    """Returns what each checkpoint stores of its base."""
+    return {BASE: {"weights": checksum(base)}} if base else {}
 
 
 def _safe_from_donation(array: jax.Array) -> jax.Array:

@@ -15,21 +15,18 @@ from jaxcp._errors import InputError, RunError
 from jaxcp.data.dataset import Dataset
 from jaxcp.hf.export import Description, with_stops
 from jaxcp.hf.repository import GENERATION_CONFIG, Repository, is_run, open_repository, refuse_revision
-from jaxcp.hf.tokenizer import Bytes, Tokenizer, open_tokenizer, own_tokenizer
+from jaxcp.hf.tokenizer import Bytes, Tokenizer, open_tokenizer, tokenizer_in
 from jaxcp.hf.weights import read_weights, stored_tensors
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder, Weights
 from jaxcp.models.lora import LoraConfig, like, merged, overlaid
 from jaxcp.models.parsing import is_file_of_sizes, read_architecture
 from jaxcp.parallel.sharding import placed
-from jaxcp.runs.base import read_base
-from jaxcp.runs.checkpoint import Checkpoint, standings_in
+from jaxcp.runs.checkpoint import Checkpoint
 from jaxcp.runs.config import fault_of_run_url
 from jaxcp.runs.folder import CHECKPOINTS, DIGESTS, MODEL, checkpoints_of
-from jaxcp.runs.retention import best_step
+from jaxcp.runs.saver import best_step, standings_in
 from jaxcp.storage.files import Location, location, read_json, replace_json, whole_or_nothing
-
-StepOrBest = int | Literal["best"]
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,7 @@ class Source:
     name: str
     description: Description
     files: Repository | None = None  # where its tokenizer is, if it has one
-    read_weights: Callable[[Any], Weights] | None = None  # it takes their shapes; None means fresh weights
+    read_weights: Callable[[Weights], Weights] | None = None  # it takes their shapes; None means fresh weights
     lora: LoraConfig | None = None  # the adapters that `read_weights` gives too, if any
 
     @property
@@ -48,13 +45,13 @@ class Source:
         return replace(self, description=self.description._replace(architecture=architecture))
 
     def tokenizer(self, choice: str | None = None, chat_template: str | None = None) -> Tokenizer:
-        """Returns the chosen tokenizer, or else the model's own, or else one that reads bytes."""
+        """Returns the chosen tokenizer, or else the model's, or else one that reads bytes."""
         if choice is not None:
             tokenizer = open_tokenizer(choice)
         elif self.files is None:
             tokenizer = Bytes()
         else:
-            tokenizer = own_tokenizer(self.files) or Bytes(f"bytes, since {self.name} has no tokenizer")
+            tokenizer = tokenizer_in(self.files) or Bytes(f"bytes, since {self.name} has no tokenizer")
         if chat_template is not None:
             tokenizer.use_chat_template(chat_template)
         return tokenizer
@@ -90,29 +87,26 @@ def open_run(name: str, step: int | None = None, merge_adapters: bool = True) ->
     checkpoint = checkpoint_of_run(name, step)
     source = model_of_run(name)
     lora = None if merge_adapters else lora_of(checkpoint)
-    read = partial(_unmerged_weights if lora else _weights_of_run, checkpoint, source.architecture)
+    if lora_of(checkpoint):
+        read = partial(_adapted_weights, checkpoint, source.architecture, merge_adapters)
+    else:
+        read = partial(_plain_weights, checkpoint, source.architecture)
     return replace(source, name=f"{name} at step {checkpoint.step}", read_weights=read, lora=lora)
 
 
-def checkpoint_of_run(name: str, step: StepOrBest | None) -> Checkpoint:
+def checkpoint_of_run(name: str, step: int | Literal["best"] | None) -> Checkpoint:
     if not is_run(name):
         raise InputError(f"{name!r} is not a run, which has a folder named {CHECKPOINTS}; give a run's output_dir.")
     if fault := fault_of_run_url(name):
         raise InputError(f"{name!r} {fault}")
     if not (saved := {each.step: each for each in checkpoints_of(name)}):
         raise InputError(f"{name!r} has no checkpoint yet; train until checkpoint.every, or set train.stop_after.")
-    if step == "best":
-        step = _best_step_of(name)
+    if step == "best" and (step := best_step(standings_in(location(name) / CHECKPOINTS))) is None:
+        raise InputError(f"no checkpoint of {name!r} has a held-out loss, so none is the best; give a step's number.")
     if (checkpoint := saved.get(step or max(saved))) is None:
         raise InputError(f"{name!r} has no checkpoint of step {step}; use one of {sorted(saved)}.")
     checkpoint.metadata()  # refuses a newer format
     return checkpoint
-
-
-def _best_step_of(name: str) -> int:
-    if (step := best_step(standings_in(location(name) / CHECKPOINTS))) is None:
-        raise InputError(f"no checkpoint of {name!r} has a held-out loss, so none is the best; give a step's number.")
-    return step
 
 
 def lora_of(checkpoint: Checkpoint) -> LoraConfig | None:
@@ -125,24 +119,26 @@ def on_host(shapes: Any) -> Any:
     return jax.tree.map(lambda x: np.empty(x.shape, x.dtype), shapes)
 
 
-def _weights_of_run(checkpoint: Checkpoint, saved: Architecture, shapes: Weights) -> Weights:
-    if lora := lora_of(checkpoint):
-        return _merged_weights(checkpoint, saved, lora, shapes)
+def _plain_weights(checkpoint: Checkpoint, saved: Architecture, shapes: Weights) -> Weights:
+    """Reads the MTP modules that both the run and `shapes` have. Surplus ones are read only for the checksum."""
+    model = Decoder.blank(saved)
+    stored = model.weights()
+    if surplus := [depth + 1 for depth in stored.get("mtp", {}) if depth not in shapes.get("mtp", {})]:
+        warnings.warn(f"{checkpoint.path}: the MTP modules {surplus} are skipped.", stacklevel=2)
+        first = jax.tree.leaves(shapes)[0]
+        stored = on_host(stored) if isinstance(first, np.ndarray) else placed(model, first.sharding.mesh)
+    shapes = like(shapes, stored)
     wide = jax.tree.map(lambda x: x if x.dtype == np.float32 else x.update(dtype=np.float32), shapes)
-    weights = _whole_weights(checkpoint, saved, wide)
-    return jax.tree.map(lambda x, shape: x.astype(shape.dtype, copy=False), weights, like(shapes, weights))
+    weights = like(checkpoint.weights(overlaid(stored, wide)), shapes)
+    return jax.tree.map(lambda x, shape: x.astype(shape.dtype, copy=False), weights, shapes)
 
 
-def _unmerged_weights(checkpoint: Checkpoint, saved: Architecture, shapes: Weights) -> Weights:
-    weights = read_stored(checkpoint, *on_host(stored_shapes(checkpoint, saved)))
-    return jax.tree.map(_placed_like, like(weights, shapes), shapes)
-
-
-def _merged_weights(checkpoint: Checkpoint, saved: Architecture, lora: LoraConfig, shapes: Weights) -> Weights:
-    """Merges a run's adapters into its base on the host, one array at a time."""
-    weights = merged(read_stored(checkpoint, *on_host(stored_shapes(checkpoint, saved))), lora)
+def _adapted_weights(checkpoint: Checkpoint, saved: Architecture, merges: bool, shapes: Weights) -> Weights:
+    """Reads a LoRA run to the host. Its adapters are merged there, one array at a time."""
+    stored = read_stored(checkpoint, *on_host(stored_shapes(checkpoint, saved)))
+    arrays = merged(stored, lora_of(checkpoint)) if merges else flatten_dict(stored).items()
     wanted = flatten_dict(shapes)
-    return unflatten_dict({path: _placed_like(x, wanted[path]) for path, x in weights if path in wanted})
+    return unflatten_dict({path: _placed_like(x, wanted[path]) for path, x in arrays if path in wanted})
 
 
 def stored_shapes(checkpoint: Checkpoint, saved: Architecture) -> tuple[Weights, Weights | None]:
@@ -157,23 +153,7 @@ def stored_shapes(checkpoint: Checkpoint, saved: Architecture) -> tuple[Weights,
 def read_stored(checkpoint: Checkpoint, trained: Weights, base: Weights | None) -> Weights:
     """Reads the two trees of `stored_shapes` into one, in which any adapters are not merged yet."""
     trained = checkpoint.weights(trained)
-    return overlaid(read_base(checkpoint, base), trained) if base else trained
-
-
-def _whole_weights(checkpoint: Checkpoint, saved: Architecture, shapes: Weights) -> Weights:
-    """Reads the MTP modules that both the run and `shapes` have. Surplus ones are read only for the checksum."""
-    wanted = shapes.get("mtp", {})
-    main = {key: x for key, x in shapes.items() if key != "mtp"}
-    if not saved.mtp_depth:
-        return checkpoint.weights(main)
-    depths = {"mtp": Decoder.blank(saved).weights()["mtp"]}
-    if surplus := [depth + 1 for depth in depths["mtp"] if depth not in wanted]:
-        warnings.warn(f"{checkpoint.path}: the MTP modules {surplus} are skipped.", stacklevel=2)
-        first = jax.tree.leaves(main)[0]
-        depths = on_host(depths) if isinstance(first, np.ndarray) else placed(Decoder.blank(saved), first.sharding.mesh)
-    weights = checkpoint.weights(main | {"mtp": {depth: wanted.get(depth, x) for depth, x in depths["mtp"].items()}})
-    kept = {depth: x for depth, x in weights.pop("mtp").items() if depth in wanted}
-    return weights | ({"mtp": kept} if kept else {})
+    return overlaid(checkpoint.base(base), trained) if base else trained
 
 
 def model_of_run(name: str) -> Source:

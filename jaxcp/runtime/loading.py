@@ -20,11 +20,10 @@ from jax.typing import DTypeLike
 from jaxcp._arrays import is_known
 from jaxcp._schema import validate
 from jaxcp.hf.config import architecture_of, config_of, read_config
-from jaxcp.hf.destination import new_export
-from jaxcp.hf.export import Description, write_weights
+from jaxcp.hf.export import Description, new_export, write_weights
 from jaxcp.hf.repository import Repository, is_run, open_repository
 from jaxcp.hf.tensors import import_torch, tensors_of
-from jaxcp.hf.tokenizer import own_tokenizer
+from jaxcp.hf.tokenizer import tokenizer_in
 from jaxcp.hf.weights import HEAD, TensorMap, named_arrays, read_weights, stored_tensors, stored_type
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.context_extension import ModelConfig, rescaled
@@ -179,7 +178,7 @@ def save(
     description = Description.read(files) if files else Description(architecture, {}, {})
     with new_export(os.fspath(folder), overwrite, "overwrite=True") as new:
         description._replace(architecture=architecture).as_exported().write(
-            new, own_tokenizer(files) if files else None, dtype
+            new, tokenizer_in(files) if files else None, dtype
         )
         write_weights(new, architecture, weights, dtype)
 

@@ -167,7 +167,7 @@ def cache_home() -> Path:
     return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxcp"
 
 
-def own_or_shipped(text: str, folder: str, key: str) -> Path:
+def users_or_shipped(text: str, folder: str, key: str) -> Path:
     """Returns the user's file, or else the one that jaxcp ships under that path. `key` names the setting in errors."""
     path = user_path(text)
     shipped = {f"{folder}/{file.name}": file for file in sorted((_SHIPPED / folder).glob("*.yaml"))}

@@ -17,7 +17,7 @@ from jaxcp.models.execution import Execution, TrainOptions
 from jaxcp.models.lora import LoraConfig
 from jaxcp.parallel.config import ParallelConfig
 from jaxcp.runs.config import CheckpointConfig, fault_of_run_url
-from jaxcp.storage.files import own_or_shipped
+from jaxcp.storage.files import users_or_shipped
 
 _MAX_STEPS = 2**31 - 1  # the optimizer counts in int32
 # In these sections, an override of one key of a pair replaces the other key too.
@@ -163,7 +163,7 @@ class Config(Section):
 
 
 def load_config(file: str, overrides: Sequence[str] = ()) -> Config:
-    values = read_mapping(own_or_shipped(file, "configs", "--config"))
+    values = read_mapping(users_or_shipped(file, "configs", "--config"))
     if values.get("lora", {}) is None and not any(override.startswith("lora") for override in overrides):
         raise InputError(f"{file!r} has `lora:` with no keys; write `lora: {{}}` for LoRA's defaults, or remove it.")
     return _overridden(values, overrides)

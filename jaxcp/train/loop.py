@@ -25,8 +25,7 @@ from jaxcp.models.decoder import Weights
 from jaxcp.models.lora import overlaid
 from jaxcp.parallel.layout import Fetched
 from jaxcp.runs.folder import METRICS
-from jaxcp.runs.retention import Standing
-from jaxcp.runs.saver import Saver
+from jaxcp.runs.saver import Saver, Standing
 from jaxcp.runtime.mesh import Parallelism
 from jaxcp.runtime.model import LanguageModel
 from jaxcp.train import Callback, Result, Step

@@ -24,11 +24,9 @@ from jaxcp.kernels.tuning import agree
 from jaxcp.models.decoder import Weights
 from jaxcp.objectives import Objective
 from jaxcp.parallel.mesh import describe, explaining_lack_of_memory, make_mesh
-from jaxcp.runs.base import base_metadata, read_base, save_base
 from jaxcp.runs.checkpoint import restore
 from jaxcp.runs.folder import checkpoints_of, claim
-from jaxcp.runs.retention import Standings, best_step, held_out_digest
-from jaxcp.runs.saver import Saver
+from jaxcp.runs.saver import Saver, Standings, base_metadata, best_step, held_out_digest, save_base
 from jaxcp.runs.source import Source, record_inputs
 from jaxcp.storage.files import check_bucket, location
 from jaxcp.train import Callback, Result
@@ -131,7 +129,7 @@ def _train(
             state = restored.state
             base_shapes = trainer.sharded.base_shapes
             with hosts.together():
-                base = base_shapes and read_base(restored.checkpoint, base_shapes)
+                base = base_shapes and restored.checkpoint.base(base_shapes)
             changes = ", ".join(restored.changes)
             hosts.say(f"resuming from step {done}" + (f", now with {changes}" if changes else ""))
         else:

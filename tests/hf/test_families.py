@@ -12,7 +12,7 @@ from jaxcp.hf.config import architecture_of
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.parsing import read_architecture
 from jaxcp.parallel import sharding
-from jaxcp.storage.files import own_or_shipped
+from jaxcp.storage.files import users_or_shipped
 from tests.cases import cpu_mesh
 from tests.grids import grid
 from tests.hf.helpers import VARIANTS, from_folder, logits_of, random_tokens, tiny_model
@@ -182,7 +182,7 @@ PUBLISHED_SIZES = {
 
 
 def test_the_shipped_models_have_their_published_sizes():
-    folder = own_or_shipped("models/llama_tiny.yaml", "models", "").parent
+    folder = users_or_shipped("models/llama_tiny.yaml", "models", "").parent
     sizes = {
         path.stem: sum(x.size for x in jax.tree.leaves(Decoder.blank(read_architecture(str(path)))))
         for path in folder.glob("*.yaml")

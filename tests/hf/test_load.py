@@ -12,7 +12,7 @@ import transformers
 import jaxcp
 from jaxcp.hf.config import architecture_of
 from jaxcp.hf.repository import open_repository
-from jaxcp.hf.tokenizer import open_tokenizer, own_tokenizer
+from jaxcp.hf.tokenizer import open_tokenizer, tokenizer_in
 from jaxcp.models.families import FAMILIES
 from tests.cases import cpu_mesh
 from tests.hf.helpers import (
@@ -258,7 +258,7 @@ def test_the_tokenizer_gives_transformers_ids_and_never_truncates(tmp_path):
 
 
 def test_a_tokenizer_in_another_form_is_not_taken_for_none(tmp_path):
-    assert own_tokenizer(open_repository(tmp_path)) is None
+    assert tokenizer_in(open_repository(tmp_path)) is None
     (tmp_path / "vocab.json").write_text(json.dumps({"a": 0}))
     with pytest.raises(ValueError, match=r"has vocab\.json but no tokenizer\.json"):
-        own_tokenizer(open_repository(tmp_path))
+        tokenizer_in(open_repository(tmp_path))

@@ -21,7 +21,7 @@ import transformers
 import jaxcp
 from jaxcp._errors import InputError, RunError
 from jaxcp.hf import export as writing
-from jaxcp.hf.destination import new_export
+from jaxcp.hf.export import new_export
 from jaxcp.runs.checksums import checksum
 from jaxcp.runs.export import export
 from jaxcp.runs.source import open_source

@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 
 import jaxcp
 from jaxcp._errors import InputError
-from jaxcp.hf.adapter import write_adapter
-from jaxcp.models.lora import LoraConfig, select
+from jaxcp.hf.export import check_adapter
+from jaxcp.models.lora import select
 from jaxcp.objectives import Objective
 from jaxcp.runs.checkpoint import checkpoints_in
 from jaxcp.runs.export import export
@@ -225,11 +225,11 @@ def test_lora_on_llama_3_8b_at_128k_fits_one_h100_as_planned(remat):
     assert estimated == pytest.approx(compiled, rel=0.15)
 
 
-def test_an_adapter_whose_trained_norms_peft_cannot_load_is_refused(tmp_path):
+def test_an_adapter_whose_trained_norms_peft_cannot_load_is_refused():
     model = jaxcp.hf.from_torch(tiny_model("gemma4_moe"))
     norms = select(model.weights(), lambda path: path[-1] == "scale")
     with pytest.raises(InputError, match=r"includes .*router\.scale, which is no module .* without --adapter"):
-        write_adapter(tmp_path, model.architecture, LoraConfig(also_train=["norms"]), norms, "float32")
+        check_adapter(model.architecture, norms)
 
 
 def test_frozen_weights_are_in_the_compute_type_and_have_no_optimizer_state():

@@ -10,9 +10,8 @@ import jaxcp
 from jaxcp._errors import InputError
 from jaxcp.cli import app
 from jaxcp.data.dataset import list_sources
-from jaxcp.runs.checkpoint import standings_in
 from jaxcp.runs.config import CheckpointConfig
-from jaxcp.runs.retention import UNSCORED, Standing, best_step, held_out_digest, steps_to_keep
+from jaxcp.runs.saver import UNSCORED, Standing, best_step, held_out_digest, standings_in, steps_to_keep
 from jaxcp.train.config import load_config
 from jaxcp.train.inputs import dataset_of, source_of
 from tests.training.helpers import read_metrics

@@ -21,12 +21,11 @@ from jaxcp._errors import InputError, RunError, UnreachableError
 from jaxcp.distributed.hosts import Hosts
 from jaxcp.models.decoder import Decoder
 from jaxcp.runs import bucket as in_bucket
-from jaxcp.runs.base import save_base
 from jaxcp.runs.checkpoint import checkpoints_in, restore
 from jaxcp.runs.checksums import checksum
 from jaxcp.runs.config import CheckpointConfig
 from jaxcp.runs.folder import claim
-from jaxcp.runs.saver import Saver
+from jaxcp.runs.saver import Saver, save_base
 from jaxcp.runs.source import on_host, open_source
 from jaxcp.storage.files import (
     files_under,
