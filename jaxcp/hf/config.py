@@ -80,7 +80,8 @@ def architecture_of(config: HfConfig, origin: str) -> Architecture:
     config = text_config(config)
     family = family_of(config.get("model_type"), origin)
     check_quantization(config, origin)
-    config, keys = in_usual_spelling(config, family, origin), family.model_fields.keys()
+    config = in_usual_spelling(config, family, origin)
+    keys = family.model_fields.keys()
     architecture = parse_architecture({key: config[key] for key in config.keys() & {*keys, "rope_parameters"}}, origin)
 
     foreign = {key: value for key, value in _FAMILY_SPECIFIC.items() if key not in keys}
@@ -112,7 +113,7 @@ def config_of(architecture: Architecture, original: HfConfig, dtype: str) -> HfC
     stated = {"architectures": [architecture.class_in_transformers], "dtype": dtype, "torch_dtype": dtype}
     # Where a source leaves an id out, transformers has a default, which a null would undo.
     unstated = {"bos_token_id", "eos_token_id"} - kept.keys() if original else ()
-    own = {key: value for key, value in architecture.as_json().items() if value is not None or key not in unstated}
+    values = {key: value for key, value in architecture.as_json().items() if value is not None or key not in unstated}
     spelling = {usual: native for native, usual in architecture.native_spellings.items()}
-    written = kept | {spelling.get(key, key): value for key, value in own.items()} | stated
+    written = kept | {spelling.get(key, key): value for key, value in values.items()} | stated
     return architecture.to_hf_keys({key: value for key, value in written.items() if key != "mtp_depth" or value})

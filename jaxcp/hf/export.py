@@ -118,13 +118,13 @@ def write_weights(folder: Path, architecture: Architecture, weights: Weights, dt
         sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=SHARD_BYTES
     )
     for file, names in split.filename_to_tensors.items():
-        _write_shard(folder / file, ((name, tensors[name].read()) for name in names), dtype)
+        write_shard(folder / file, ((name, tensors[name].read()) for name in names), dtype)
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         write_json(folder / _INDEX, index)
 
 
-def _write_shard(path: Path, arrays: Iterable[tuple[str, np.ndarray]], dtype: str) -> None:
+def write_shard(path: Path, arrays: Iterable[tuple[str, np.ndarray]], dtype: str) -> None:
     converted = {name: _converted(name, array, dtype) for name, array in arrays}
     path.touch()
     mode = path.stat().st_mode
@@ -208,7 +208,7 @@ def write_adapter(
     tensors = dict(whole)
     for module, (a, b) in adapters.items():
         tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
-    _write_shard(folder / "adapter_model.safetensors", ((_PREFIX + name, x) for name, x in tensors.items()), dtype)
+    write_shard(folder / "adapter_model.safetensors", ((_PREFIX + name, x) for name, x in tensors.items()), dtype)
     ranks = {module: len(a) for module, (a, _) in adapters.items() if len(a) != config.rank}
     settings = {
         "peft_type": "LORA",

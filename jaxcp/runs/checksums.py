@@ -38,7 +38,7 @@ def checksum(tree: Weights, is_ordered: bool = True) -> int:
 
 
 def is_offloaded(array: object) -> bool:
-    return isinstance(array, jax.Array) and array.sharding.memory_kind == "pinned_host"
+    return isinstance(array, jax.Array | jax.ShapeDtypeStruct) and array.sharding.memory_kind == "pinned_host"
 
 
 def on_device(array: jax.Array) -> jax.Array:

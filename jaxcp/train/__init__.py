@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
     from jaxcp.objectives import Objective
+    from jaxcp.runtime.model import LanguageModel
 
 __all__ = ["Result", "Step", "run"]
 
@@ -20,15 +21,17 @@ class Step:
         metrics: Its line of `metrics.jsonl`, with NaN or infinity where the file has null.
     """
 
-    def __init__(self, metrics: dict[str, Any], make_model: Callable[[], Any]) -> None:
-        self.metrics, self._make_model, self._stops = metrics, make_model, False
+    def __init__(self, metrics: dict[str, Any], make_model: Callable[[], "LanguageModel"]) -> None:
+        self.metrics = metrics
+        self._make_model = make_model
+        self._stops = False
 
     @property
-    def model(self) -> Any:
+    def model(self) -> "LanguageModel":
         """The model on the run's mesh, in the form that `jaxcp.hf.load` returns.
 
-        Under LoRA it has the adapters merged into its weights. The next step reuses the memory of its arrays, so copy
-        any that you want to keep.
+        Under LoRA it keeps its adapters unmerged. The next step reuses the memory of its arrays, so copy any that you
+        want to keep.
         """
         return self._make_model()
 

@@ -10,7 +10,7 @@ from jaxcp._errors import InputError
 from jaxcp._schema import Section, parse_yaml, read_mapping, validate
 from jaxcp.data.config import DataConfig
 from jaxcp.distributed.launch import DistributedConfig
-from jaxcp.kernels.cards import AMPERE, nvidia_capability
+from jaxcp.kernels.cards import AMPERE, Device, nvidia_capability
 from jaxcp.models.architecture import MtpDepth
 from jaxcp.models.context_extension import ModelConfig
 from jaxcp.models.execution import Execution, TrainOptions
@@ -185,7 +185,7 @@ def with_steps(config: Config, rows: int, start: tuple[int, int]) -> Config:
     return with_overrides(config, [f"train.steps={max(steps_before + steps, 1)}"])
 
 
-def with_dtype_for(config: Config, device: Any) -> Config:
+def with_dtype_for(config: Config, device: Device) -> Config:
     """Turns `train.dtype=auto` into the type for this device. A config that names a type is returned as it is.
 
     The type is bfloat16, except on a CPU and on NVIDIA's cards before Ampere, which have no fast products in it.

@@ -5,13 +5,13 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 
 from jaxcp._errors import InputError
 from jaxcp.distributed.launch import visible_gpus
 from jaxcp.models.execution import OFFLOADING
+from jaxcp.runs.checksums import is_offloaded
 from jaxcp.train.config import TrainConfig
 from jaxcp.train.step import Trainer
 
@@ -41,12 +41,8 @@ def _shard_bytes(x: jax.ShapeDtypeStruct) -> int:
     return math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
 
 
-def _is_offloaded(x: jax.ShapeDtypeStruct) -> bool:
-    return x.sharding.memory_kind == "pinned_host"
-
-
 def _moments_on_host(trainer: Trainer) -> int:
-    return sum(_shard_bytes(x) for x in jax.tree.leaves(trainer.abstract_state) if _is_offloaded(x))
+    return sum(_shard_bytes(x) for x in jax.tree.leaves(trainer.abstract_state) if is_offloaded(x))
 
 
 def during_a_save(trainer: Trainer, devices: int = 1) -> int:
@@ -57,7 +53,7 @@ def during_a_save(trainer: Trainer, devices: int = 1) -> int:
 
     def copied(x: jax.ShapeDtypeStruct) -> int:
         shards = devices * _shard_bytes(x)
-        return shards if _is_offloaded(x) else min(shards, x.size * x.dtype.itemsize)
+        return shards if is_offloaded(x) else min(shards, x.size * x.dtype.itemsize)
 
     return sum(map(copied, jax.tree.leaves(trainer.abstract_state)))
 
@@ -80,21 +76,20 @@ def check_host_memory(trainer: Trainer, batch_size: int, machines: Sequence[str]
     devices = by_machine[machines[jax.process_index()]]
     needed = devices * offloaded + during_a_save(trainer, devices)
     if offloaded and needed > USABLE_SHARE * (present := machine_memory()):
-        causes = {
-            f"train.remat={remat}": remat in OFFLOADING,
-            "train.offload_optimizer=true": _moments_on_host(trainer),
-        }
-        remedies = {
-            "set train.remat=offload_inputs": remat == "offload",
-            f"set train.remat=full, lower data.seq_len={trainer.layout.seq_len}": remat in OFFLOADING,
-            "raise train.microbatches": remat in OFFLOADING and batch_size > 1,
-            "set train.offload_optimizer=false": _moments_on_host(trainer),
-        }
+        causes = []
+        remedies = ["set train.remat=offload_inputs"] if remat == "offload" else []
+        if remat in OFFLOADING:
+            causes.append(f"train.remat={remat}")
+            remedies.append(f"set train.remat=full, lower data.seq_len={trainer.layout.seq_len}")
+            remedies += ["raise train.microbatches"] if batch_size > 1 else []
+        if _moments_on_host(trainer):
+            causes.append("train.offload_optimizer=true")
+            remedies.append("set train.offload_optimizer=false")
         raise InputError(
-            f"with {' and '.join(_that_apply(causes))}, the devices keep {needed / 2**30:,.1f} GiB on the host during "
-            f"a save, which is more than {USABLE_SHARE:.0%} of this machine's {present / 2**30:,.1f} GiB; "
-            f"{', '.join(_that_apply(remedies))}, or use more machines. "
-            f"`jaxcp plan --longest --host-memory {present // 2**30}` finds the longest row that fits."
+            f"with {' and '.join(causes)}, the devices keep {needed / 2**30:,.1f} GiB on the host during a save, which "
+            f"is more than {USABLE_SHARE:.0%} of this machine's {present / 2**30:,.1f} GiB; {', '.join(remedies)}, or "
+            f"use more machines. `jaxcp plan --longest --host-memory {present // 2**30}` finds the longest row that "
+            "fits."
         )
     each = offloaded + during_a_save(trainer)
     if offloaded and (limit := os.environ.get(_LIMIT, "")).isdigit() and each > int(limit) * 2**30:
@@ -102,7 +97,3 @@ def check_host_memory(trainer: Trainer, batch_size: int, machines: Sequence[str]
             f"{_LIMIT}={limit} is below the {each / 2**30:,.1f} GiB that each device keeps on the host during a save; "
             "set it higher."
         )
-
-
-def _that_apply(texts: dict[str, Any]) -> list[str]:
-    return [text for text, applies in texts.items() if applies]

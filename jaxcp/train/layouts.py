@@ -1,9 +1,10 @@
-"""Turns a run's config into its layout and its `ShardedModel`, and refuses settings that do not fit each other."""
+"""Turns a run's config into its `ShardedModel`, with a layout and a loss, and refuses settings that do not fit."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from jax.sharding import Mesh
 
@@ -14,15 +15,11 @@ from jaxcp.data.batches import Purpose
 from jaxcp.data.sharing import Sharing
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder
+from jaxcp.models.parsing import is_file_of_sizes
 from jaxcp.models.visibility import CAUSAL, TREES
 from jaxcp.objectives import Objective
 from jaxcp.objectives.dpo import dpo
-from jaxcp.parallel.config import (
-    check_batch_fits,
-    check_execution_fits,
-    check_model_fits,
-    check_pool_fits,
-)
+from jaxcp.parallel.config import check_batch_fits, check_execution_fits, check_model_fits, check_pool_fits
 from jaxcp.parallel.costs import Costs
 from jaxcp.parallel.counts import ModelCounts, with_latent, with_reshards
 from jaxcp.parallel.dynamic.layout import DynamicLayout
@@ -34,7 +31,6 @@ from jaxcp.parallel.mesh import neighbours_along
 from jaxcp.parallel.sharded_model import LossWeights, ShardedModel
 from jaxcp.parallel.sharding import DATA, FSDP, PIPELINE, POOL, SEQUENCE, TENSOR
 from jaxcp.parallel.static import Workload, static_layout
-from jaxcp.train.balancing import balancing_of
 from jaxcp.train.config import Config, with_dtype_for
 
 _MTP_WEIGHT = 0.1
@@ -45,31 +41,34 @@ def sharded_model_of(
     architecture: Architecture,
     mesh: Mesh,
     machines: Sequence[str] | None = None,
-    own: Objective | None = None,
+    objective: Objective | None = None,
 ) -> ShardedModel:
     """`machines` names the machine of each process. By default each process is taken to have its own.
 
-    `own` is the user's objective, if any. `train.dtype=auto` gives the type for the mesh's devices.
+    `objective` is the user's, if any. `train.dtype=auto` gives the type for the mesh's devices.
     """
     config = with_dtype_for(config, mesh.devices.flat[0])
-    train, budget = config.train, config.parallel.tokens_per_device
-    if budget and train.microbatches:
+    train = config.train
+    if train.microbatches and (budget := config.parallel.tokens_per_device):
         raise InputError(
             f"train.microbatches={train.microbatches} has no effect beside parallel.tokens_per_device={budget}, from "
             "which the number of microbatches follows; set one of them to null."
         )
-    loss_weights = _loss_weights(config, architecture)
+    if train.mtp_weight is not None and not architecture.mtp_depth:
+        raise InputError(f"train.mtp_weight={train.mtp_weight} has no effect without model.mtp_depth; set that too.")
+    mtp_weight = _MTP_WEIGHT if train.mtp_weight is None else train.mtp_weight
+    loss_weights = LossWeights(mtp_weight, balancing_of(config, architecture).strength)
     model = Decoder.blank(architecture, train.dtype, lora=config.lora)
-    objective = purpose_of(config, architecture, own).objective
+    objective = purpose_of(config, architecture, objective).objective
     layout = (_dynamic_layout if config.parallel.dynamic else _static_layout)(config, model, mesh, machines)
     return ShardedModel(model, layout, loss_weights, objective=objective)
 
 
-def purpose_of(config: Config, architecture: Architecture, own: Objective | None = None) -> Purpose:
-    if own and config.objective.name != "next_token":
+def purpose_of(config: Config, architecture: Architecture, objective: Objective | None = None) -> Purpose:
+    if objective and config.objective.name != "next_token":
         raise InputError(f"objective.name={config.objective.name} has no effect beside your own objective; remove it.")
-    objective = dpo(config.objective.beta) if config.objective.name == "dpo" else own
-    name = "your own objective" if own else f"objective.name={config.objective.name}"
+    name = "your own objective" if objective else f"objective.name={config.objective.name}"
+    objective = dpo(config.objective.beta) if config.objective.name == "dpo" else objective
     if objective and architecture.mtp_depth:
         raise InputError(f"{name} has no loss for the model's MTP modules; set model.mtp_depth=0.")
     if objective and not config.data.document_mask:
@@ -97,7 +96,6 @@ def _static_layout(config: Config, model: Decoder, mesh: Mesh, machines: Sequenc
     sizes = mesh.shape
     architecture = model.architecture
     check_model_fits(architecture, sizes[PIPELINE], sizes[FSDP], sizes[TENSOR])
-    trees = has_trees(config, architecture)
     workload = Workload(
         architecture,
         data.seq_len,
@@ -106,7 +104,7 @@ def _static_layout(config: Config, model: Decoder, mesh: Mesh, machines: Sequenc
         devices_per_host=neighbours_along((SEQUENCE,), mesh, machines),
         tensor=sizes[TENSOR],
         execution=config.execution,
-        mask_kind=TREES if trees else CAUSAL,
+        mask_kind=TREES if has_trees(config, architecture) else CAUSAL,
     )
     layout = static_layout(workload, mesh, config.parallel.order)
     microbatches = train.microbatches or sizes[PIPELINE]
@@ -117,7 +115,8 @@ def _static_layout(config: Config, model: Decoder, mesh: Mesh, machines: Sequenc
 
 
 def _dynamic_layout(config: Config, model: Decoder, mesh: Mesh, machines: Sequence[str] | None) -> Layout:
-    train, hardware, architecture = config.train, hardware_of(mesh.devices.flat[0].device_kind), model.architecture
+    architecture = model.architecture
+    hardware = hardware_of(mesh.devices.flat[0].device_kind)
     costs = training_costs(config, model, hardware, mesh.shape[TENSOR], neighbours_along(POOL, mesh, machines))
     trees = has_trees(config, architecture)
     return DynamicLayout(
@@ -125,18 +124,11 @@ def _dynamic_layout(config: Config, model: Decoder, mesh: Mesh, machines: Sequen
         architecture=architecture,
         seq_len=config.data.seq_len,
         schedulers=schedulers_of(config, architecture, mesh.shape, costs),
-        kernels=choose_kernels(architecture, mesh.devices.flat[0], train.dtype, config.execution, trees),
+        kernels=choose_kernels(architecture, mesh.devices.flat[0], config.train.dtype, config.execution, trees),
         execution=config.execution,
         mask_kind=TREES if trees else CAUSAL,
         may_send_latent=_may_send_latent(config, architecture),
     )
-
-
-def _loss_weights(config: Config, architecture: Architecture) -> LossWeights:
-    mtp_weight = config.train.mtp_weight
-    if mtp_weight is not None and not architecture.mtp_depth:
-        raise InputError(f"train.mtp_weight={mtp_weight} has no effect without model.mtp_depth; set that too.")
-    return LossWeights(_MTP_WEIGHT if mtp_weight is None else mtp_weight, balancing_of(config, architecture).strength)
 
 
 def _may_send_latent(config: Config, architecture: Architecture) -> bool:
@@ -146,7 +138,8 @@ def _may_send_latent(config: Config, architecture: Architecture) -> bool:
 
 def _microbatches_within(budget: int, config: Config, sizes: Mapping[str, int]) -> int:
     """Returns the fewest microbatches with which a device of a static layout holds at most `budget` tokens."""
-    rows, row = config.data.batch_size // sizes[DATA] // sizes[FSDP], ceil_div(config.data.seq_len, sizes[SEQUENCE])
+    rows = config.data.batch_size // sizes[DATA] // sizes[FSDP]
+    row = ceil_div(config.data.seq_len, sizes[SEQUENCE])
     if row > budget:
         raise InputError(
             f"parallel.tokens_per_device={budget} is below a device's {row} tokens of one row; use at least that, "
@@ -169,7 +162,8 @@ def schedulers_of(
     config: Config, architecture: Architecture, sizes: Mapping[str, int], costs: Costs
 ) -> tuple[Scheduler, ...]:
     """Returns a scheduler for each size of all-to-all that the config allows."""
-    parallel, devices = config.parallel, math.prod(sizes[axis] for axis in POOL)
+    parallel = config.parallel
+    devices = math.prod(sizes[axis] for axis in POOL)
     check_model_fits(architecture, sizes[PIPELINE], sizes[FSDP], sizes[TENSOR])
     check_execution_fits(architecture, config.execution, sizes[TENSOR], sizes[FSDP] * sizes[SEQUENCE])
     check_pool_fits(parallel, [sizes[axis] for axis in POOL], sizes[PIPELINE])
@@ -185,17 +179,47 @@ def schedulers_of(
 
 def _budget(config: Config, devices: int) -> int:
     """Returns the most tokens that a device may hold in a microbatch. The default is a static layout's count."""
-    data, given, microbatches = config.data, config.parallel.tokens_per_device, config.train.microbatches
+    data = config.data
+    given = config.parallel.tokens_per_device
+    microbatches = config.train.microbatches
     if (tokens := data.batch_size * data.seq_len) > MAX_TOKENS - devices:
         raise InputError(
             f"data.batch_size={data.batch_size} makes steps of {tokens:,} tokens, but parallel.dynamic=true takes at "
             f"most {MAX_TOKENS - devices:,}; lower it."
         )
-    budget, least = given or ceil_div(tokens, devices * (microbatches or 1)), ceil_div(data.seq_len, devices)
-    if budget < least:
+    budget = given or ceil_div(tokens, devices * (microbatches or 1))
+    if budget < (least := ceil_div(data.seq_len, devices)):
         cause = f"parallel.tokens_per_device={given}" if given else f"train.microbatches={microbatches}"
         raise InputError(
             f"{cause} gives the pool's {devices} devices room for {budget * devices} tokens, but a document may have "
             f"data.seq_len={data.seq_len}; use {f'at least {least}' if given else f'at most {data.batch_size}'}."
         )
     return min(budget, tokens, MAX_TOKENS // devices)  # no device needs more than the whole step
+
+
+class Balancing(NamedTuple):
+    strength: float = 0.0  # the weight of the load-balancing loss, or the step of the routers' bias
+    # transformers' loss takes the present step's loads, pooled over the layers. That of jaxcp takes each layer's loads
+    # in the step before, and so needs no pass to count them.
+    is_pooled: bool = False
+
+
+def balancing_of(config: Config, architecture: Architecture) -> Balancing:
+    """Fresh weights need balancing, or a few experts would take all tokens.
+
+    Pretrained routers are balanced already, and their configs often keep the strength of pretraining, which
+    transformers applies only if `output_router_logits` is set.
+    """
+    given = config.train.expert_balancing
+    moe = architecture.moe if architecture.expert_layers else None
+    if given is not None and config.lora:
+        raise InputError("train.expert_balancing has no effect under LoRA, which freezes the routers; remove it.")
+    if given is not None and not moe:
+        raise InputError(f"train.expert_balancing={given} has no effect without experts; remove it.")
+    if config.lora or not moe:
+        return Balancing()
+    if given is not None:
+        return Balancing(given)
+    if moe.asks_for_loss and moe.balancing:
+        return Balancing(moe.balancing, is_pooled=True)
+    return Balancing(moe.balancing) if is_file_of_sizes(config.model.source) else Balancing()

@@ -7,13 +7,14 @@ metrics, calls the callbacks, and starts a checkpoint if one is due or the held-
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
+from jax.stages import Compiled
 
 from jaxcp._arrays import to_host
 from jaxcp._errors import InputError, RunError
@@ -24,18 +25,22 @@ from jaxcp.distributed.hosts import Hosts
 from jaxcp.models.decoder import Weights
 from jaxcp.models.lora import overlaid
 from jaxcp.parallel.layout import Fetched
-from jaxcp.runs.folder import METRICS
+from jaxcp.parallel.sharded_model import StepMetrics
 from jaxcp.runs.saver import Saver, Standing
 from jaxcp.runtime.mesh import Parallelism
 from jaxcp.runtime.model import LanguageModel
 from jaxcp.train import Callback, Result, Step
 from jaxcp.train.config import Config
-from jaxcp.train.metrics import Metrics, MetricsFile, mtp_and_moe_metrics, progress
 from jaxcp.train.optimizer import updates_made
 from jaxcp.train.step import State, Trainer
 from jaxcp.train.stop import Signals
-from jaxcp.train.watch import Tracer, dashboards, peak_memory_bytes, peak_tflops
-from jaxcp.train.watchdog import Watchdog
+from jaxcp.train.watch import Metrics, Tracer, Write, peak_memory_bytes, peak_tflops, reporting
+from jaxcp.train.watchdog import Patience, Watchdog
+
+_IF_DIVERGED = "move the newest checkpoint away, and lower optimizer.learning_rate with checkpoint.allow_changes=true."
+_AFTER_A_BAD_SCORE = (
+    f"Either a record of data.held_out overflows the model, so remove it; or the run has diverged, so {_IF_DIVERGED}"
+)
 
 
 @dataclass(frozen=True)
@@ -48,9 +53,15 @@ class Loop:
     saver: Saver
     signals: Signals
     callbacks: Sequence[Callback]
-    watchdog: Watchdog
     held_out_set: str | None  # the digest under which the checkpoints' held-out losses compare
     base: Weights | None = None  # the frozen weights
+
+    @cached_property
+    def watchdog(self) -> Watchdog:
+        watch = self.config.watch
+        flops = self.trainer.counts.most_flops(self.config.data.batch_size, self.config.data.seq_len)
+        patience = Patience(watch.stall_seconds or math.inf, flops, peak_tflops(watch, self.trainer.layout.mesh))
+        return Watchdog(patience, self.hosts, self.saver.wait)
 
     def run(self, state: State, done: int) -> Result:
         config = self.config
@@ -59,7 +70,7 @@ class Loop:
         batches = self.dataset.batches(config.seed)
         skipped = done - int(to_host(updates_made(state.optimizer)))
         with (
-            self._recording(done, steps[-1]) as record,
+            self._reporting(done, steps[-1]) as report,
             self._on_devices(batches, steps) as ready,
             self._finishing_saves(),
             self.watchdog,
@@ -73,19 +84,14 @@ class Loop:
                     state, metrics = self._step(program, state, ready, step)
                 if metrics.get("skipped"):
                     skipped += 1
-                    if skipped > config.train.skip_bad_steps:
-                        self._fail(state, step - 1, *_bad_step_message(metrics, skipped, config))
-                    self.hosts.say(
-                        f"note: {_not_finite(metrics)}, so it is skipped; that is {skipped} of "
-                        f"train.skip_bad_steps={config.train.skip_bad_steps}."
-                    )
+                    self._skip_or_fail(state, metrics, skipped)
                 metrics |= initial
                 initial = {}
                 if held_out and (step % held_out.every == 0 or step == config.train.last_step):
                     metrics |= self._score(state, held_out, "held_out")
-                record(metrics)
-                if not math.isfinite(metrics.get("held_out_loss", 0)):
-                    self._fail(state, step, *_bad_score_message(metrics))
+                report(metrics)
+                if not math.isfinite(loss := metrics.get("held_out_loss", 0)):
+                    self._fail(state, step, f"the held-out loss after step {step} is {loss}", _AFTER_A_BAD_SCORE)
                 event = Step(metrics.copy(), partial(self._model, state))
                 for callback in self.callbacks:
                     callback(event)
@@ -110,6 +116,21 @@ class Loop:
     def _is_among_best(self, step: int, standing: Standing) -> bool:
         return standing.held_out_loss is not None and self._in_any_process(self.saver.is_among_best(step, standing))
 
+    def _skip_or_fail(self, state: State, metrics: Metrics, count: int) -> None:
+        """`count` is the number of steps in the run that were not finite, including this one."""
+        allowed = self.config.train.skip_bad_steps
+        fault = "step {step} is not finite (loss {loss:.4g}, gradient norm {grad_norm:.4g})".format_map(metrics)
+        if count > allowed:
+            before = (
+                f"; the run has skipped {count - 1} already, and train.skip_bad_steps={allowed}" if count > 1 else ""
+            )
+            remedy = (
+                f"`jaxcp data show --step {metrics['step']}`, with this config, prints its batch. To go on without "
+                f"that batch, set train.skip_bad_steps={count} or more. If the loss had been rising, {_IF_DIVERGED}"
+            )
+            self._fail(state, metrics["step"] - 1, f"{fault}, so its update was dropped{before}", remedy)
+        self.hosts.say(f"note: {fault}, so it is skipped; that is {count} of train.skip_bad_steps={allowed}.")
+
     def _fail(self, state: State, step: int, fault: str, remedy: str) -> NoReturn:
         """Saves `state` as `step` and stops the run. It keeps older checkpoints, since this state may be diverging."""
         if step:
@@ -118,9 +139,7 @@ class Loop:
         kept = f"Step {step} is saved." if step else "Nothing was trained."
         raise RunError(f"{fault}. {kept} {remedy}")
 
-    def _step(
-        self, program: Callable[..., Any], state: State, ready: Prefetch[Fetched], step: int
-    ) -> tuple[State, Metrics]:
+    def _step(self, program: Compiled, state: State, ready: Prefetch[Fetched], step: int) -> tuple[State, Metrics]:
         started = time.perf_counter()
         batch, layout_metrics = ready.take()
         waited = time.perf_counter() - started
@@ -128,28 +147,26 @@ class Loop:
             state, outcome = program(state, batch, self.base)
             ready.top_up()
             outcome = to_host(outcome)
-        loss, tokens, grad_norm, rate, flops, is_finite, processed = (
-            x.item() for x in (outcome.loss, outcome.tokens, *outcome[1:])
-        )
-        seconds, mesh = time.perf_counter() - started, self.trainer.layout.mesh
-        self.watchdog.patience.learn(seconds - waited, flops)
-        tflops, peak = flops / seconds / 1e12, peak_tflops(self.config.watch, mesh)
+        seconds = time.perf_counter() - started
+        self.watchdog.patience.learn(seconds - waited, outcome.flops.item())
+        tflops = outcome.flops.item() / seconds / 1e12
+        peak = peak_tflops(self.config.watch, self.trainer.layout.mesh)
         metrics = {
             "step": step,
-            **({} if is_finite else {"skipped": True}),
-            "loss": loss,
-            "grad_norm": grad_norm,
-            "learning_rate": rate,
-            "tokens": tokens,
-            "tokens_per_second": tokens / seconds,
-            "processed_tokens": processed,
-            "processed_tokens_per_second": processed / seconds,
+            **({} if outcome.is_finite else {"skipped": True}),
+            "loss": outcome.loss.item(),
+            "grad_norm": outcome.grad_norm.item(),
+            "learning_rate": outcome.learning_rate.item(),
+            "tokens": outcome.tokens.item(),
+            "tokens_per_second": outcome.tokens.item() / seconds,
+            "processed_tokens": outcome.processed_tokens.item(),
+            "processed_tokens_per_second": outcome.processed_tokens.item() / seconds,
             "seconds": seconds,
             "data_wait_seconds": waited,
             "tflops": tflops,
             **({"mfu": tflops / peak} if peak else {}),
-            "peak_memory_bytes": peak_memory_bytes(mesh),
-            **mtp_and_moe_metrics(outcome.metrics),
+            "peak_memory_bytes": peak_memory_bytes(self.trainer.layout.mesh),
+            **_mtp_and_moe_metrics(outcome.metrics),
             **layout_metrics,
         }
         added = outcome.metrics.objective_metrics
@@ -167,14 +184,15 @@ class Loop:
                     score = program(state.weights, batch, self.base)
                     ready.top_up()
                     scores.append(jax.tree.map(lambda x: x.item(), to_host(score)))
-        sums, count, tokens = jax.tree.map(lambda *x: sum(x), *scores)
-        return {f"{prefix}_{name}": total / count for name, total in sums.items()} | {f"{prefix}_tokens": tokens}
+        total = jax.tree.map(lambda *x: sum(x), *scores)
+        means = {f"{prefix}_{name}": x / total.weight for name, x in total.sums.items()}
+        return means | {f"{prefix}_tokens": total.targets}
 
     def _on_devices(self, batches: Batches | HeldOutBatches, steps: range) -> Prefetch[Fetched]:
         return Prefetch(lambda step: self.trainer.layout.fetch(partial(batches.row, step), batches.size), steps)
 
     def _model(self, state: State) -> LanguageModel:
-        """The run's strategy may be one for a whole pool, so the loaded model chooses its own. It rounds to no FP8."""
+        """The run's strategy may be one for a whole pool, so the loaded model chooses anew. It rounds to no FP8."""
         model = self.trainer.model
         layout = self.trainer.layout
         execution = layout.execution.model_copy(update={"strategy": "auto", "ulysses_size": None, "quantize": None})
@@ -183,22 +201,13 @@ class Loop:
         return blank.with_weights(overlaid(self.base, state.weights))
 
     @contextlib.contextmanager
-    def _recording(self, done: int, last: int) -> Iterator[Callable[[Metrics], None]]:
-        """Yields the function that records a step's metrics. Only process 0 writes them."""
+    def _reporting(self, done: int, last: int) -> Iterator[Write]:
+        """Only process 0 reports the steps."""
         with contextlib.ExitStack() as stack:
-            sinks: list[Callable[[Metrics], None]] = []
             with self.hosts.together():
-                if self.hosts.is_first:
-                    file = MetricsFile(self.folder / METRICS, done)
-                    sinks.append(lambda metrics: file.append(_as_json(metrics)))
-                    sinks.append(stack.enter_context(dashboards(self.config, self.folder, done)))
-                    sinks.append(stack.enter_context(progress(done, last)))
-
-            def record(metrics: Metrics) -> None:
-                for sink in sinks:
-                    sink(metrics)
-
-            yield record
+                reports = reporting(self.config, self.folder, done, last)
+                report = stack.enter_context(reports) if self.hosts.is_first else lambda _: None
+            yield report
 
     @contextlib.contextmanager
     def _finishing_saves(self) -> Iterator[None]:
@@ -212,31 +221,12 @@ class Loop:
         self.saver.wait()
 
 
-def _not_finite(metrics: Metrics) -> str:
-    return "step {step} is not finite (loss {loss:.4g}, gradient norm {grad_norm:.4g})".format_map(metrics)
-
-
-def _bad_step_message(metrics: Metrics, count: int, config: Config) -> tuple[str, str]:
-    """Returns the fault and its remedy. `count` is the number of bad steps in the run, including this one."""
-    fault = f"{_not_finite(metrics)}, so its update was dropped"
-    if count > 1:
-        fault += f"; the run has skipped {count - 1} already, and train.skip_bad_steps={config.train.skip_bad_steps}"
-    return fault, (
-        f"`jaxcp data show --step {metrics['step']}`, with this config, prints its batch. To go on without that "
-        f"batch, set train.skip_bad_steps={count} or more. If the loss had been rising, move the newest checkpoint "
-        "away, and lower optimizer.learning_rate with checkpoint.allow_changes=true."
-    )
-
-
-def _bad_score_message(metrics: Metrics) -> tuple[str, str]:
-    return f"the held-out loss after step {metrics['step']} is {metrics['held_out_loss']}", (
-        "Either a record of data.held_out overflows the model, so remove it; or the run has diverged, so move the "
-        "newest checkpoint away, and lower optimizer.learning_rate with checkpoint.allow_changes=true."
-    )
-
-
-def _as_json(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    if isinstance(value, dict):
-        return {name: _as_json(each) for name, each in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def _mtp_and_moe_metrics(figures: StepMetrics) -> Metrics:
+    metrics: Metrics = {}
+    if len(figures.losses) > 1:
+        by_name = {"mtp_loss": figures.losses, "mtp_acceptance": figures.acceptance, "mtp_tokens": figures.targets}
+        for name, values in by_name.items():
+            metrics[name] = {str(depth): value for depth, value in enumerate(values.tolist()) if depth}
+    if figures.counts:
+        metrics["expert_imbalance"] = max((x.max(-1) / x.mean(-1).clip(1e-9)).max().item() for x in figures.counts)
+    return metrics

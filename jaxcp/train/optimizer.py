@@ -1,13 +1,13 @@
 """The optimizer, and the schedule of its learning rate."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from jaxcp._errors import InputError
+from jaxcp.models.decoder import Weights
 from jaxcp.models.layers.basic import ParamSpec
 from jaxcp.train.config import OptimizerConfig
 
@@ -18,8 +18,10 @@ _MUON_RMS = 0.2
 def learning_rate_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
     """Maps a step, counted from 1, to its rate. The rate rises to its peak, and then decays until the last step."""
     warmup = config.warmup_steps if config.warmup_ratio is None else _part_of(steps, config.warmup_ratio)
-    peak, peak_step = config.learning_rate, max(warmup, 1)
-    decay_steps, last = max(steps - peak_step, 1), peak * config.final_ratio
+    peak = config.learning_rate
+    last = peak * config.final_ratio
+    peak_step = max(warmup, 1)
+    decay_steps = max(steps - peak_step, 1)
     falling = min(_part_of(steps, config.decay_ratio), decay_steps)
     decay = {
         "cosine": optax.cosine_decay_schedule(peak, decay_steps, config.final_ratio),
@@ -34,7 +36,7 @@ def _part_of(steps: int, ratio: float) -> int:
     return math.ceil(round(steps * ratio, 6))  # in floats, 100 * 0.07 is a little more than 7
 
 
-def make_optimizer(config: OptimizerConfig, steps: int, specs: Any) -> optax.GradientTransformation:
+def make_optimizer(config: OptimizerConfig, steps: int, specs: Weights) -> optax.GradientTransformation:
     """`specs` has the `ParamSpec` of each trained weight.
 
     The shape of the state depends only on `config.name`, so the other settings may change on resuming.
@@ -48,18 +50,24 @@ def make_optimizer(config: OptimizerConfig, steps: int, specs: Any) -> optax.Gra
     )
 
 
-def _direction(config: OptimizerConfig, specs: Any) -> optax.GradientTransformation:
-    if config.name != "muon":
-        is_adam = config.name == "adamw"
-        return optax.scale_by_adam(config.beta1, config.beta2, config.epsilon) if is_adam else optax.identity()
+def _direction(config: OptimizerConfig, specs: Weights) -> optax.GradientTransformation:
+    if config.name == "sgd":
+        return optax.identity()
+    if config.name == "adamw":
+        return optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
 
-    def axes(spec: ParamSpec) -> Any:
+    def axes(spec: ParamSpec) -> optax.contrib.MuonDimensionNumbers | None:
         """Stacked layers and experts are orthogonalised one by one. Tables of embeddings are left to Adam."""
         is_hidden = spec.is_matrix and (spec.axes[-1] != "embed" or spec.axes[-2] in ("features", "rank"))
         return optax.contrib.MuonDimensionNumbers(-2, -1) if is_hidden else None
 
-    if all(map(axes, jax.tree.leaves(specs))):
-        _refuse_adams_betas(config)
+    is_adam_idle = all(map(axes, jax.tree.leaves(specs)))
+    for key in ("beta1", "beta2"):
+        if is_adam_idle and (value := getattr(config, key)) != OptimizerConfig.model_fields[key].default:
+            raise InputError(
+                f"optimizer.{key}={value} has no effect, since Muon takes all the weights that this run trains and "
+                "leaves none to Adam; remove it. Muon's own constant is optimizer.momentum."
+            )
     # With a rate of -1 it returns the direction alone, and the chain then applies the decay and the rate.
     return optax.contrib.muon(
         -1.0,
@@ -72,15 +80,6 @@ def _direction(config: OptimizerConfig, specs: Any) -> optax.GradientTransformat
     )
 
 
-def _refuse_adams_betas(config: OptimizerConfig) -> None:
-    for key in ("beta1", "beta2"):
-        if (value := getattr(config, key)) != OptimizerConfig.model_fields[key].default:
-            raise InputError(
-                f"optimizer.{key}={value} has no effect, since Muon takes all the weights that this run trains and "
-                "leaves none to Adam; remove it. Muon's own constant is optimizer.momentum."
-            )
-
-
-def updates_made(state: Any) -> jax.Array:
+def updates_made(state: optax.OptState) -> jax.Array:
     """Counts the updates. A skipped step makes none, so it does not advance the schedule."""
     return state[-1].count

@@ -1,14 +1,13 @@
 """Takes all processes from a config to the first step.
 
-`_train` joins the steps in order: it makes the mesh, opens the model and the data, checks the kernel, claims the run's
-folder, restores or initialises the state, and starts the loop.
+`_prepared` makes all that needs no claim on the run's folder. `_train` then claims it, restores or initialises the
+state, and starts the loop.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import jax
 from jax.sharding import Mesh
@@ -24,49 +23,53 @@ from jaxcp.kernels.tuning import agree
 from jaxcp.models.decoder import Weights
 from jaxcp.objectives import Objective
 from jaxcp.parallel.mesh import describe, explaining_lack_of_memory, make_mesh
-from jaxcp.runs.checkpoint import restore
-from jaxcp.runs.folder import checkpoints_of, claim
+from jaxcp.runs.checkpoint import Restored, restore
+from jaxcp.runs.folder import RunFolder, checkpoints_of, claim
 from jaxcp.runs.saver import Saver, Standings, base_metadata, best_step, held_out_digest, save_base
+from jaxcp.runs.settings import Settings
 from jaxcp.runs.source import Source, record_inputs
 from jaxcp.storage.files import check_bucket, location
 from jaxcp.train import Callback, Result
 from jaxcp.train.compile_cache import use_compile_cache
 from jaxcp.train.config import Config, with_dtype, with_steps
 from jaxcp.train.host_memory import check_host_memory, set_xlas_limit
-from jaxcp.train.inputs import dataset_of, source_of, with_dtype_of_run, with_sharing_of
+from jaxcp.train.inputs import accepted_changes, dataset_of, settings_of, source_of, with_dtype_of_run, with_sharing
 from jaxcp.train.kernel_check import checked_kernels
 from jaxcp.train.layouts import sharded_model_of
 from jaxcp.train.loop import Loop
-from jaxcp.train.settings import accepted_changes, settings_of
-from jaxcp.train.step import Trainer
+from jaxcp.train.step import State, Trainer
 from jaxcp.train.stop import Signals
-from jaxcp.train.watch import check_installed, peak_tflops
-from jaxcp.train.watchdog import Patience, Watchdog
+from jaxcp.train.watch import check_installed
 
-_OF_ONE_HOST = ("distributed.", "data.cache_dir", "train.compile_cache")
+_PER_HOST = ("distributed.", "data.cache_dir", "train.compile_cache")
 _LESS_MEMORY = "raise train.microbatches, parallel.context or parallel.fsdp, set train.remat=full"
 _LESS_MEMORY_IF_DYNAMIC = "lower parallel.tokens_per_device, raise parallel.fsdp, set train.remat=full"
 
 
-def train(config: Config, callbacks: Sequence[Callback], signals: Signals, own: Objective | None = None) -> Result:
+class _Job(NamedTuple):
+    config: Config  # with `train.dtype=auto` and `train.epochs` resolved
+    source: Source
+    dataset: Dataset
+    trainer: Trainer
+    settings: Settings
+
+
+def train(config: Config, callbacks: Sequence[Callback], signals: Signals, objective: Objective | None) -> Result:
     set_xlas_limit(config.train)
     hosts = join_with_one_config(config, signals)
     remedies = _LESS_MEMORY_IF_DYNAMIC if config.parallel.dynamic else _LESS_MEMORY
+    advice = f"see what fits with `jaxcp plan` or `jaxcp plan --longest`, {remedies}"
     try:
-        with (
-            hosts.explaining_a_loss(),
-            explaining_lack_of_memory(f"see what fits with `jaxcp plan` or `jaxcp plan --longest`, {remedies}"),
-        ):
-            return _train(config, callbacks, signals, hosts, own)
+        with hosts.explaining_a_loss(), explaining_lack_of_memory(advice):
+            return _train(_prepared(config, objective, hosts, signals), callbacks, hosts, signals)
     except Interrupted as interruption:
         hosts.say(str(interruption))
-        saved = checkpoints_of(config.output_dir)
-        return Result("preempted", saved[0].step if saved else 0)
+        return Result("preempted", max((each.step for each in checkpoints_of(config.output_dir)), default=0))
 
 
 def join_with_one_config(config: Config, signals: Signals) -> Hosts:
     hosts = join(config.distributed, lambda: signals.came)
-    shared = {key: value for key, value in config.flat().items() if not key.startswith(_OF_ONE_HOST)}
+    shared = {key: value for key, value in config.flat().items() if not key.startswith(_PER_HOST)}
     hosts.check_same(shared | {"determinism in XLA_FLAGS": asks_for_determinism()})  # it chooses the kernel
     return hosts
 
@@ -85,9 +88,8 @@ def with_one_dtype(config: Config, mesh: Mesh, hosts: Hosts) -> Config:
     return with_dtype(config, hosts.exchange(local)[0])
 
 
-def _train(
-    config: Config, callbacks: Sequence[Callback], signals: Signals, hosts: Hosts, own: Objective | None
-) -> Result:
+def _prepared(config: Config, objective: Objective | None, hosts: Hosts, signals: Signals) -> _Job:
+    """Makes the mesh, opens the model and the data, and checks the kernels. The quick checks come first."""
     with hosts.together():
         check_installed(config.watch)
         check_bucket(location(config.output_dir))
@@ -98,54 +100,42 @@ def _train(
     use_compile_cache(config.train.compile_cache, config.output_dir, hosts)
     with hosts.together(), signals.at_once():
         source = source_of(config)
-        sharded = sharded_model_of(config, source.architecture, mesh, hosts.machines, own)
-        dataset = dataset_of(config, source, files, own)
+        sharded = sharded_model_of(config, source.architecture, mesh, hosts.machines, objective)
+        dataset = dataset_of(config, source, files, objective)
         config = _with_epochs_as_steps(config, dataset, hosts)
-        for_layout = with_sharing_of(config, dataset)
-        if for_layout is not config:
-            sharded = sharded_model_of(for_layout, source.architecture, mesh, hosts.machines, own)
+        if config.data.share_prefixes == "auto" and dataset.purpose.sharing:  # the rows turned out to hold trees
+            sharded = sharded_model_of(with_sharing(config), source.architecture, mesh, hosts.machines, objective)
         layout = sharded.layout.fitted(dataset.batches(config.seed).documents)
     layout = replace(layout, kernels=checked_kernels(layout, hosts))
     with hosts.together(), signals.at_once():
         trainer = Trainer(config, replace(sharded, layout=layout))
         check_host_memory(trainer, config.data.batch_size, hosts.machines)
-    settings = settings_of(config, source.architecture, dataset, own)
+    settings = settings_of(config, source.architecture, dataset, objective)
     hosts.check_same(settings)
+    return _Job(config, source, dataset, trainer, settings)
 
-    with claim(config.output_dir, hosts, signals.at_once) as run, jax.set_mesh(mesh):
+
+def _train(job: _Job, callbacks: Sequence[Callback], hosts: Hosts, signals: Signals) -> Result:
+    config, source, dataset, trainer, settings = job
+    with claim(config.output_dir, hosts, signals.at_once) as run, jax.set_mesh(trainer.layout.mesh):
         hosts.say("\n".join(_describe(source, trainer, dataset)))
         accept = partial(accepted_changes, config=config, present=settings, dataset=dataset)
-        if restored := restore(run.checkpoints, trainer.abstract_state, accept, hosts):
-            done = restored.checkpoint.step
-            if done < dataset.start.step:
-                raise RunError(
-                    f"the data was arranged to follow step {dataset.start.step}, which is damaged; run again."
-                )
-            if done >= (config.train.stop_after or config.train.last_step):
-                hosts.say(
-                    f"{run.stored} is at step {done} already; raise train.steps, or set output_dir to a new folder."
-                )
-                return Result("finished" if done >= config.train.last_step else "stopped", done)
-            state = restored.state
-            base_shapes = trainer.sharded.base_shapes
-            with hosts.together():
-                base = base_shapes and restored.checkpoint.base(base_shapes)
-            changes = ", ".join(restored.changes)
-            hosts.say(f"resuming from step {done}" + (f", now with {changes}" if changes else ""))
-        else:
-            done = 0
-            state, base = trainer.start(_first_weights(source, trainer, hosts))
-            if base:
-                save_base(run, base, config.checkpoint, hosts)
+        restored = restore(run.checkpoints, trainer.abstract_state, accept, hosts)
+        done = restored.checkpoint.step if restored else 0
+        if restored and done < dataset.start.step:
+            raise RunError(f"the data was arranged to follow step {dataset.start.step}, which is damaged; run again.")
+        if done >= (config.train.stop_after or config.train.last_step):
+            hosts.say(f"{run.stored} is at step {done} already; raise train.steps, or set output_dir to a new folder.")
+            return Result("finished" if done >= config.train.last_step else "stopped", done)
+        state, base = _resumed(restored, trainer, hosts) if restored else _begun(job, run, hosts)
+
         metadata = {"settings": settings, "config": config.model_dump(mode="json")} | base_metadata(base)
         with hosts.together():
             saver = Saver(run.checkpoints, config.checkpoint, metadata, run.check_claim, run.store_logs)
             if hosts.is_first:
                 record_inputs(run.stored, source, dataset, is_new=not restored)
             held_out_set = _held_out_set(dataset, settings, saver.standings) if hosts.is_first else None
-
-        watchdog = Watchdog(_patience(config, trainer), hosts, saver.wait)
-        loop = Loop(config, trainer, dataset, hosts, run.logs, saver, signals, callbacks, watchdog, held_out_set, base)
+        loop = Loop(config, trainer, dataset, hosts, run.logs, saver, signals, callbacks, held_out_set, base)
         result = loop.run(state, done)
     if config.checkpoint.keep_best and (best := best_step(saver.standings)):
         loss = saver.standings[best].held_out_loss
@@ -154,16 +144,28 @@ def _train(
     return result
 
 
-def _first_weights(source: Source, trainer: Trainer, hosts: Hosts) -> Weights | None:
-    """Returns None if the run starts from fresh weights."""
+def _resumed(restored: Restored[State], trainer: Trainer, hosts: Hosts) -> tuple[State, Weights | None]:
     with hosts.together():
-        weights = source.read_weights(trainer.source_shapes) if source.read_weights else None
+        base = trainer.sharded.base_shapes and restored.checkpoint.base(trainer.sharded.base_shapes)
+    changes = ", ".join(restored.changes)
+    hosts.say(f"resuming from step {restored.checkpoint.step}" + (f", now with {changes}" if changes else ""))
+    return restored.state, base
+
+
+def _begun(job: _Job, run: RunFolder, hosts: Hosts) -> tuple[State, Weights | None]:
+    """Returns the first state, and the frozen base if there is one, which it also saves."""
+    source = job.source
+    with hosts.together():
+        weights = source.read_weights(job.trainer.source_shapes) if source.read_weights else None
     if weights and (fresh := source.architecture.mtp_depth - len(weights.get("mtp", {}))):
         hosts.say(f"note: {source.name} has no weights for {fresh} of the MTP modules; they start fresh.")
-    return weights
+    state, base = job.trainer.start(weights)
+    if base:
+        save_base(run, base, job.config.checkpoint, hosts)
+    return state, base
 
 
-def _held_out_set(dataset: Dataset, settings: dict[str, Any], standings: Standings) -> str | None:
+def _held_out_set(dataset: Dataset, settings: Settings, standings: Standings) -> str | None:
     """Returns the set's digest, and says so if the best checkpoint so far was scored on another set."""
     batches = dataset.held_out_batches()
     digest = held_out_digest(batches, settings) if batches else None
@@ -172,28 +174,20 @@ def _held_out_set(dataset: Dataset, settings: dict[str, Any], standings: Standin
     return digest
 
 
-def _patience(config: Config, trainer: Trainer) -> Patience:
-    flops = trainer.counts.most_flops(config.data.batch_size, config.data.seq_len)
-    return Patience(config.watch.stall_seconds or math.inf, flops, peak_tflops(config.watch, trainer.layout.mesh))
-
-
 def _with_epochs_as_steps(config: Config, dataset: Dataset, hosts: Hosts) -> Config:
-    rows, epochs = [len(part.rows) for part in dataset.training], config.train.epochs
-    if epochs and len(rows) > 1:
-        passes = (
-            f"{epochs * sum(rows) * share / own:.2f}" for share, own in zip(config.data.shares, rows, strict=True)
-        )
-        hosts.say(
-            f"note: by their weights, train.epochs={epochs:g} goes through the sources {', '.join(passes)} times."
-        )
+    rows = [len(part.rows) for part in dataset.training]
+    if (epochs := config.train.epochs) and len(rows) > 1:
+        sources = zip(config.data.shares, rows, strict=True)
+        passes = ", ".join(f"{epochs * sum(rows) * share / count:.2f}" for share, count in sources)
+        hosts.say(f"note: by their weights, train.epochs={epochs:g} goes through the sources {passes} times.")
     return with_steps(config, sum(rows), dataset.start)
 
 
 def _describe(source: Source, trainer: Trainer, dataset: Dataset) -> list[str]:
-    architecture, layout = source.architecture, trainer.layout
-    count, trained = (
-        sum(x.size for x in jax.tree.leaves(tree)) for tree in (trainer.source_shapes, trainer.sharded.shapes)
-    )
+    architecture = source.architecture
+    layout = trainer.layout
+    count = sum(x.size for x in jax.tree.leaves(trainer.source_shapes))
+    trained = sum(x.size for x in jax.tree.leaves(trainer.sharded.shapes))
     weights = f"{count:,} weights of {source.name}" if source.files else f"{count:,} fresh weights"
     rope = f", RoPE {architecture.scaling.as_json()}" if architecture.scaling else ""
     layers = f"{architecture.num_hidden_layers} layers"

@@ -20,8 +20,8 @@ from jaxcp.models.lora import ADAPTERS, like, overlaid, select
 from jaxcp.parallel.batch import Batch
 from jaxcp.parallel.counts import ModelCounts
 from jaxcp.parallel.sharded_model import ShardedModel, StepMetrics, count_real
-from jaxcp.train.balancing import balancing_of
 from jaxcp.train.config import Config
+from jaxcp.train.layouts import balancing_of
 from jaxcp.train.optimizer import learning_rate_schedule, make_optimizer, updates_made
 
 # Without this option, cards before Hopper do not overlap an all-gather of weights with a matrix product.
@@ -46,7 +46,7 @@ def compiler_options(mesh: Mesh, remat: Remat = "layer", is_dynamic: bool = Fals
 
 class State(NamedTuple):
     weights: Weights
-    optimizer: Any
+    optimizer: optax.OptState
 
 
 class Outcome(NamedTuple):
@@ -93,7 +93,7 @@ class Trainer:
         everywhere = NamedSharding(mesh, P())
         by_path = flatten_dict(sharded.shapes)
 
-        def place(path: Any, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        def place(path: jax.tree_util.KeyPath, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             """A moment is sharded as its weight is. It has that weight's keys, and under Muon a label before them."""
             keys = tuple(step.key for step in path if isinstance(step, jax.tree_util.DictKey))
             return by_path.get(keys) or by_path.get(keys[1:]) or x.update(sharding=everywhere)
@@ -101,9 +101,8 @@ class Trainer:
         optimizer = jax.eval_shape(self._optimizer.init, self.model.trained(self.model.weights()))
         optimizer = jax.tree.map_with_path(place, optimizer)
         self._for_update = _shardings(optimizer) if config.train.offload_optimizer else None
-        self.abstract_state = State(
-            sharded.shapes, jax.tree.map(_on_host, optimizer) if self._for_update else optimizer
-        )
+        stored = jax.tree.map(_on_host, optimizer) if self._for_update else optimizer
+        self.abstract_state = State(sharded.shapes, stored)
         self._shardings = _shardings(self.abstract_state)
         shardings = (self._shardings, everywhere)
         options = compiler_options(mesh, sharded.layout.execution.remat, config.parallel.dynamic)
@@ -123,7 +122,7 @@ class Trainer:
         base = self.sharded.base_shapes
         weights = self.model.completed(weights or {}, overlaid(base, self.sharded.shapes), self._seed)
         trained = like(weights, self.sharded.shapes)
-        # The step overwrites the trained weights, so a reference needs copies of its own.
+        # The step overwrites the trained weights, so a reference needs copies.
         if base and (copied := like(base, trained)):
             weights = overlaid(weights, _copied_as(copied, like(trained, copied)))
         optimizer = jax.jit(self._optimizer.init, out_shardings=self._shardings.optimizer)(trained)

@@ -4,7 +4,6 @@ import contextlib
 import signal
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 from jaxcp._errors import Interrupted
 
@@ -34,7 +33,7 @@ class Signals:
         finally:
             self._stops_at_once = False
 
-    def _note(self, number: int, _: Any) -> None:
+    def _note(self, number: int, _: object) -> None:
         self.came = True
         if number == signal.SIGINT:  # so that a second Ctrl-C ends the process
             signal.signal(number, signal.SIG_DFL)

@@ -1,34 +1,129 @@
-"""Sends each step's metrics to TensorBoard and Weights & Biases, from a thread, and traces a range of steps."""
+"""Reports each step in `metrics.jsonl`, on the screen, and to TensorBoard and Weights & Biases, and traces some."""
 
 import contextlib
 import hashlib
 import importlib.util
+import json
+import math
 import re
 import resource
 import secrets
 import sys
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import jax
+from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from jaxcp._errors import InputError, RunError, UnreachableError
+from jaxcp._progress import SECONDS_BETWEEN_LINES, can_show
 from jaxcp._terminal import say
 from jaxcp.parallel.hardware import card_of
-from jaxcp.runs.folder import WANDB_ID
+from jaxcp.runs.folder import METRICS, WANDB_ID
 from jaxcp.storage.files import whole_or_nothing
 from jaxcp.train.config import Config, WatchConfig
 
-Write = Callable[[dict[str, Any]], None]
+Metrics = dict[str, Any]
+Write = Callable[[Metrics], object]
 
 # W&B's client raises one type for a refused key and for a dead network. It retries only the latter, until its timeout.
 _WANDB_UNREACHABLE = re.compile("timed out|deadline exceeded|while retrying|unable to connect", re.IGNORECASE)
 _WANDB_DELETED = "previously created and deleted"
+
+
+@contextlib.contextmanager
+def reporting(config: Config, folder: Path, steps_done: int, last_step: int) -> Iterator[Write]:
+    """Yields the function to call after each step."""
+    file = MetricsFile(folder / METRICS, steps_done)
+    with dashboards(config, folder, steps_done) as send, progress(steps_done, last_step) as show:
+
+        def report(metrics: Metrics) -> None:
+            file.append(metrics)
+            send(metrics)
+            show(metrics)
+
+        yield report
+
+
+class MetricsFile:
+    def __init__(self, path: Path, steps_done: int) -> None:
+        """Drops the lines past `steps_done`, since those steps are about to run again."""
+        self._path = path
+        if not steps_done and path.stat().st_size:
+            earlier = path.with_name(f"metrics.{path.stat().st_mtime_ns}.jsonl")
+            say(f"starting over, with no checkpoint; the earlier metrics are now {path.rename(earlier).name}")
+        with path.open("ab+") as file:
+            file.seek(0)
+            kept = 0
+            for line in file:
+                if not _is_whole_and_done(line, steps_done):
+                    break
+                kept += len(line)
+            file.truncate(kept)
+
+    def append(self, metrics: Metrics) -> None:
+        finite = json.loads(json.dumps(metrics), parse_constant=lambda _: None)  # JSON has no NaN or infinity
+        try:
+            with self._path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(finite) + "\n")
+        except OSError as error:
+            raise RunError(
+                f"writing {self._path} failed ({error.strerror}). Make room or restore access, and run again to resume."
+            ) from error
+
+
+def _is_whole_and_done(line: bytes, steps_done: int) -> bool:
+    if not line.endswith(b"\n"):  # cut short by a kill
+        return False
+    try:
+        return json.loads(line)["step"] <= steps_done
+    except (ValueError, KeyError, TypeError):
+        return True  # someone else wrote the line, so it is kept
+
+
+@contextlib.contextmanager
+def progress(steps_done: int, last_step: int) -> Iterator[Write]:
+    """Shows a progress bar on a terminal, and elsewhere plain lines."""
+    # Timing starts when the first step ends, which leaves out the compile.
+    recent_ends: deque[float] = deque(maxlen=50)
+    printed_at = -math.inf
+    columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}", markup=False)
+    bar = Progress(*columns, refresh_per_second=2)
+    task = bar.add_task("compiling", total=last_step, completed=steps_done)
+    on_terminal = can_show(bar)
+
+    def show(metrics: Metrics) -> None:
+        nonlocal printed_at
+        recent_ends.append(now := time.monotonic())
+        step = metrics["step"]
+        status = f"loss {metrics['loss']:.4f}  {metrics['processed_tokens_per_second']:,.0f} tokens/s"
+        if "reward_accuracy" in metrics:
+            status += f"  accuracy {metrics['reward_accuracy']:.0%}"
+        if "mfu" in metrics:
+            status += f"  MFU {metrics['mfu']:.0%}"
+        if len(recent_ends) > 1:
+            seconds_per_step = (now - recent_ends[0]) / (len(recent_ends) - 1)
+            status += f"  {timedelta(seconds=round(seconds_per_step * (last_step - step)))} left"
+        if "initial_held_out_loss" in metrics:
+            say(f"before step 1  held-out loss {metrics['initial_held_out_loss']:.4f}")
+        if "held_out_loss" in metrics:
+            say(f"step {step}/{last_step}  held-out loss {metrics['held_out_loss']:.4f}")
+        if on_terminal:
+            bar.update(task, completed=step, description=status)
+        elif now - printed_at >= SECONDS_BETWEEN_LINES or step == last_step:
+            printed_at = now
+            say(f"step {step}/{last_step}  {status}")
+
+    with bar if on_terminal else contextlib.nullcontext():
+        yield show
 
 
 def peak_tflops(config: WatchConfig, mesh: Mesh) -> float | None:
@@ -64,7 +159,7 @@ def dashboards(config: Config, folder: Path, steps_done: int) -> Iterator[Write]
         if config.watch.wandb:
             writers["Weights & Biases"] = stack.enter_context(_wandb(config, folder, steps_done))
 
-        def write(metrics: dict[str, Any]) -> None:
+        def write(metrics: Metrics) -> None:
             for name, writer in list(writers.items()):
                 try:
                     writer(metrics)
@@ -72,11 +167,8 @@ def dashboards(config: Config, folder: Path, steps_done: int) -> Iterator[Write]
                     del writers[name]
                     warnings.warn(f"{name} failed ({error}), and gets no more steps.", stacklevel=1)
 
-        def hand_over(metrics: dict[str, Any]) -> None:
-            thread.submit(write, metrics)
-
         with ThreadPoolExecutor(1) as thread:
-            yield hand_over
+            yield lambda metrics: thread.submit(write, metrics)
 
 
 @contextlib.contextmanager
@@ -85,8 +177,9 @@ def _tensorboard(folder: Path, steps_done: int) -> Iterator[Write]:
     from tensorboardX.event_file_writer import EventsWriter
     from tensorboardX.proto import event_pb2, summary_pb2
 
-    def write(metrics: dict[str, Any]) -> None:
-        values = [{"tag": name, "simple_value": value} for name, value in _scalars(metrics) if name != "step"]
+    def write(metrics: Metrics) -> None:
+        scalars = flatten_dict(metrics, sep="/")
+        values = [{"tag": name, "simple_value": value} for name, value in scalars.items() if name != "step"]
         summary = summary_pb2.Summary(value=values)
         file.write_event(event_pb2.Event(wall_time=time.time(), step=metrics["step"], summary=summary))
         file.flush()
@@ -103,14 +196,6 @@ def _tensorboard(folder: Path, steps_done: int) -> Iterator[Write]:
     finally:
         with contextlib.suppress(OSError):
             file.close()
-
-
-def _scalars(metrics: dict[str, Any]) -> Iterator[tuple[str, float]]:
-    for name, value in metrics.items():
-        if isinstance(value, dict):
-            yield from ((f"{name}/{key}", each) for key, each in value.items())
-        else:
-            yield name, value
 
 
 @contextlib.contextmanager
@@ -143,7 +228,7 @@ def _wandb(config: Config, folder: Path, steps_done: int) -> Iterator[Write]:
             f"Weights & Biases does not start ({reason}); run `wandb login`, or set WANDB_MODE=offline."
         ) from None
     with run:
-        run.define_metric("*", step_metric="step")  # with an axis of our own, steps that run again are not dropped
+        run.define_metric("*", step_metric="step")  # with this axis, steps that run again are not dropped
         yield run.log
 
 
@@ -171,7 +256,8 @@ class Tracer(contextlib.ExitStack):
     def __init__(self, config: WatchConfig, folder: Path) -> None:
         super().__init__()
         self._steps = range(config.profile[0], config.profile[1] + 1) if config.profile else range(0)
-        self._folder, self._is_on = folder / "tensorboard" / f"process {jax.process_index()}", False
+        self._folder = folder / "tensorboard" / f"process {jax.process_index()}"
+        self._is_on = False
 
     @contextlib.contextmanager
     def step(self, step: int) -> Iterator[None]:

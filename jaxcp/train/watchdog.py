@@ -58,10 +58,9 @@ class Watchdog:
         self._finish_save = finish_save
         self._wait: object | None = None  # a new object for each wait
         self._has_ended = threading.Event()
-        self._thread = threading.Thread(target=self._watch, daemon=True)
 
     def __enter__(self) -> Self:
-        self._thread.start()
+        threading.Thread(target=self._watch, daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -78,7 +77,9 @@ class Watchdog:
 
     def _watch(self) -> None:
         """It counts its own ticks and reads no clock, so that the time in which the job is suspended does not count."""
-        wait, waited, was_overdue = None, 0.0, False
+        wait = None
+        waited = 0.0
+        was_overdue = False
         while not self._has_ended.wait(_TICK_SECONDS):
             waited = waited + _TICK_SECONDS if wait is not None and wait is self._wait else 0.0
             wait = self._wait

@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 
 import jaxcp
 from jaxcp.cli import app
-from jaxcp.train.metrics import progress
 from jaxcp.train.step import Score
+from jaxcp.train.watch import progress
 from tests.training.helpers import column, read_metrics
 from tests.training.test_hosts import ends, processes
 

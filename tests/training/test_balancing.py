@@ -11,9 +11,9 @@ from jaxcp.models.families import FAMILIES
 from jaxcp.models.parsing import read_architecture
 from jaxcp.runs.migrations import migrated_settings
 from jaxcp.runs.settings import changes_between
-from jaxcp.train import settings as stored_settings
-from jaxcp.train.balancing import Balancing, balancing_of
+from jaxcp.train import inputs
 from jaxcp.train.config import load_config
+from jaxcp.train.layouts import Balancing, balancing_of
 from tests.grids import grid
 from tests.hf.helpers import VARIANTS, random_tokens
 from tests.post_training.helpers import assert_same_weights, saved_model, sgd, train, weights_of, write
@@ -120,7 +120,7 @@ def test_an_earlier_run_whose_router_loss_would_differ_stops_with_the_reason(tmp
     write(tmp_path / "data.jsonl", [{"input_ids": ids} for ids in TOKENS.tolist()])
     as_migrated = {"train.expert_balancing": 0.001, "train.expert_balancing_is_pooled": False}
     with monkeypatch.context() as patch:
-        patch.setattr(stored_settings, "balancing_settings", lambda *_: as_migrated)
+        patch.setattr(inputs, "balancing_settings", lambda *_: as_migrated)
         train(tmp_path, "train.stop_after=1")
     assert "note: vLLM does not scale a dynamic RoPE" in capsys.readouterr().out.partition("step 1/")[0]
     with pytest.raises(InputError, match=r"balancing=0.0 \(was 0.001\).* only as transformers balances them"):

@@ -15,7 +15,7 @@ import yaml
 from jaxcp._errors import InputError
 from jaxcp.distributed.hosts import Hosts
 from jaxcp.runs.folder import claim
-from jaxcp.train.metrics import MetricsFile
+from jaxcp.train.watch import MetricsFile
 from tests.grids import grid
 from tests.instruments import faults
 from tests.training.helpers import SIZES, column, read_metrics, run_trainer, train_command, users_environment
