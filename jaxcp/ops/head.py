@@ -117,13 +117,13 @@ class HeadLabels(NamedTuple):
     extras: Any = None  # any pytree that the loss reads, such as a teacher's hidden states
 
 
-# It gives each token of a chunk its loss. It must be a pytree, such as a named tuple, whose arrays get no gradient.
+# It gives each token of a chunk its loss. It must be a pytree, such as a `Partial`, whose arrays get no gradient.
 HeadLoss = Callable[[Logits, HeadLabels], Float[Array, " tokens"]]
 
 
-class CrossEntropy(NamedTuple):
-    def __call__(self, logits: Logits, labels: HeadLabels) -> Float[Array, " tokens"]:
-        return -logits.log_prob(labels.targets)
+@jax.tree_util.Partial
+def cross_entropy(logits: Logits, labels: HeadLabels) -> Float[Array, " tokens"]:
+    return -logits.log_prob(labels.targets)
 
 
 class Scores(NamedTuple):
@@ -196,7 +196,7 @@ def _total_and_gradients(loss: HeadLoss, head: Head, hidden: Array, labels: Head
     """Computes the gradients in the forward pass. The backward pass only multiplies them by its scalar cotangent."""
     rounded = head.rounded(hidden.dtype)
 
-    def add_chunk(dmatrix: Array, chunk: tuple[Array, HeadLabels]) -> tuple[Array, tuple[Scores, Array]]:
+    def add_chunk(dmatrix: Array, chunk: tuple[Array, HeadLabels]) -> tuple[Array, Any]:
         gradients = chunk_gradients(loss, rounded, *chunk)
         return dmatrix + gradients.matrix, (gradients.total, gradients.hidden)
 

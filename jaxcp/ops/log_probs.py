@@ -21,7 +21,15 @@ from jaxcp._shapes import Float, Int
 from jaxcp.attn.checks import check_array, checked_number, clipped_to_int32, explaining_other_devices
 from jaxcp.attn.orders import Ordered, are_ordered, orders_agree
 from jaxcp.attn.placement import Placement, find_mesh, place
-from jaxcp.ops.head import MAX_CHUNK, CrossEntropy, Head, HeadLabels, checked_temperature, chunk_gradients, chunk_scores
+from jaxcp.ops.head import (
+    MAX_CHUNK,
+    Head,
+    HeadLabels,
+    checked_temperature,
+    chunk_gradients,
+    chunk_scores,
+    cross_entropy,
+)
 
 _LEAST_CHUNK = 128
 
@@ -112,7 +120,7 @@ def log_probs(hidden: Float[Array, "batch seq width"], head: Head, targets: Int[
     rounded = head.rounded(hidden.dtype)
 
     def visit(indices: Array, x: Array, ids: Array, found: Array) -> Array:
-        scores = chunk_scores(CrossEntropy(), rounded, rounded.products(x), HeadLabels(ids))
+        scores = chunk_scores(cross_entropy, rounded, rounded.products(x), HeadLabels(ids))
         return found.at[indices].set(-scores.losses, mode="drop")
 
     return _fold_chunks(hidden, targets, visit, jnp.zeros_like(targets.ravel(), jnp.float32)).reshape(targets.shape)
@@ -125,7 +133,7 @@ def _gradients(inputs: tuple[Array, Head, Array], cotangent: Array) -> tuple[Arr
     def visit(indices: Array, x: Array, ids: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         dhidden, dmatrix = sums
         labels = HeadLabels(ids, weights=-_read(cotangent.ravel(), indices, 0))
-        gradients = chunk_gradients(CrossEntropy(), rounded, x, labels)
+        gradients = chunk_gradients(cross_entropy, rounded, x, labels)
         return dhidden.at[indices].set(gradients.hidden, mode="drop"), dmatrix + gradients.matrix
 
     zeros = jnp.zeros_like(lax.collapse(hidden, 0, 2)), jnp.zeros_like(head.matrix, jnp.float32)

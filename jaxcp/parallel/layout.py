@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 from jax import NamedSharding, P
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import Mesh
 
 from jaxcp.attn.placement import Names
 from jaxcp.attn.plan import Plan
@@ -36,7 +36,7 @@ class Fetched(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Layout(ABC):
-    mesh: Mesh | AbstractMesh
+    mesh: Mesh  # a loaded model gives an abstract one, and calls no method that runs on the host
     axes: MeshAxes = TRAINER_AXES
     architecture: Architecture
     seq_len: int

@@ -23,7 +23,7 @@ from jaxcp.attn.orders import Ordered
 from jaxcp.models.decoder import Decoder, Output, Weights
 from jaxcp.models.lora import like, overlaid
 from jaxcp.objectives import Objective, Targets, evaluate
-from jaxcp.ops.head import CrossEntropy, HeadLabels, HeadLoss, Scores, token_scores, total_scores
+from jaxcp.ops.head import HeadLabels, HeadLoss, Scores, cross_entropy, token_scores, total_scores
 from jaxcp.ops.log_probs import log_probs
 from jaxcp.parallel.batch import Batch, sample_slots, without_order
 from jaxcp.parallel.fsdp import as_shards, summed_over_copies
@@ -65,7 +65,7 @@ class ShardedModel:
     model: Decoder  # only the shapes of its weights are read
     layout: Layout
     loss_weights: LossWeights = field(default_factory=LossWeights)
-    head_loss: HeadLoss = field(default_factory=CrossEntropy)
+    head_loss: HeadLoss = cross_entropy
     objective: Objective | None = None  # None is the mean of `head_loss` over the targets
     split_all: bool = False
 
@@ -163,8 +163,8 @@ class ShardedModel:
             """The shares of all devices and microbatches add up to the loss."""
             output, rows = self.forward(self.model, overlaid(base, weights), part)
             first, *later = (
-                total_scores(self.head_loss, hidden, output.head, HeadLabels(each.targets, weights=rows.copies))
-                for hidden, each in zip(output.hidden, (rows, *rows.ahead), strict=True)
+                total_scores(self.head_loss, hidden, output.head, HeadLabels(ids, weights=rows.copies))
+                for hidden, ids in zip(output.hidden, (rows.targets, *(x.targets for x in rows.ahead)), strict=True)
             )
             scores = jax.tree.map(lambda *x: jnp.stack(x), first._replace(hits=jnp.zeros(())), *later)
             means = scores.losses / targets
@@ -190,17 +190,18 @@ class ShardedModel:
         def forward(part: Batch) -> tuple[Array, Callable[[Array], tuple[list[Array], Weights]]]:
             """Returns the part's log-probabilities, and the backward pass from their cotangents."""
 
-            def results(weights: Weights) -> tuple[tuple[Array, Array], list[Array]]:
+            def results(weights: Weights) -> tuple[Any, Any]:
                 output, rows = self.forward(self.model, overlaid(base, weights), part)
                 balancing_loss = jnp.float32(self._balancing_loss(output, tokens))
                 return (self._log_probs(output, rows), balancing_loss), output.expert_counts
+
+            (found, _), pull_back, counts = jax.vjp(results, weights, has_aux=True)
 
             def backward(cotangents: Array) -> tuple[list[Array], Weights]:
                 share = jnp.float32(1 / self.layout.tensor)  # a tensor group's devices hold the same tokens
                 (gradients,) = pull_back((share * cotangents, share))
                 return counts, self._rounded(gradients)
 
-            (found, _), pull_back, counts = jax.vjp(results, weights, has_aux=True)
             return found, backward
 
         def both_passes(part_and_cotangents: tuple[Batch, Array]) -> tuple[list[Array], Weights]:

@@ -202,7 +202,7 @@ def static_layout(
         _check_strategy(execution, problem, order)
     device = mesh.devices.flat[0] if isinstance(mesh, Mesh) else mesh.abstract_device
     return StaticLayout(
-        mesh=mesh,
+        mesh=mesh,  # type: ignore[arg-type]
         axes=axes,
         architecture=architecture,
         seq_len=workload.length,

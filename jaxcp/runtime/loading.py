@@ -56,7 +56,7 @@ def load(
     axis: str | tuple[str, ...] = SEQUENCE,
     *,
     tensor_axis: str | None = None,
-    lora: Mapping[str, Any] | None = None,
+    lora: dict[str, Any] | None = None,
     merge_adapters: bool = True,
     **execution: Any,
 ) -> LanguageModel:
@@ -112,9 +112,7 @@ def _opened(source: str | os.PathLike[str], revision: str | None, merge_adapters
     return _Stored(architecture, read, files)
 
 
-def _build(
-    stored: _Stored, dtype: DTypeLike, parallelism: Parallelism, lora: Mapping[str, Any] | None
-) -> LanguageModel:
+def _build(stored: _Stored, dtype: DTypeLike, parallelism: Parallelism, lora: dict[str, Any] | None) -> LanguageModel:
     """Checks the arguments before it reads the weights, which may take a download."""
     architecture = stored.architecture.changed(mtp_depth=0)
     dtype = float_type(dtype)
@@ -205,7 +203,7 @@ def from_torch(
     dtype: DTypeLike = "float32",
     axis: str | tuple[str, ...] = SEQUENCE,
     tensor_axis: str | None = None,
-    lora: Mapping[str, Any] | None = None,
+    lora: dict[str, Any] | None = None,
     **execution: Any,
 ) -> LanguageModel:
     """Returns what `load` would give for a transformers model, or for a state dict with its `config`.

@@ -13,7 +13,7 @@ from jaxcp.models.families.llama import Llama
 from jaxcp.models.families.mistral import Mistral
 from jaxcp.models.layers.basic import Init
 from jaxcp.models.layers.stack import LayerStack, find_pattern
-from jaxcp.ops.head import MAX_CHUNK, CrossEntropy, Head, HeadLabels, token_scores, total_scores
+from jaxcp.ops.head import MAX_CHUNK, Head, HeadLabels, cross_entropy, token_scores, total_scores
 from jaxcp.runtime.model import LanguageModel
 from tests.cases import cpu_mesh
 from tests.training.helpers import SIZES
@@ -67,11 +67,11 @@ def test_the_program_does_not_grow_with_depth():
 
 
 def total_loss(hidden, head, targets):
-    return total_scores(CrossEntropy(), hidden, head, HeadLabels(targets)).losses
+    return total_scores(cross_entropy, hidden, head, HeadLabels(targets)).losses
 
 
 def each_score(hidden, head, targets):
-    return token_scores(CrossEntropy(), hidden, head, HeadLabels(targets))
+    return token_scores(cross_entropy, hidden, head, HeadLabels(targets))
 
 
 @pytest.mark.parametrize("cap", [None, 2.0])
