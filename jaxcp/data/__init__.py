@@ -10,12 +10,10 @@ From files to records. A record is a dict as JSON Lines would hold it, or a text
 From records to a corpus. `preparation` runs these stages, and does not know where its records come from.
 
 3. `forms` reads each record as the `documents` that it holds. `columns` finds the columns, `prompts` joins a prompt
-   with its answer, and `messages`, `preferences` and `token_records` each read one kind of content. `fields` has the
-   helpers that they share.
-4. `drafts` decides whether the chat template applies. `chat` runs it, and finds the assistant's answers in the text.
-5. `encode` tokenises the drafts and marks the targets, which are the tokens that the loss is taken on.
-6. The result is the flat arrays of `corpus`. `cache` keeps them on disk, and `plain_entries` says whether an entry
-   that an earlier version made still holds.
+   with its answers, and `messages` and `token_records` each read one kind of content. `fields` has their helpers.
+4. `encode` decides whether the chat template applies. `chat` runs it, and finds the assistant's answers in the text.
+5. `encode` then tokenises the texts and marks the targets, which are the tokens that the loss is taken on.
+6. The result is the flat arrays of `corpus`, which `cache` keeps on disk.
 
 From a corpus to batches.
 

@@ -53,8 +53,8 @@ class Rows:
     ) -> None:
         self.corpus = corpus
         self.seq_len = config.seq_len
-        self._document_mask = config.document_mask
-        self._purpose = purpose
+        self.config = config
+        self.purpose = purpose
         self.lengths = corpus.lengths * is_used
         self.unsplittable = np.zeros(len(self.lengths), bool) if unsplittable is None else unsplittable
         self.kept = kept_lengths(self.lengths, config.seq_len, config.long_documents, self.unsplittable)
@@ -65,7 +65,7 @@ class Rows:
 
         if groups := self._groups():
             self.shared = groups.shared
-            pieces = self._pack_groups(groups, config)
+            pieces = self._pack_groups(groups)
         else:
             pieces = pack(self.kept, config.seq_len, config.packing, self.unsplittable)
         targets = np.bincount(pieces.row, self._count_targets(pieces)).astype(np.int64)
@@ -77,7 +77,7 @@ class Rows:
 
     def _groups(self) -> Groups | None:
         """Returns the documents that stay together in a row, or None if each is packed by itself."""
-        purpose = self._purpose
+        purpose = self.purpose
         sharing = purpose.sharing
         groups = None
         if purpose.on_pairs or (purpose.objective and self.corpus.has_turns):
@@ -90,10 +90,10 @@ class Rows:
             return trees(self.corpus, self.lengths, self.seq_len, sharing, groups)
         return groups or (sharing and turns(self.corpus, self.lengths, self.seq_len, sharing))
 
-    def _pack_groups(self, groups: Groups, config: DataConfig) -> Pieces:
+    def _pack_groups(self, groups: Groups) -> Pieces:
         """Packs each group like one document, and then replaces it by its documents. Only a lone one may be split."""
         unsplittable = (groups.sizes > 1) | self.unsplittable[groups.order[groups.starts]]
-        packed = pack(groups.lengths(self.kept), config.seq_len, config.packing, unsplittable)
+        packed = pack(groups.lengths(self.kept), self.seq_len, self.config.packing, unsplittable)
         sizes = groups.sizes[packed.document]
         row, group, offset, length = (np.repeat(x, sizes) for x in packed)
         document = groups.order[groups.starts[group] + np.arange(len(row)) - np.repeat(np.cumsum(sizes) - sizes, sizes)]
@@ -129,9 +129,9 @@ class Rows:
     def row(self, row: int, index: int = 0) -> Row:
         """`index` is the row's place in its batch, which gives its samples their numbers."""
         pieces = self.pieces_of(row)
-        sharing = self._purpose.sharing
+        sharing = self.purpose.sharing
         shared = self.shared[pieces.document]
-        documents = np.add.reduceat(pieces.length, np.flatnonzero(shared == 0) if self._document_mask else [0])
+        documents = np.add.reduceat(pieces.length, np.flatnonzero(shared == 0) if self.config.document_mask else [0])
         tree = cache(lambda: tree_labels(shared, pieces.length, sharing) if sharing else None)
 
         def at(columns: np.ndarray) -> Batch:
@@ -156,16 +156,16 @@ class Rows:
         following = self.corpus.tokens.take(in_corpus + 1, mode="clip")
         has_target = (following >= 0) & (in_document + 1 < self.kept[document])
         shared = self.shared[pieces.document]
-        positions = shared[piece] + in_piece if self._document_mask else columns
-        ids = np.cumsum(shared == 0)[piece] - 1 if self._document_mask else np.zeros_like(columns)
+        positions = shared[piece] + in_piece if self.config.document_mask else columns
+        ids = np.cumsum(shared == 0)[piece] - 1 if self.config.document_mask else np.zeros_like(columns)
         batch = Batch(ids_of(self.corpus.tokens[in_corpus]), np.where(has_target, following, PADDING), positions, ids)
         batch = jax.tree.map(lambda x: x.astype(np.int32), batch)
-        if self._purpose.objective is None:
+        if self.purpose.objective is None:
             return batch
 
         values = {
             name: np.where(has_target, self.corpus.columns[in_corpus + has_target, number], 0)  # type: ignore[index]
-            for number, name in enumerate(self._purpose.objective.columns)
+            for number, name in enumerate(self.purpose.objective.columns)
         }
         samples = self.samples[pieces.document]
         in_row = np.cumsum(np.diff(samples, prepend=samples[0]) != 0)

@@ -13,11 +13,12 @@ import hashlib
 import io
 import json
 import os
+import re
 import shutil
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -27,14 +28,16 @@ import numpy as np
 from jaxcp._errors import InputError, RunError
 from jaxcp._progress import byte_progress
 from jaxcp._terminal import say
+from jaxcp.data.columns import may_matter
 from jaxcp.data.config import DataConfig, Reading
-from jaxcp.data.corpus import DOCUMENT, SAMPLE, TOKEN, VALUE, Corpus, Digest
+from jaxcp.data.corpus import DOCUMENT, SAMPLE, TOKEN, VALUE, Corpus, ids_of
+from jaxcp.data.encode import SpecialTokens
+from jaxcp.data.forms import MOST_UNREAD
 from jaxcp.data.listing import Listing
-from jaxcp.data.plain_entries import still_holds
 from jaxcp.data.preparation import Extras, Preparation
-from jaxcp.data.records import kind_of, opened, read_files
+from jaxcp.data.records import kind_of, opened, read_files, read_records
 from jaxcp.hf.tokenizer import Tokenizer
-from jaxcp.storage.files import cache_home, clear_partials, read_json, user_path, whole_or_nothing, write_json
+from jaxcp.storage.files import cache_home, clear_partials, read_json, replace_json, user_path, whole_or_nothing
 from jaxcp.storage.remote import File, RemoteFile
 
 FORMAT = 1
@@ -42,7 +45,7 @@ FORMAT = 1
 RULES = 3
 _SUMMARY = "summary.json"
 _ARRAYS = {"tokens": TOKEN, "documents": DOCUMENT, "columns": VALUE, "samples": SAMPLE}
-_IN_EVERY_ENTRY = "tokens", "documents"
+_EDGE_TOKENS = 48  # enough to spell a special token, with some white space
 
 # A stamp holds a file's name, its size, its remote version or local `mtime`, and its local `ctime`.
 Stamp = tuple[str, int, int | str, int]
@@ -67,103 +70,74 @@ def cached(listing: Listing, reading: Reading, tokenizer: Tokenizer, config: Dat
     """Returns the tokens of the files, and tokenises them first if the cache lacks them."""
     root = user_path(config.cache_dir) if config.cache_dir else cache_home()
     kinds = list(map(kind_of, listing.paths))
-    stamps = stamps_of(listing.paths)
+    stamps = list(map(_stamp, listing.paths))
     digests = file_digests(listing.paths, stamps, root / "digests")
     choices = reading.model_dump(include=Reading.model_fields.keys() - {"files"})
     variables = config.chat_template_kwargs
-    entry = _Entry(root / key_of(kinds, digests, choices, tokenizer.behaviour, variables, RULES, extras))
+    folder = root / key_of(kinds, digests, choices, tokenizer.behaviour, variables, RULES, extras)
 
     # Entries of earlier rules have no keys for a held-out set.
-    if not (entry.folder.exists() or any(extras) or config.held_out or reading.parse_special_tokens is True):
+    if not (folder.exists() or any(extras) or config.held_out or reading.parse_special_tokens is True):
         parts = kinds, digests, reading.column, False, tokenizer.behaviour
-        for earlier in (_Entry(root / key_of(*parts, variables, 2)), _Entry(root / key_of(*parts))):
-            if earlier.holds_under_present_rules(listing, tokenizer):
-                return earlier.open(digests)
+        for key in (key_of(*parts, variables, 2), key_of(*parts)):
+            if (earlier := _if_intact(root / key, digests)) and _holds_under_present_rules(earlier, listing, tokenizer):
+                return earlier
 
-    if not entry.is_intact():
-        with _locked(entry.folder):
-            if not entry.is_intact():  # another process may have made it meanwhile
-                if entry.folder.exists():
-                    say(f"note: {entry.folder} is damaged, so it is made again.")
-                with _written_atomically(entry.folder) as partial:
-                    _fill(partial, listing, tokenizer, reading, variables, extras)
-                    pairs = zip(stamps, stamps_of(listing.paths), strict=True)
-                    if changed := [old[0] for old, new in pairs if old != new]:
-                        raise InputError(f"{changed[0]!r} changed while it was read; run again once it is complete.")
-    return entry.open(digests)
-
-
-@dataclass(frozen=True)
-class _Entry:
-    folder: Path
-
-    @property
-    def files(self) -> list[Path]:
-        paths = (self.folder / f"{name}.bin" for name in _ARRAYS)
-        return [path for path in paths if path.stem in _IN_EVERY_ENTRY or path.exists()]
-
-    def summary(self) -> dict[str, Any] | None:
-        """Returns None if the entry is missing, or if its arrays have the wrong sizes."""
+    if entry := _if_intact(folder, digests):
+        return entry
+    with _locked(folder):
+        if entry := _if_intact(folder, digests):  # another process has made it meanwhile
+            return entry
+        if folder.exists():
+            say(f"note: {folder} is damaged, so it is made again.")
         try:
-            summary = read_json(self.folder / _SUMMARY)
-        except InputError:
-            return None
-        if summary.get("format", FORMAT) != FORMAT:
-            raise InputError(
-                f"{self.folder} has cache format {summary['format']}, but this jaxcp reads {FORMAT}; upgrade jaxcp, "
-                "or set data.cache_dir to another folder."
-            )
-        with contextlib.suppress(OSError, KeyError):
-            sizes = [summary[name] * _ARRAYS[name].itemsize for name in _IN_EVERY_ENTRY]
-            if [path.stat().st_size for path in self.files[: len(sizes)]] == sizes:
-                return summary
+            clear_partials(folder)
+            shutil.rmtree(folder, ignore_errors=True)  # the space of a damaged entry may be needed
+            with whole_or_nothing(folder) as partial:
+                _fill(partial, listing, Preparation(tokenizer, reading, variables, extras))
+                if changed := [old[0] for old, path in zip(stamps, listing.paths, strict=True) if old != _stamp(path)]:
+                    raise InputError(f"{changed[0]!r} changed while it was read; run again once it is complete.")
+        except OSError as error:
+            raise RunError(f"writing {folder} failed ({error.strerror}); make room, or set data.cache_dir.") from None
+    return Cached(folder, _mapped(folder), read_json(folder / _SUMMARY), digests)
+
+
+def _if_intact(folder: Path, digests: list[str]) -> Cached | None:
+    """Opens an entry, unless it is missing or damaged. Its arrays are hashed again only if one of them was touched."""
+    try:
+        summary = read_json(folder / _SUMMARY)
+    except InputError:
         return None
+    if summary.get("format", FORMAT) != FORMAT:
+        raise InputError(
+            f"{folder} has cache format {summary['format']}, but this jaxcp reads {FORMAT}; upgrade jaxcp, or set "
+            "data.cache_dir to another folder."
+        )
+    arrays = _arrays_in(folder)
+    checksums = file_digests(arrays, list(map(_stamp, arrays)), folder.parent / "digests")
+    # An entry of the first rules has only a digest. Checksums are added to it, so that it is read in full only once.
+    with contextlib.suppress(ValueError):  # an array that was cut inside an item cannot be mapped
+        if "checksums" not in summary and _mapped(folder).digest() == summary.get("digest"):
+            _add_to_summary(folder, summary, checksums=checksums)
+    return Cached(folder, _mapped(folder), summary, digests) if summary.get("checksums") == checksums else None
 
-    def corpus(self) -> Corpus:
-        arrays = {
-            # A file of no bytes cannot be mapped.
-            path.stem: np.asarray(np.memmap(path, _ARRAYS[path.stem], "r"))
-            for path in self.files
-            if path.stat().st_size
-        }
-        corpus = Corpus(**{name: np.zeros(0, _ARRAYS[name]) for name in _IN_EVERY_ENTRY} | arrays)
-        if corpus.columns is None:
-            return corpus
-        return corpus._replace(columns=corpus.columns.reshape(len(corpus.tokens), -1))
 
-    def open(self, file_digests: list[str]) -> Cached:
-        return Cached(self.folder, self.corpus(), read_json(self.folder / _SUMMARY), file_digests)
+def _arrays_in(folder: Path) -> list[Path]:
+    return [path for name in _ARRAYS if (path := folder / f"{name}.bin").exists()]
 
-    def checksums(self) -> list[str]:
-        """The arrays are read again only if one of them was touched."""
-        return file_digests(self.files, stamps_of(self.files), self.folder.parent / "digests")
 
-    def is_intact(self) -> bool:
-        if (summary := self.summary()) is None:
-            return False
-        if "checksums" in summary:
-            return summary["checksums"] == self.checksums()
-        # An entry of version 1 has only a digest. Checksums are added to it, so that it is read in full only once.
-        if Digest().update(self.corpus()).hex() != summary.get("digest"):
-            return False
-        self._add_to_summary(checksums=self.checksums())
-        return True
+def _mapped(folder: Path) -> Corpus:
+    paths = [path for path in _arrays_in(folder) if path.stat().st_size]  # a file of no bytes cannot be mapped
+    arrays = {path.stem: np.asarray(np.memmap(path, _ARRAYS[path.stem], "r")) for path in paths}
+    if "columns" in arrays:
+        arrays["columns"] = arrays["columns"].reshape(len(arrays["tokens"]), -1)
+    return Corpus(np.zeros(0, TOKEN), np.zeros(0, DOCUMENT))._replace(**arrays)
 
-    def holds_under_present_rules(self, listing: Listing, tokenizer: Tokenizer) -> bool:
-        """Checks an entry of earlier rules. The result is stored in it, since the check visits every document."""
-        if not self.is_intact():
-            return False
-        summary = read_json(self.folder / _SUMMARY)
-        if summary.get("holds_under") != RULES:
-            if not still_holds(self.corpus(), summary, listing, tokenizer):
-                return False
-            self._add_to_summary(holds_under=RULES)
-        return True
 
-    def _add_to_summary(self, **fields: Any) -> None:
-        summary = read_json(self.folder / _SUMMARY)
-        with contextlib.suppress(OSError), whole_or_nothing(self.folder / _SUMMARY) as new:  # it may be read-only
-            write_json(new, summary | fields)
+def _add_to_summary(folder: Path, summary: dict[str, Any], **fields: Any) -> None:
+    summary.update(fields)
+    with contextlib.suppress(OSError):  # a finished cache may be shared read-only
+        replace_json(folder / _SUMMARY, summary)
 
 
 @contextlib.contextmanager
@@ -186,49 +160,31 @@ def _locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-@contextlib.contextmanager
-def _written_atomically(folder: Path) -> Iterator[Path]:
-    try:
-        clear_partials(folder)
-        shutil.rmtree(folder, ignore_errors=True)  # an old entry is damaged, and its space may be needed
-        with whole_or_nothing(folder) as partial:
-            partial.mkdir()
-            yield partial
-    except OSError as error:
-        raise RunError(f"writing {folder} failed ({error.strerror}); make room, or set data.cache_dir.") from None
-
-
-def _fill(
-    folder: Path, listing: Listing, tokenizer: Tokenizer, reading: Reading, variables: dict[str, Any], extras: Extras
-) -> None:
-    names = [name for name in _ARRAYS if name != "columns" or extras.columns]
+def _fill(folder: Path, listing: Listing, preparation: Preparation) -> None:
+    names = [name for name in _ARRAYS if name != "columns" or preparation.extras.columns]
     size = sum(path.stat().st_size for path in listing.paths)
-    preparation = Preparation(tokenizer, reading, variables, extras)
+    folder.mkdir()
     with contextlib.ExitStack() as stack, byte_progress(f"tokenising {listing.key}", size) as show:
         outputs = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in names}
         records = stack.enter_context(contextlib.closing(read_files(listing.paths, preparation.columns, show)))
         for part in preparation.parts(records, list(map(str, listing.paths))):
             for name, output in outputs.items():
                 output.write(getattr(part, name).tobytes())
-    checksums = list(map(file_digest, _Entry(folder).files))
-    write_json(folder / _SUMMARY, {"format": FORMAT, "checksums": checksums} | preparation.summary())
+    hashes = {"checksums": list(map(file_digest, _arrays_in(folder))), "digest": _mapped(folder).digest()}
+    replace_json(folder / _SUMMARY, {"format": FORMAT} | hashes | preparation.summary())
 
 
 def key_of(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def stamps_of(paths: Sequence[File]) -> list[Stamp]:
+def _stamp(path: File) -> Stamp:
     """A stamp includes the file's `ctime`, because unlike `mtime` it cannot be set back."""
-
-    def stamp(path: File) -> Stamp:
-        if isinstance(path, RemoteFile):  # reading it raises an error if its version has changed
-            return path.url, path.size, path.version, 0
-        with opened(path) as file:
-            status = os.fstat(file.fileno())
-        return str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-    return list(map(stamp, paths))
+    if isinstance(path, RemoteFile):  # reading it raises an error if its version has changed
+        return path.url, path.size, path.version, 0
+    with opened(path) as file:
+        status = os.fstat(file.fileno())
+    return str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def file_digest(path: File) -> str:
@@ -239,7 +195,7 @@ def file_digest(path: File) -> str:
 def file_digests(paths: Sequence[File], stamps: list[Stamp], memos: Path) -> list[str]:
     """Returns the files' digests. They are stored in `memos`, and reused for as long as no file is touched."""
     memo = memos / f"{key_of(stamps)}.json"
-    with contextlib.suppress(InputError, KeyError):  # the memo may be missing, or half written
+    with contextlib.suppress(InputError, KeyError):  # the memo may be missing or damaged
         return read_json(memo)["digests"]
     # A file written within the clock's last tick could change again and keep its stamp.
     are_settled = all(time.time_ns() - changed > _CLOCK_TICK_NS for *_, changed in stamps)
@@ -247,6 +203,47 @@ def file_digests(paths: Sequence[File], stamps: list[Stamp], memos: Path) -> lis
         digests = list(pool.map(file_digest, paths))
     if are_settled:
         with contextlib.suppress(OSError):  # a finished cache may be shared read-only
-            memos.mkdir(parents=True, exist_ok=True)
-            write_json(memo, {"digests": digests})
+            replace_json(memo, {"digests": digests})
     return digests
+
+
+def _holds_under_present_rules(entry: Cached, listing: Listing, tokenizer: Tokenizer) -> bool:
+    """Tells whether an entry of earlier rules has the tokens that the present ones would give, as most plain texts do.
+
+    That spares a large corpus from being tokenised again. The result is stored, since the check visits every document.
+    """
+    unread = entry.summary["unread"]
+    if entry.summary.get("holds_under") != RULES and (
+        entry.summary["forms"].keys() <= {"text", "text files"}
+        and len(unread) < MOST_UNREAD
+        and not any(may_matter(name) or name != name.lower() for name in unread)
+        and not entry.corpus.has_prompt(len(tokenizer.opening)).any()
+        and all(map(_is_read_as_before, listing.paths))
+        and not _has_a_special_token_at_an_edge(entry.corpus, tokenizer)
+    ):
+        _add_to_summary(entry.folder, entry.summary, holds_under=RULES)
+    return entry.summary.get("holds_under") == RULES
+
+
+def _is_read_as_before(path: File) -> bool:
+    """Earlier rules could lose records of a spreadsheet or an xz file, and kept what joining files leaves in a text."""
+    kind = kind_of(path)
+    with opened(path) as file:
+        if kind in ("parquet", "arrow"):
+            deque(read_records(path, file, ["text"]), maxlen=0)  # this refuses joined tables
+            return True
+        if kind == "text":  # a compressed file, or one in another encoding, has characters that are replaced
+            return not re.search("\n\ufeff|\x1a|\ufffd", file.read().decode(errors="replace"))
+        return kind not in ("csv", "tsv") and file.read(6) != b"\xfd7zXZ\x00"
+
+
+def _has_a_special_token_at_an_edge(corpus: Corpus, tokenizer: Tokenizer) -> bool:
+    specials = SpecialTokens(tokenizer)
+    ends = corpus.documents["end"]
+    for start, end in zip(ends - corpus.lengths, ends, strict=True) if tokenizer.spelled_out else ():
+        ids = corpus.tokens[start:end]
+        for edge in (ids[:_EDGE_TOKENS], ids[-_EDGE_TOKENS:]):
+            ordinary = [token for token in ids_of(edge).tolist() if token not in tokenizer.spelled_out]
+            if specials.at_an_edge(tokenizer.decode(np.array(ordinary, int))):
+                return True
+    return False

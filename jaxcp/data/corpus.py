@@ -6,7 +6,7 @@ which is negative. So the loss mask needs no array of its own.
 
 import hashlib
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -52,26 +52,11 @@ class Corpus(NamedTuple):
         """Returns whether each document has non-target tokens, apart from the `opening` tokens that start any text."""
         return self.lengths - self.documents["targets"] > max(opening, 1)
 
-
-class Digest:
-    """A hash of a corpus's tokens, boundaries and columns. It does not depend on which files they came from."""
-
-    def __init__(self) -> None:
-        self._tokens_hash = hashlib.sha256()
-        self._ends_hash = hashlib.sha256()
-        self._columns_hash: hashlib._Hash | None = None
-
-    def update(self, part: Corpus) -> Self:
-        self._tokens_hash.update(part.tokens.data)
-        if part.columns is not None:
-            self._columns_hash = self._columns_hash or hashlib.sha256()
-            self._columns_hash.update(part.columns.data)
-        self._ends_hash.update(part.documents["end"].tobytes())
-        return self
-
-    def hex(self) -> str:
-        hashes = filter(None, (self._tokens_hash, self._ends_hash, self._columns_hash))
-        return hashlib.sha256(b"".join(each.digest() for each in hashes)).hexdigest()
+    def digest(self) -> str:
+        """Hashes the tokens, boundaries and columns. The result does not depend on which files they came from."""
+        arrays = self.tokens, self.documents["end"].copy(), self.columns
+        hashes = (hashlib.sha256(array.data).digest() for array in arrays if array is not None)
+        return hashlib.sha256(b"".join(hashes)).hexdigest()
 
 
 def ids_of(stored: np.ndarray) -> np.ndarray:

@@ -52,7 +52,7 @@ class _Candidate(NamedTuple):
 
 
 def csv_records(stream: TextIO, name: str, columns: Collection[str], usual_delimiter: str) -> Iterator[Record]:
-    """The first record also has the unread columns, as nulls, so that messages can name them."""
+    """Each record also has the unread columns, as nulls, so that messages can name them."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))  # one reader cannot have its own limit
     wanted = set(map(snake_case, columns))
     blocks = line_blocks(stream, name)
@@ -67,7 +67,7 @@ def csv_records(stream: TextIO, name: str, columns: Collection[str], usual_delim
     holds_lists: dict[str, bool] = {}
     for number, (line, cells) in enumerate(_data_rows(rows, header, names, wanted, name), 1):
         place = Place(line, number)
-        record: Fields = dict.fromkeys(filter(None, names)) if number == 1 else {}
+        record: Fields = dict.fromkeys(filter(None, names))
         for column, index in indices.items():
             cell = cells[index]
             record[column] = cell or None

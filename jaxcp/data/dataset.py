@@ -9,7 +9,7 @@ from jaxcp.data.batches import FROM_THE_BEGINNING, PLAIN, Batches, HeldOutBatche
 from jaxcp.data.cache import Cached, cached
 from jaxcp.data.chat import ChatTemplate
 from jaxcp.data.config import STANDARD_LIBRARY, DataConfig, Reading
-from jaxcp.data.drafts import IN_TEMPLATE, JOINED, RENDERED
+from jaxcp.data.encode import IN_TEMPLATE, JOINED, RENDERED
 from jaxcp.data.fields import Origin
 from jaxcp.data.held_out import Split, split_by_files, split_by_share
 from jaxcp.data.listing import Listing, list_files
@@ -106,9 +106,7 @@ class Part(Tokenised):
     """One source, for training or held out, with its documents packed into rows."""
 
     rows: Rows
-    long_documents: str
     has_prompt: np.ndarray  # one flag for each document
-    purpose: Purpose
 
     def describe(self) -> str:
         read_as = ", ".join(f"{count:,} as {form}" for form, count in self.cache.summary["forms"].items())
@@ -126,19 +124,19 @@ class Part(Tokenised):
         notes = []
         if saved := rows.shared.sum():
             notes.append(f"tokens: {saved:,} saved by sharing prefixes, which is {saved / rows.kept.sum():.1%}")
-        elif self.purpose.sharing and self.purpose.sharing.across_records:
+        elif rows.purpose.sharing and rows.purpose.sharing.across_records:
             notes.append("tokens: none saved by sharing prefixes, since no documents have a long common prefix")
         if (too_long := np.flatnonzero(rows.is_too_long)).size:
-            kind, size = ("pairs", 2) if self.purpose.on_pairs else ("conversations", 1)
+            kind, size = ("pairs", 2) if rows.purpose.on_pairs else ("conversations", 1)
             count = len(np.unique(rows.samples[too_long])) // size
             notes.append(
                 f"{kind}: {count:,} left out for being longer than a row; the first is {self.origin(too_long[0])}"
             )
         is_long = (rows.lengths > rows.seq_len) & ~rows.is_too_long
         fates = {"truncate": "truncated", "drop": "dropped"}
-        fate = fates.get(self.long_documents, "split")
+        fate = fates.get(rows.config.long_documents, "split")
         groups = [(is_long, fate)]
-        if self.long_documents == "auto":
+        if rows.config.long_documents == "auto":
             kept_whole = "truncated so that no answer is trained without its prompt"
             groups = [(is_long & ~rows.unsplittable, fate), (is_long & rows.unsplittable, kept_whole)]
         for which, fate in groups:
@@ -199,19 +197,16 @@ class Dataset:
             self.split = split_by_files(corpora, data[HELD_OUT].cache.corpus)
         self.parts: dict[str, Part] = {}
         for key, each in data.items():
-            self._add_parts(key, each)
+            if self.split is None or key == HELD_OUT:
+                self.parts[key] = self._packed(each, key)
+                continue
+            is_held_out = self.split.is_held_out[key]
+            self.parts[key] = self._packed(each, f"{key} without its held-out records", ~is_held_out)
+            if HELD_OUT not in data and is_held_out.any():
+                name = f"the held-out share of {key}"
+                self.parts[name] = self._packed(each, name, is_held_out)
         self.training = [self.parts[key] for key in config.training]
         self.held_out = [part for key, part in self.parts.items() if key not in config.training]
-
-    def _add_parts(self, key: str, data: Tokenised) -> None:
-        if self.split is None or key == HELD_OUT:
-            self.parts[key] = self._packed(data, key)
-            return
-        is_held_out = self.split.is_held_out[key]
-        self.parts[key] = self._packed(data, f"{key} without its held-out records", ~is_held_out)
-        if self.config.held_out and self.config.held_out.share and is_held_out.any():
-            name = f"the held-out share of {key}"
-            self.parts[name] = self._packed(data, name, is_held_out)
 
     def _packed(self, data: Tokenised, name: str, is_used: np.ndarray | bool = True) -> Part:
         config = self.config
@@ -228,7 +223,7 @@ class Dataset:
                 f"{name}: data.long_documents={config.long_documents} leaves no targets in rows of "
                 f"data.seq_len={config.seq_len}; raise that, or set data.long_documents=split."
             )
-        return Part(data.listing, data.cache, rows, config.long_documents, has_prompt, self.purpose)
+        return Part(data.listing, data.cache, rows, has_prompt)
 
     @property
     def stop_tokens(self) -> list[int]:
@@ -256,30 +251,23 @@ class Dataset:
     def describe(self) -> list[str]:
         lines = [f"tokens:   {self.tokenizer.name}"]
         for part, share in zip(self.training, self.config.shares, strict=True):
-            lines += _lines(f"data:     {share:.1%} from " if share < 1 else "data:     ", part)
-        for part in self.held_out if self.config.held_out and self.config.held_out.share else ():
+            lines += _lines("data:", (f"{share:.1%} from " if share < 1 else "") + part.describe(), *part.notes())
+        for part in self.held_out if HELD_OUT not in self.parts else ():
             tokens = f"{part.rows.lengths.sum():,} tokens of {part.listing.key}"
             records = f"{part.count_records(part.rows.lengths > 0):,} of its {part.count_records(slice(None)):,}"
-            lines.append(f"held out: {tokens} ({records} records), {part.packed_as}")
-            lines += (" " * 10 + note for note in part.packing_notes())
+            lines += _lines("held out:", f"{tokens} ({records} records), {part.packed_as}", *part.packing_notes())
         asks_to_share = self.has_turns if self.config.share_prefixes == "auto" else self.config.share_prefixes
         if asks_to_share and (obstacle := self.purpose.obstacle_to_sharing):
             lines.append(f"note: this model's {obstacle} cannot share a prefix, so each sample is stored whole.")
         if held_out := self.parts.get(HELD_OUT):
-            lines += _lines("held out: ", held_out)
-            for part in self.training:
-                lines += (" " * 10 + note for note in self._overlap(part))
+            overlaps = [
+                f"records: {part.count_records(left_out):,} of {part.listing.key} left out of training, for having the "
+                f"prompt or the content of a held-out one; the first is {part.origin(left_out[0])}"
+                for part in self.training
+                if (left_out := np.flatnonzero(part.rows.lengths == 0)).size
+            ]
+            lines += _lines("held out:", held_out.describe(), *held_out.notes(), *overlaps)
         return lines
-
-    def _overlap(self, part: Part) -> list[str]:
-        left_out = np.flatnonzero(part.rows.lengths == 0)
-        if not left_out.size:
-            return []
-        count = part.count_records(left_out)
-        return [
-            f"records: {count:,} of {part.listing.key} left out of training, for having the prompt or the content of "
-            f"a held-out one; the first is {part.origin(left_out[0])}"
-        ]
 
 
 def _check_choices(config: DataConfig, sources: Sources, data: dict[str, Tokenised]) -> None:
@@ -298,8 +286,8 @@ def _check_choices(config: DataConfig, sources: Sources, data: dict[str, Tokenis
             )
 
 
-def _lines(label: str, part: Part) -> list[str]:
-    return [label + part.describe(), *(" " * 10 + note for note in part.notes())]
+def _lines(label: str, first: str, *notes: str) -> list[str]:
+    return [label.ljust(10) + first, *(" " * 10 + note for note in notes)]
 
 
 def _check_templates(config: DataConfig, tokenizer: Tokenizer) -> None:

@@ -7,6 +7,8 @@ import numpy as np
 
 from jaxcp.data.fields import Fields
 
+Span = tuple[int, int]  # a range of characters
+
 
 class Conversation(NamedTuple):
     messages: list[Fields]
@@ -44,3 +46,13 @@ class Content(NamedTuple):
     documents: Sequence[Document]  # a packed record has several, and one that is marked as bad has none
     read: Collection[str] = ()  # all columns that went into it
     remarks: Collection[str] = ()
+    values: np.ndarray | None = None  # of the columns that the objective asks for
+
+
+class Draft(NamedTuple):
+    """A text that is ready for the tokenizer."""
+
+    text: str
+    spans: list[Span] | None = None  # the parts to train on, in order; None stands for the whole text
+    cuts: Sequence[int] = ()  # no token may reach across these, since each ends a generation prompt
+    is_rendered: bool = True  # if so, it spells out its special tokens, and otherwise it gets those that frame a text

@@ -7,18 +7,20 @@ answers, or token ids.
 import reprlib
 from collections.abc import Collection, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from jaxcp.data import columns, preferences
+from jaxcp.data import columns
 from jaxcp.data.columns import ANSWERS, CONTEXTS, CONVERSATIONS, GUARDED, PROMPTS, snake_case
 from jaxcp.data.config import Reading
 from jaxcp.data.documents import Content, Document, TokenIds
 from jaxcp.data.fields import Fields, RecordError, as_flag, decoded, is_blank, text_in
 from jaxcp.data.messages import BESIDE_MESSAGES, conversation_of, holds_turns, messages_in
-from jaxcp.data.prompts import answered, prompt_in, unanswered_turns_in
+from jaxcp.data.prompts import PAIR, PAIR_COLUMNS, answered, is_whole, pair_in, prompt_in, unanswered_turns_in
 from jaxcp.data.token_records import TOKEN_COLUMNS, ids_in, token_documents
+
+MOST_UNREAD = 20  # so many of the columns that were not read are named
 
 _ANSWER_IDS = ("completion_ids", "response_ids")
 _USUAL_PAIRS = {"instruction": "output", "prompt": "completion"}.items()
@@ -32,13 +34,7 @@ _FORMS = (
     *(("prompt_ids", answer) for answer in _ANSWER_IDS),
 )
 _VERDICTS = ("label", "kto_tag", "loss_mask", "weight", "train")  # false in one of these marks the answer as bad
-_KNOWN = frozenset().union(*_FORMS, preferences.COLUMNS, TOKEN_COLUMNS, BESIDE_MESSAGES, _VERDICTS, GUARDED)
-
-
-class ReadRecord(NamedTuple):
-    content: Content
-    unread: Collection[str] = ()  # the record's other columns
-    values: np.ndarray | None = None  # of the columns that the objective asks for
+_KNOWN = frozenset().union(*_FORMS, PAIR_COLUMNS, TOKEN_COLUMNS, BESIDE_MESSAGES, _VERDICTS, GUARDED)
 
 
 class RecordReader:
@@ -48,7 +44,7 @@ class RecordReader:
         self._prompt_column = reading.prompt_column
         self._column = reading.column
         self._plain_columns: set[str] | None = None  # those of the last record that was only a text
-        self._unchecked: Fields = {}  # as nulls, the columns that only a table's first row names
+        self.unread: set[str] = set()  # the columns that some record so far had beside its content
         asked_for = {name: name for name in value_columns}
         if reading.prompt_column:
             asked_for[reading.prompt_column] = "prompt"
@@ -66,35 +62,33 @@ class RecordReader:
             return text
         return None
 
-    def read(self, given: Any) -> ReadRecord | None:
+    def read(self, given: Any) -> Content | None:
         """Returns None for an empty record."""
         if given is None or (isinstance(given, str) and is_blank(given)):
             return None
         record = self._as_fields(given)
-        if self._unchecked:  # the row that named them was left out, so this one is checked for them
-            record = self._unchecked | record
-        self._unchecked = {name: None for name, x in record.items() if x is None and name not in self.columns.wanted}
         if self._prompt_column and record and "prompt" not in record:
             raise RecordError(f"no column {self._prompt_column!r}; correct prompt_column, or remove it.")
-        content = preferences.pair_in(record) if self._on_pairs else _content_of(record, self._column)
+        content = pair_in(record) if self._on_pairs else _content_of(record, self._column)
         if content is None:
             return None
         content = _without_bad_answers(record, content, self._value_columns)
         unread = record.keys() - {*content.read, *self._value_columns}
+        if len(self.unread) < MOST_UNREAD:
+            self.unread |= unread
         if not content.documents:
-            return ReadRecord(content, unread)
+            return content
 
-        self._unchecked = {}
         stands_alone = self._column in ("text", "input_ids")
         columns.refuse_passing_over(record, unread, content, stands_alone)
         if self._column and not stands_alone and isinstance(content.documents[0], str):
             columns.refuse_a_lone_answer(unread, self._column)
         if self._value_columns:
-            return ReadRecord(content, unread, _values_in(record, self._value_columns, content.documents))
-        is_plain = content.form == "text" and record is given
-        if is_plain and not any(name in _KNOWN or columns.may_matter(name) for name in unread):
-            self._plain_columns = set(record)
-        return ReadRecord(content, unread)
+            return content._replace(values=_values_in(record, self._value_columns, content.documents))
+        is_plain = content.form == "text" and isinstance(given, dict) and not any(map(columns.may_matter, unread))
+        if is_plain and [name for name in given if snake_case(name) in self.columns.wanted] == ["text"]:
+            self._plain_columns = set(given)
+        return content
 
     def _as_fields(self, record: Any) -> Fields:
         if isinstance(record, dict):
@@ -110,7 +104,7 @@ class RecordReader:
 
 def _name_to_read_as(column: str, has_prompt: bool) -> str:
     usual = snake_case(column)
-    if has_prompt and usual not in preferences.ANSWERS:
+    if has_prompt and usual not in PAIR:
         return "completion"
     return usual if usual in _KNOWN else column
 
@@ -176,27 +170,23 @@ def _read(record: Fields, name: str) -> Content:
     """Reads the column `name` as token ids, an answer, a conversation or a text, with the columns that go with it."""
     value = record[name]
     if name in _ANSWER_IDS and "prompt_ids" in record:
-        return _read_prompt_ids(record, name)
+        prompt_ids = ids_in(record, "prompt_ids")
+        ids = np.append(prompt_ids, ids_in(record, name))
+        document = TokenIds(ids, np.arange(len(ids)) >= len(prompt_ids))
+        return Content(f"prompt_ids and {name}", [document], ("prompt_ids", name))
     if name == "input_ids" or (isinstance(value, list) and not isinstance(value[0], str | dict)):
         documents, unused = token_documents(record, name)
         return Content(name, documents, {name, *TOKEN_COLUMNS} - unused)
 
     has_turns = name in CONVERSATIONS or (holds_turns(value) and (name != "text" or isinstance(value, list)))
-    is_chosen = name in preferences.ANSWERS
-    is_answer = name in ANSWERS or (is_chosen and not (has_turns and preferences.is_whole(messages_in(record, name))))
+    is_chosen = name in PAIR
+    is_answer = name in ANSWERS or (is_chosen and not (has_turns and is_whole(messages_in(record, name))))
     if is_answer and (prompt := prompt_in(record, first="instruction" if name == "output" else "prompt")):
         return answered(record, prompt, name, may_hold_turns=is_chosen)
     if has_turns:
         conversation, remarks = conversation_of(record, messages_in(record, name))
         return Content(name, [conversation], {name, *BESIDE_MESSAGES} - {"history"}, remarks)
     return Content(name, [text_in(record, name)], (name,))
-
-
-def _read_prompt_ids(record: Fields, name: str) -> Content:
-    prompt = ids_in(record, "prompt_ids")
-    ids = np.append(prompt, ids_in(record, name))
-    document = TokenIds(ids, np.arange(len(ids)) >= len(prompt))
-    return Content(f"prompt_ids and {name}", [document], ("prompt_ids", name))
 
 
 def _without_bad_answers(record: Fields, content: Content, value_columns: Collection[str]) -> Content:

@@ -1,7 +1,8 @@
 """Describes a dataset: `jaxcp data show` prints a step's batch, and `jaxcp data stats` the documents' lengths."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -40,7 +41,7 @@ def _row(part: Part, row: int, tokenizer: Tokenizer) -> Iterator[str]:
         shared = part.rows.shared[document]
         forks = [fork for fork in forks if fork < shared] + ([shared] if shared else [])
         indent = "    " * len(forks)
-        role = (", chosen", ", rejected")[part.rows.samples[document] % 2] if part.purpose.on_pairs else ""
+        role = (", chosen", ", rejected")[part.rows.samples[document] % 2] if part.rows.purpose.on_pairs else ""
         ids = batch.tokens[start : start + length]
         targets = batch.targets[start : start + length]
         is_target = np.append(False, targets >= 0)
@@ -108,7 +109,7 @@ def stats(dataset: Dataset) -> Iterator[str]:
     for key, part in dataset.parts.items():
         yield from ("", key, *histogram(part.rows.lengths[part.rows.lengths > 0]), "", *_percentages(shares(part.rows)))
     if len(dataset.training) > 1:
-        mix = mixed([part.rows for part in dataset.training], dataset.config.shares)
+        mix = shares(*(part.rows for part in dataset.training), weights=dataset.config.shares)
         yield from ("", "the mix", *_percentages(mix))
 
 
@@ -123,36 +124,34 @@ def histogram(lengths: np.ndarray) -> Iterator[str]:
         yield f"{2**power:14,}{documents[power]:13,}{tokens[power]:11.1%}  {bar}".rstrip()
 
 
-def shares(rows: Rows) -> dict[str, float]:
-    return mixed([rows], [1])
-
-
-def mixed(sources: list[Rows], weights: list[float]) -> dict[str, float]:
+def shares(*sources: Rows, weights: Sequence[float] = (1,)) -> dict[str, float]:
     """Returns the fractions for a mix of sources, in which each source counts as often as the mix repeats it."""
-    totals = sum(_counts(rows) * weight / len(rows) for rows, weight in zip(sources, weights, strict=True))
-    slots, in_rows, read, cut, parted, saved, targets, *with_context = np.asarray(totals)
+
+    def total(count: Callable[[Rows], float]) -> float:
+        return sum(count(rows) * weight / len(rows) for rows, weight in zip(sources, weights, strict=True))
+
+    read = total(lambda rows: rows.lengths.sum())
+    in_rows = total(lambda rows: rows.pieces.length.sum())
+    cut = total(lambda rows: (rows.lengths - rows.kept).sum() + rows.idle_tokens)
+    parted = total(lambda rows: rows.pieces.length[rows.is_continued].sum())
+    saved = total(lambda rows: rows.shared.sum())
+    with_context = {name: total(partial(_with_context, context=context)) for name, context in CONTEXTS.items()}
     return {
-        "of the rows is padding": 1 - in_rows / slots,
+        "of the rows is padding": 1 - in_rows / total(lambda rows: len(rows) * rows.seq_len),
         "of the tokens are cut: truncated, dropped or in rows with no target": cut / read,
         "of the tokens are split from their document's start": parted / read,
         **({"of the tokens are saved by sharing prefixes": saved / read} if saved else {}),
-        "of the rows' tokens have a target": targets / in_rows,
+        "of the rows' tokens have a target": total(lambda rows: rows.targets) / in_rows,
         **{
             f"of the rows' tokens have more than {name} of their own document before them": count / in_rows
-            for name, count in zip(CONTEXTS, with_context, strict=True)
+            for name, count in with_context.items()
         },
     }
 
 
-def _counts(rows: Rows) -> np.ndarray:
-    pieces = rows.pieces
-    read = rows.lengths.sum()
-    cut = read - rows.kept.sum() + rows.idle_tokens
-    parted = pieces.length[rows.is_continued].sum()
-    depths = rows.shared[pieces.document] + pieces.length - 1
-    with_context = (np.clip(depths - context, 0, pieces.length).sum() for context in CONTEXTS.values())
-    sizes = len(rows) * rows.seq_len, pieces.length.sum(), read
-    return np.array([*sizes, cut, parted, rows.shared.sum(), rows.targets, *with_context])
+def _with_context(rows: Rows, context: int) -> int:
+    depths = rows.shared[rows.pieces.document] + rows.pieces.length - 1
+    return np.clip(depths - context, 0, rows.pieces.length).sum()
 
 
 def _percentages(fractions: dict[str, float]) -> Iterator[str]:

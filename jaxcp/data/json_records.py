@@ -71,7 +71,8 @@ class _Reader:
                     found = error.doc[error.pos : error.pos + 20]
                     raise self.refusal(f"{error.msg.removesuffix(' at')} at {found!r}") from None
             except (ValueError, RecursionError) as error:
-                raise self.refusal("nested too deeply" if isinstance(error, RecursionError) else str(error)) from None
+                cause = "nested too deeply" if isinstance(error, RecursionError) else str(error).partition(";")[0]
+                raise self.refusal(cause) from None
             else:
                 self._count += 1
                 place = Place(self._line, self._count)

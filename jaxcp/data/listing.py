@@ -52,12 +52,6 @@ class Listing(NamedTuple):
     notes: list[str]
 
 
-class Choice(NamedTuple):
-    kept: list[File]
-    left_out: list[File]  # the files of other splits
-    is_clear: bool  # whether the names leave no doubt that `kept` is the split that was asked for
-
-
 def list_files(entries: Sequence[str] | None, key: str) -> Listing:
     """If `entries` is None, it lists the source files of Python's standard library."""
     if entries is None:
@@ -67,19 +61,17 @@ def list_files(entries: Sequence[str] | None, key: str) -> Listing:
         raise InputError(f"{key}=[] names no file; list some, or leave it out.")
     passed_over: list[FileOrFolder] = []
     datasets = cache(dataset_folder)  # all entries in one data set then come from the same commit
-    matches = {entry: _files_of(entry, key, passed_over, datasets) for entry in entries}
-    choices = {entry: _choose_split(files, for_training=key not in _SCORED) for entry, files in matches.items()}
-    found = {entry: choice.kept for entry, choice in choices.items()}
-    indices: dict[str, int] = {}  # each file's place in `paths`, which has it only once
-    paths: list[File] = []
+    splits = {entry: _splits_of(_files_of(entry, key, passed_over, datasets)) for entry in entries}
+    found = {entry: _choose_split(splits[entry], for_training=key not in _SCORED) for entry in entries}
+    unique: dict[str, File] = {}
     for path in itertools.chain.from_iterable(found.values()):
-        if _identity(path) not in indices:
-            indices[_identity(path)] = len(paths)
-            paths.append(path)
+        unique.setdefault(_identity(path), path)
+    paths = list(unique.values())
+    indices = {identity: index for index, identity in enumerate(unique)}
 
     passed_over = sorted(set(passed_over) - set(paths), key=_parts)  # a glob may have named some
     notes = [f"{len(passed_over):,} passed over as no data, such as {str(path)!r}" for path in passed_over[:1]]
-    left_out = [path for entry in choices for path in _left_out(choices[entry], indices, entry, key)]
+    left_out = [path for entry in found for path in _left_out(splits[entry], found[entry], unique, entry, key)]
     if left_out := list(dict.fromkeys(left_out)):
         notes.append(f"{len(left_out):,} of other splits left out, such as {str(left_out[0])!r}")
     if repeats := sum(len(found[entry]) for entry in entries) - len(paths):
@@ -89,26 +81,20 @@ def list_files(entries: Sequence[str] | None, key: str) -> Listing:
     return Listing(key, description, paths, by_entry, notes)
 
 
-def _choose_split(files: Sequence[File], for_training: bool) -> Choice:
+def _choose_split(splits: dict[File, str], for_training: bool) -> list[File]:
     """Keeps the training split. For scoring it keeps the validation split, or else the test split.
 
     The names are those that Hugging Face `datasets` knows. A word such as `train`, `dev` or `test` names a split if it
     stands in a file's or a folder's name between `-`, `.`, `_`, spaces or digits. In `NAME-00000-of-00002.parquet`, any
     `NAME` may be a split. Files whose names do not tell them apart are all kept, so `data/test-*` means what it says.
     """
-    splits = _splits_of(files)
-    present = set(splits)
-    if len(present) == 1:
-        return Choice(list(files), [], is_clear=True)
+    present = set(splits.values())
     scored = "validation" if "validation" in present else "test"
     wanted = "train" if for_training else scored
-    kept = [file for file, split in zip(files, splits, strict=True) if split in (wanted, "")]
-    left_out = [file for file, split in zip(files, splits, strict=True) if split not in (wanted, "")]
-    is_each_named = present <= set(_SPLIT_WORDS.values())
-    return Choice(kept, left_out, is_clear=not left_out or (is_each_named and wanted in present))
+    return [file for file, split in splits.items() if split in (wanted, "") or len(present) == 1]
 
 
-def _splits_of(files: Sequence[File]) -> list[str]:
+def _splits_of(files: Sequence[File]) -> dict[File, str]:
     """Returns each file's split, or "" if its path names none. The folders above all of the files do not count."""
     paths = [str(file).lower() for file in files]
     top = os.path.commonprefix(paths).rpartition("/")[0]  # noqa: RUF071  (it is cut back to a whole folder)
@@ -117,10 +103,10 @@ def _splits_of(files: Sequence[File]) -> list[str]:
 
     for index, name in _other_split_names(paths).items():
         splits[index] = f"{splits[index]} {name}"
-    if "" not in splits:
-        return splits
-    has_train = "train" in splits
-    return [split if split and _is_meant(path, has_train) else "" for split, path in zip(splits, below, strict=True)]
+    if "" in splits:
+        has_train = "train" in splits
+        splits = [name if name and _is_meant(path, has_train) else "" for name, path in zip(splits, below, strict=True)]
+    return dict(zip(files, splits, strict=True))
 
 
 def _other_split_names(paths: list[str]) -> dict[int, str]:
@@ -150,12 +136,12 @@ def _is_meant(path: str, has_train: bool) -> bool:
     return suffix in _CORPUS_SUFFIXES and (has_train or is_word_alone)
 
 
-def _left_out(choice: Choice, taken: Collection[str], entry: str, key: str) -> list[File]:
+def _left_out(splits: dict[File, str], kept: list[File], taken: Collection[str], entry: str, key: str) -> list[File]:
     """Returns the entry's files of other splits that no other entry takes. It refuses to lose any that are in doubt."""
-    left_out = [path for path in choice.left_out if _identity(path) not in taken]
-    if not choice.kept or (left_out and not choice.is_clear):
-        first = (left_out or choice.left_out)[0]
-        other = (choice.kept or [path for path in choice.left_out if path != first])[-1]
+    left_out = [path for path in splits if _identity(path) not in taken]
+    if not kept or (left_out and not set(splits.values()) <= set(_SPLIT_WORDS.values())):
+        first = (left_out or list(splits))[0]
+        other = (kept or [path for path in splits if path != first])[-1]
         raise InputError(
             f"{key}: {entry!r} has files whose names suggest different splits, such as {str(first)!r} and "
             f"{str(other)!r}; list only the files, folders or globs to read, with each split as an entry of its own."

@@ -139,7 +139,6 @@ def _message(message: Any, name: str) -> Fields:
         raise RecordError(f"{name}={reprlib.repr(message)} must have role and content, or from and value; correct it.")
     if (meant := _ROLES.get(fields["role"].strip().lower(), fields["role"])) != fields["role"]:
         raise RecordError(f"{name} has role {fields['role']!r}, which chat templates do not know; write {meant!r}.")
-    _check_marks(fields, name)
 
     if "tool_calls" in fields:
         fields["tool_calls"] = _calls(fields.pop("tool_calls") or [], f"{name}.tool_calls")
@@ -157,7 +156,7 @@ def _message(message: Any, name: str) -> Fields:
 
 
 def _with_usual_keys(message: Fields, name: str) -> Fields:
-    """Gives the known keys their usual spelling, and refuses a key that holds an image or marks parts of the text."""
+    """Gives the known keys their usual spelling, and refuses a key that holds an image or an unclear mark."""
     usual = dict(message)
     for key in message.keys() - KNOWN_KEYS - {"from", "value"}:
         spelled = snake_case(key)
@@ -169,12 +168,9 @@ def _with_usual_keys(message: Fields, name: str) -> Fields:
             raise RecordError(f"{name} has {key!r}, but only text is trained; take out the records that need it.")
         elif is_mask(spelled) or spelled.startswith("train_"):
             raise RecordError(f"{name} has {key!r}, which may say what is trained; mark it with `train`, or remove it.")
+    if wrong := [key for key in _TRAINED_IF if usual.get(key) is not None and as_flag(usual[key]) is None]:
+        raise RecordError(f"{name} has {wrong[0]}={reprlib.repr(usual[wrong[0]])}; use 0 or 1, or false or true.")
     return usual
-
-
-def _check_marks(fields: Fields, name: str) -> None:
-    if wrong := [key for key in _TRAINED_IF if key in fields and as_flag(fields[key]) is None]:
-        raise RecordError(f"{name} has {wrong[0]}={reprlib.repr(fields[wrong[0]])}; use 0 or 1, or false or true.")
 
 
 def _joined_parts(content: list[Any], name: str) -> Fields:
@@ -186,7 +182,6 @@ def _joined_parts(content: list[Any], name: str) -> Fields:
         if not is_text:
             raise RecordError(f"{name} has a part that is no text, such as an image; take it out.")
         parts.append(_with_usual_keys(given, f"{name}.content[{index}]"))
-        _check_marks(parts[-1], f"{name}.content[{index}]")
     are_trained = {_mark(part) is not False for part in parts if part["text"]}
     if len(are_trained) > 1:
         raise RecordError(

@@ -14,18 +14,17 @@ import numpy as np
 
 from jaxcp._errors import InputError
 from jaxcp.data.config import Reading
-from jaxcp.data.corpus import DOCUMENT, SAMPLE, TOKEN, VALUE, Corpus, Digest, ids_of
-from jaxcp.data.drafts import JOINED, RENDERED, Draft, Drafter
-from jaxcp.data.encode import Encoded, Encoder
+from jaxcp.data.corpus import DOCUMENT, SAMPLE, VALUE, Corpus, ids_of
+from jaxcp.data.documents import Draft, TokenIds
+from jaxcp.data.encode import JOINED, RENDERED, Drafter, Encoder
 from jaxcp.data.fields import Fields, Origin, RecordError
-from jaxcp.data.forms import RecordReader
+from jaxcp.data.forms import MOST_UNREAD, RecordReader
 from jaxcp.data.held_out import split_key
 from jaxcp.data.sharing import common_length
 from jaxcp.hf.tokenizer import Tokenizer
 
 _CHARACTERS_PER_BATCH = 2**19 * min(os.cpu_count() or 1, 32)
 _CHARACTERS_PER_DOCUMENT = 256  # stands for the memory of a document's Python objects, apart from its text
-MOST_UNREAD = 20
 
 
 class Extras(NamedTuple):
@@ -40,7 +39,7 @@ class _Sample(NamedTuple):
 
     origin: Origin
     key: int  # it decides whether the sample is held out
-    drafts: list[Draft]
+    drafts: Sequence[Draft | TokenIds]
     values: np.ndarray | None = None  # of the objective's columns
     is_joined: bool = False  # whether it is a prompt and an answer that were tokenised as one text
 
@@ -51,36 +50,34 @@ class Preparation:
     def __init__(self, tokenizer: Tokenizer, reading: Reading, template_variables: Fields, extras: Extras) -> None:
         self._reader = RecordReader(reading, extras.on_pairs, extras.columns)
         self._drafter = Drafter(tokenizer, reading, template_variables)
-        self._encoder = Encoder(tokenizer)
-        self._extras = extras
+        self._encoder = Encoder(tokenizer, reading)
+        self.extras = extras
         self.columns = self._reader.columns.wanted  # a table need not supply any others
         self._tokens = self._documents = self._samples = 0
-        self._digest = Digest()
         self._largest: tuple[int, int] = (0, 0)  # the largest token id, and the document that has it
         self._forms: Counter[str] = Counter()
-        self._unread: set[str] = set()
         self._notes: dict[str, tuple[int, Origin]] = {}  # each note's count, and its first occurrence
 
     def parts(self, records: Iterable[tuple[Origin, Any]], names: Sequence[str]) -> Iterator[Corpus]:
         """Yields the corpus in parts, whose arrays are to be joined. Messages give a record's file by `names`."""
-        under_way: deque[tuple[list[_Sample], Future[Encoded]]] = deque()
+        under_way: deque[tuple[list[_Sample], Future[tuple[np.ndarray, np.ndarray]]]] = deque()
         with ThreadPoolExecutor(1) as pool:
             for samples in self._batches(records, names):
                 drafts = [draft for sample in samples for draft in sample.drafts]
                 under_way.append((samples, pool.submit(self._encoder.encode, drafts)))
                 if len(under_way) > 1:
-                    yield from self._finished(*under_way.popleft())
+                    earlier, encoding = under_way.popleft()
+                    yield from self._finished(earlier, *encoding.result())
             for samples, encoding in under_way:
-                yield from self._finished(samples, encoding)
+                yield from self._finished(samples, *encoding.result())
 
     def summary(self) -> dict[str, Any]:
         return {
             "tokens": self._tokens,
             "documents": self._documents,
-            "digest": self._digest.hex(),
             "largest_token": self._largest,
             "forms": self._forms,
-            "unread": sorted(name[:40] for name in self._unread)[:MOST_UNREAD],
+            "unread": sorted(name[:40] for name in self._reader.unread)[:MOST_UNREAD],
             "unread_keys": sorted(str(key)[:40] for key in self._drafter.unread_keys)[:MOST_UNREAD],
             "stops": sorted(self._drafter.stops),
             "notes": self._notes,
@@ -98,7 +95,7 @@ class Preparation:
             batch += samples
             for sample in samples:
                 for draft in sample.drafts:
-                    size += draft.size + _CHARACTERS_PER_DOCUMENT
+                    size += len(draft.text if isinstance(draft, Draft) else draft.ids) + _CHARACTERS_PER_DOCUMENT
             if size >= _CHARACTERS_PER_BATCH:
                 yield batch
                 batch = []
@@ -110,24 +107,22 @@ class Preparation:
         if (text := self._reader.plain_text(record)) and (draft := self._drafter.as_it_stands(text)):
             self._forms["text"] += 1
             return [_Sample(origin, split_key(text), [draft])]
-        read = self._reader.read(record)
-        if read is None:
+        content = self._reader.read(record)
+        if content is None:
             self._note("empty", origin)
             return []
         samples: list[_Sample] = []
         treatment = ""
-        remarks = set(read.content.remarks)
-        for document in read.content.documents:
+        remarks = set(content.remarks)
+        for document in content.documents:
             drafted = self._drafter.draft(document)
             treatment = drafted.treatment
             remarks.update(drafted.remarks)
-            key = samples[0].key if samples and self._extras.on_pairs else split_key(drafted.prompt or document)
-            samples.append(_Sample(origin, key, drafted.drafts, read.values, treatment in (JOINED, RENDERED)))
+            key = samples[0].key if samples and self.extras.on_pairs else split_key(drafted.prompt or document)
+            samples.append(_Sample(origin, key, drafted.drafts, content.values, treatment in (JOINED, RENDERED)))
 
         is_text_file = origin.line == origin.number == 0
-        self._forms["text files" if is_text_file and not treatment else read.content.form + treatment] += 1
-        if len(self._unread) < MOST_UNREAD:
-            self._unread.update(read.unread)
+        self._forms["text files" if is_text_file and not treatment else content.form + treatment] += 1
         for remark in sorted(remarks):
             self._note(remark, origin)
         return samples
@@ -136,24 +131,21 @@ class Preparation:
         count, first = self._notes.get(kind, (0, origin))
         self._notes[kind] = count + 1, first
 
-    def _finished(self, samples: list[_Sample], encoding: Future[Encoded]) -> Iterator[Corpus]:
+    def _finished(self, samples: list[_Sample], tokens: np.ndarray, lengths: np.ndarray) -> Iterator[Corpus]:
         """Yields the documents of a batch that have a target, if there are any, and counts the others."""
-        tokens, lengths = encoding.result()
         sizes = np.array([len(sample.drafts) for sample in samples])
         sample_of = np.repeat(np.arange(len(samples)), sizes)  # for each document
         starts = (np.cumsum(lengths) - lengths)[lengths > 0]
         tokens[starts] = np.minimum(tokens[starts], ~tokens[starts])  # a first token has no context, so it is no target
-        is_wanted = self._kept_pairs(samples, tokens, lengths, sizes) if self._extras.on_pairs else sizes > 0
+        is_wanted = self._kept_pairs(samples, tokens, lengths, sizes) if self.extras.on_pairs else sizes > 0
         targets = np.zeros_like(lengths)
         targets[lengths > 0] = np.add.reduceat(tokens >= 0, starts, dtype=np.int64)
         for index in np.flatnonzero(is_wanted & (np.bincount(sample_of, targets) == 0)):
             self._note("no_targets", samples[index].origin)
         is_kept = is_wanted[sample_of] & (targets > 0)
-        if not is_kept.all():
-            tokens = tokens[np.repeat(is_kept, lengths)]
         if is_kept.any():
-            kept = Encoded(tokens.astype(TOKEN, copy=False), lengths[is_kept])
-            yield self._next_part(samples, sample_of[is_kept], kept, targets[is_kept])
+            kept = tokens if is_kept.all() else tokens[np.repeat(is_kept, lengths)]
+            yield self._next_part(samples, sample_of[is_kept], kept, lengths[is_kept], targets[is_kept])
 
     def _kept_pairs(
         self, samples: list[_Sample], tokens: np.ndarray, lengths: np.ndarray, sizes: np.ndarray
@@ -173,9 +165,15 @@ class Preparation:
                     _start_together(chosen, rejected)
         return is_kept
 
-    def _next_part(self, samples: list[_Sample], sample_of: np.ndarray, kept: Encoded, targets: np.ndarray) -> Corpus:
+    def _next_part(
+        self,
+        samples: list[_Sample],
+        sample_of: np.ndarray,
+        tokens: np.ndarray,
+        lengths: np.ndarray,
+        targets: np.ndarray,
+    ) -> Corpus:
         """The part's ends and its samples' numbers go on from those of the parts before it."""
-        tokens, lengths = kept
         starts = np.cumsum(lengths) - lengths
         origins = np.array([sample.origin for sample in samples])[sample_of]
         table = np.column_stack((self._tokens + starts + lengths, targets, origins))
@@ -183,7 +181,7 @@ class Preparation:
         labels["number"] = self._samples + np.cumsum(np.diff(sample_of, prepend=sample_of[0]) > 0)
         labels["key"] = np.array([sample.key for sample in samples], np.uint64)[sample_of]
         part = Corpus(tokens, table.astype("<i8").view(DOCUMENT).ravel(), samples=labels)
-        if count := len(self._extras.columns):
+        if count := len(self.extras.columns):
             shaped = zip(sample_of, lengths, strict=True)
             values = [np.broadcast_to(samples[index].values, (length, count)) for index, length in shaped]
             part = part._replace(columns=np.concatenate(values, dtype=VALUE).copy("C"))
@@ -194,7 +192,6 @@ class Preparation:
         self._tokens += len(tokens)
         self._documents += len(lengths)
         self._samples = int(labels["number"][-1]) + 1
-        self._digest.update(part)
         return part
 
 

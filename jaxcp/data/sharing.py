@@ -87,7 +87,7 @@ def _shared_with_previous(corpus: Corpus, lengths: np.ndarray, follows: np.ndarr
 def _shareable(corpus: Corpus, lengths: np.ndarray, document: int, sharing: Sharing) -> np.ndarray:
     end = corpus.documents["end"][document]
     tokens = corpus.tokens[end - lengths[document] : end]
-    return _prompt(tokens) if sharing.only_prompts else tokens
+    return tokens[: np.argmax(tokens >= 0)] if sharing.only_prompts else tokens  # a prompt ends at the first target
 
 
 def trees(corpus: Corpus, lengths: np.ndarray, seq_len: int, sharing: Sharing, fixed: Groups | None = None) -> Groups:
@@ -127,11 +127,6 @@ def _with_a_common_start(corpus: Corpus, firsts: np.ndarray, documents: np.ndarr
         hashes = hashes * 1_000_003 + corpus.tokens[firsts[documents] + offset]
     _, which, counts = np.unique(hashes, return_inverse=True, return_counts=True)
     return documents[counts[which] > 1]
-
-
-def _prompt(tokens: np.ndarray) -> np.ndarray:
-    """Returns the tokens before the first target."""
-    return tokens[: np.argmax(tokens >= 0)]
 
 
 def common_length(first: np.ndarray, second: np.ndarray) -> int:

@@ -72,10 +72,11 @@ def _joined(name: str) -> InputError:
 def _batch_records(
     batches: Iterable[pa.RecordBatch], schema: pa.Schema, present: list[str], name: str
 ) -> Iterator[Record]:
-    """The first record also has the unread columns, as nulls, so that messages can name them."""
+    """Each record also has the unread columns, as nulls, so that messages can name them."""
     restore = _restorer(pa.struct(map(schema.field, present)))
+    nulls = dict.fromkeys(schema.names)
     if not present:
-        yield Place(number=1), dict.fromkeys(schema.names)
+        yield Place(number=1), nulls
         return
     number = 1  # of the next row
     for block in itertools.chain.from_iterable(map(_in_blocks, batches)):
@@ -94,7 +95,7 @@ def _batch_records(
                 raise InputError(
                     f"{place.within(name)}: a value of Arrow's JSON type is not valid JSON; write the file again."
                 ) from None
-            yield place, dict.fromkeys(schema.names) | record if number == 1 else record
+            yield place, nulls | record
             number += 1
 
 

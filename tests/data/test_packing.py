@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jaxcp.data.batches import Batches, HeldOutBatches, Rows
 from jaxcp.data.config import DataConfig, HeldOut
 from jaxcp.data.corpus import Corpus
-from jaxcp.data.inspection import histogram, mixed, shares
+from jaxcp.data.inspection import histogram, shares
 from jaxcp.data.packing import pack
 from jaxcp.data.prefetch import Prefetch
 from jaxcp.parallel.batch import Batch
@@ -152,7 +152,7 @@ def test_the_shares_are_what_the_rows_hold():
             cut / total
         )
     half_full, full = rows_with_lengths([5], 10), rows_with_lengths([10] * 7, 10)
-    assert mixed([half_full, full], [0.8, 0.2])["of the rows is padding"] == pytest.approx(0.4)
+    assert shares(half_full, full, weights=[0.8, 0.2])["of the rows is padding"] == pytest.approx(0.4)
 
 
 def test_the_histogram():

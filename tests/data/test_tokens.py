@@ -171,7 +171,7 @@ def test_llama_2s_spaces_and_tokens_that_only_the_settings_list(tmp_path, settin
 
 
 def test_a_conversation_has_a_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxcp.data.drafts.MAX_MARKED", 5)
+    monkeypatch.setattr("jaxcp.data.encode.MAX_MARKED", 5)
     with pytest.raises(InputError, match="line 1: over 5 characters, the limit for a conversation"):
         dataset(write_lines(tmp_path / "a.jsonl", {"prompt": "one", "completion": "two"}))
 

@@ -30,8 +30,8 @@ from typing import Any, NamedTuple
 
 from jaxcp.data.chat.filler import Filled
 from jaxcp.data.chat.markers import UNCLEAR, Markers
-from jaxcp.data.chat.template import Span, Template, tagged_spans
-from jaxcp.data.documents import Conversation
+from jaxcp.data.chat.template import Template, tagged_spans
+from jaxcp.data.documents import Conversation, Span
 from jaxcp.data.fields import Fields, RecordError, decoded
 from jaxcp.data.messages import KNOWN_KEYS, REASONING, function_of, spellings
 from jaxcp.hf.tokenizer import Tokenizer
@@ -71,6 +71,7 @@ class ChatTemplate:
         self._template = Template(source, tokenizer.special_tokens | variables)
         self.markers = Markers(self._template, tokenizer)
         self.inputs = self._template.inputs
+        self.sought = self._template.sought  # the strings that it searches a message for, such as `</think>`
 
     def unread_keys(self, conversation: Conversation) -> set[str]:
         """Returns the keys of the messages that neither jaxcp nor the template knows."""
@@ -116,10 +117,6 @@ class ChatTemplate:
                 pieces = self._template.render(conversation.messages[:length], conversation.tools, opens_answer)
                 return "".join(self._template.untagged(pieces))
         return None
-
-    def sought_in(self, message: Fields) -> frozenset[str]:
-        """Returns the strings in a message's text that the template searches for, such as `</think>`."""
-        return frozenset(text for text in self._template.sought if text in str(message.get("content")))
 
     def _turns_of_blocks(self, text: str, blocks: list[Span], answers: list[int], trained: set[int]) -> list[_Turn]:
         """Locates the answers by the generation blocks alone, for a template that the fillers cannot follow."""

@@ -15,10 +15,9 @@ from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from jaxcp._errors import InputError
+from jaxcp.data.documents import Span
 from jaxcp.data.fields import Fields, RecordError
 from jaxcp.data.messages import REASONING
-
-Span = tuple[int, int]
 
 # The generation tags print these marks. They are random, so that no conversation can contain them.
 _OPEN, _CLOSE = (f"\ufdd0{secrets.randbits(64)}\ufdd1" for _ in range(2))
@@ -64,7 +63,10 @@ class Template:
 @lru_cache(maxsize=8)
 def _compiled(source: str) -> tuple[nodes.Template, jinja2.Template, frozenset[str]]:
     """Returns a template's syntax tree, its program, and the names of the variables that it takes."""
-    sandbox = _sandbox()
+    # Templates on the hub are written for these settings and helpers.
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols])
+    sandbox.filters["tojson"] = _tojson
+    sandbox.globals["raise_exception"] = _refuse
     try:
         tree = sandbox.parse(source)
         program = sandbox.from_string(source)
@@ -104,21 +106,13 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
 
-def _sandbox() -> jinja2.Environment:
-    """Returns an environment with the settings and helpers that templates on the hub are written for."""
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
 
-    def refuse(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
 
-    @jinja2.pass_context
-    def tojson(context: jinja2.runtime.Context, value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii and context["_escapes"], **options)
-
-    extensions = [_GenerationTag, jinja2.ext.loopcontrols]
-    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-    sandbox.filters["tojson"] = tojson
-    sandbox.globals["raise_exception"] = refuse
-    return sandbox
+@jinja2.pass_context
+def _tojson(context: jinja2.runtime.Context, value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii and context["_escapes"], **options)
 
 
 def _sought_texts(tree: nodes.Template) -> Iterator[str]:

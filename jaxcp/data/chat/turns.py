@@ -14,11 +14,9 @@ text that ends with it. If even that text differs from the generation prompt, th
 import bisect
 import re
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
 
 from jaxcp.data.chat import Answer, ChatTemplate, Rendered
-from jaxcp.data.chat.template import Span
-from jaxcp.data.documents import Conversation
+from jaxcp.data.documents import Conversation, Draft
 from jaxcp.data.fields import Fields, RecordError
 from jaxcp.data.messages import REASONING
 from jaxcp.hf.tokenizer import Tokenizer
@@ -31,14 +29,6 @@ _OPENS_REASONING = re.compile(r"<(\w*(?:think|thought|reason)\w*)>\s*$")
 _CLOSES_REASONING = re.compile(r"</\w*(?:think|thought|reason)\w*>")
 
 
-class Marked(NamedTuple):
-    """A text of which only some parts are trained on."""
-
-    text: str
-    spans: list[Span]  # the ranges of characters to train on, in order
-    cuts: Sequence[int] = ()  # no token may reach across these, since each ends a generation prompt
-
-
 class Turns:
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, conversation: Conversation) -> None:
         self._template = template
@@ -49,10 +39,10 @@ class Turns:
         self.remarks = set(self._whole.remarks)
         self.stops: set[str] = set()  # the tokens that end the trained answers
 
-    def texts(self) -> list[Marked]:
+    def texts(self) -> list[Draft]:
         """Returns the texts in the order of their last answers. Each trained answer is in exactly one."""
         if not self._whole.answers:
-            return [Marked(self._whole.text, [])]
+            return [Draft(self._whole.text, [])]
         pending = list(self._whole.answers)
         if pending[-1] < len(self._messages) - 1:  # the messages after the last answer are kept if they change nothing
             as_written = self._as_written(self._whole, pending)
@@ -68,7 +58,7 @@ class Turns:
             self.remarks.add("split_into_turns")
         return texts[::-1]
 
-    def _ending_with(self, last: int, earlier: Sequence[int]) -> tuple[Marked, dict[int, Answer]]:
+    def _ending_with(self, last: int, earlier: Sequence[int]) -> tuple[Draft, dict[int, Answer]]:
         """Returns the text that ends with the answer `last`, and all the answers that it trains."""
         rendered = self._render(last, self._messages[last])
         prompt = self._prompt(rendered, last) if last in rendered.answers else None
@@ -77,7 +67,7 @@ class Turns:
             self.remarks.add("reasoning_off")
         if last not in rendered.answers:
             self.remarks.add("lost_answer")
-            return Marked(rendered.text, []), {}
+            return Draft(rendered.text, []), {}
 
         answer = rendered.answers[last]
         text = rendered.text
@@ -149,7 +139,8 @@ class Turns:
     def _shape(self, message: Fields) -> Hashable:
         content = str(message.get("content"))
         filled_keys = frozenset(key for key, value in message.items() if value)
-        return message["role"], filled_keys, self._template.sought_in(message), content[:1].isspace()
+        sought = frozenset(text for text in self._template.sought if text in content)
+        return message["role"], filled_keys, sought, content[:1].isspace()
 
     def _checked(self, rendered: Rendered, index: int) -> Answer | None:
         """Returns the answer from the end of its generation prompt on, or None if the text shows it otherwise."""
@@ -193,7 +184,7 @@ class Turns:
         spans = [(start, min(end, answer.end)) for start, end in answer.spans if start < answer.end]
         return text, Answer(answer.start, len(text), ending[1], [*spans, (answer.end, len(text))])
 
-    def _marked(self, text: str, answers: dict[int, Answer]) -> Marked:
+    def _marked(self, text: str, answers: dict[int, Answer]) -> Draft:
         for index, answer in answers.items():
             # Some templates join answers that follow one another, and end only the last.
             if answer.stop is None and self._role_after(index) != "assistant":
@@ -201,12 +192,12 @@ class Turns:
             elif answer.stop and self._template.markers.ends_generation(answer.stop):
                 self.stops.add(answer.stop)
         spans = sorted(span for answer in answers.values() for span in answer.spans)
-        return Marked(text, spans, sorted(answer.start for answer in answers.values() if answer.merges))
+        return Draft(text, spans, sorted(answer.start for answer in answers.values() if answer.merges))
 
     def _role_after(self, index: int) -> str | None:
         return self._messages[index + 1]["role"] if index + 1 < len(self._messages) else None
 
-    def _check_size(self, texts: Sequence[Marked], pending: Sequence[int]) -> None:
+    def _check_size(self, texts: Sequence[Draft], pending: Sequence[int]) -> None:
         """Refuses too much text. It expects one more text for each `pending` answer that a question follows."""
         followed = [index for index in pending if self._role_after(index) == "user"]
         expected = sum(self._whole.answers[index].end + index * _CHARACTERS_PER_MESSAGE for index in followed)
