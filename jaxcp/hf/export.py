@@ -133,6 +133,10 @@ def write_shard(path: Path, arrays: Iterable[tuple[str, np.ndarray]], dtype: str
     except safetensors.SafetensorError as error:  # it has no other type for a full disk
         raise OSError(error) from error
     path.chmod(mode)  # safetensors makes a file that only its owner can read
+    with path.open("r+b") as file:  # it also orders the metadata at random, but equal weights must give equal files
+        start = file.read(64)
+        file.seek(0)
+        file.write(start.replace(b'"exported_by":"jaxcp","format":"pt"', b'"format":"pt","exported_by":"jaxcp"'))
 
 
 def _was_exported(path: Location) -> bool:

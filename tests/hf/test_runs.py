@@ -137,6 +137,12 @@ def test_a_shard_keeps_an_array_that_is_not_contiguous(tmp_path):
         writing.write_shard(tmp_path / "folder", arrays.items(), "float32")
 
 
+def test_equal_weights_give_equal_files(tmp_path):
+    for number in range(20):
+        writing.write_shard(tmp_path / str(number), [("a", np.ones(1))], "float32")
+    assert len(set(contents(tmp_path).values())) == 1
+
+
 def test_an_export_needs_no_room_for_a_second_copy(extended, exported, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
     with pytest.warns(UserWarning, match="the weights are held in .* of memory"):
