@@ -28,9 +28,9 @@ def to_host(arrays: Tree) -> Tree:
     return jax.device_get(jax.block_until_ready(arrays))
 
 
-def checked_count(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 1:
-        raise ValueError(f"{name}={value!r} must be a whole number from 1 on.")
+def checked_count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < least:
+        raise ValueError(f"{name}={value!r} must be a whole number from {least} on.")
     return operator.index(value)
 
 
@@ -66,6 +66,11 @@ def pad_to_multiple(x: Array, multiple: int, *, axis: int = 1, value: float = 0)
     widths = [(0, 0)] * x.ndim
     widths[axis] = (0, missing)
     return jnp.pad(x, widths, constant_values=value)
+
+
+def take_rows(x: Array, indices: Array, fill: int = 0) -> Array:
+    """Returns `x[indices]`, with `fill` where an index is past the end."""
+    return jnp.take(x, indices, axis=0, mode="fill", fill_value=fill)
 
 
 def added(a: Tree, b: Tree) -> Tree:

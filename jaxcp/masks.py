@@ -13,18 +13,18 @@ Input that breaks a rule raises an error. If it is traced and so cannot be read,
 """
 
 import itertools
-import operator
+from os import PathLike
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcp._arrays import checked_count, is_known, usual_promotion
-from jaxcp.attn.checks import all_valid, checked_ids, clipped_to_int32
-from jaxcp.attn.masks import INVALID, BidirectionalRange, CausalRange, DiffusionRange, MaskRange, TreeRange
+from jaxcp._arrays import ceil_div, checked_count, is_known, usual_promotion
+from jaxcp.attn.block_map import block_map
+from jaxcp.attn.checks import all_valid, check_kind, checked_ids, checked_mask, clipped_to_int32, whole_row_labels
+from jaxcp.attn.masks import INVALID, PADDING, BidirectionalRange, CausalRange, DiffusionRange, MaskRange, TreeRange
 from jaxcp.attn.orders import whole_rows
-from jaxcp.attn.picture import draw
 from jaxcp.attn.trees import ancestors, depths, indices_like, is_depth_first, subtree_stops
 
 __all__ = [
@@ -41,6 +41,14 @@ __all__ = [
 
 Keywords = dict[str, Any]
 
+_MOST_PIXELS, _MOST_TILES = 1024, 4096  # along each side of a picture
+_COLOURS = {
+    "skipped": "#FFFFFF",
+    "hidden in a partial tile": "#FBE3B5",
+    "visible in a partial tile": "#E69F00",
+    "in a full tile": "#0072B2",
+}
+
 
 @usual_promotion()
 def prefix_lm(is_prefix: Any, segment_ids: Any = None) -> Keywords:
@@ -48,7 +56,7 @@ def prefix_lm(is_prefix: Any, segment_ids: Any = None) -> Keywords:
 
     `is_prefix` is `[batch, seq]` booleans. If a document has several runs of true, each is a span of its own.
     """
-    is_prefix = _checked_rows("is_prefix", is_prefix, np.bool_, "booleans")
+    is_prefix = _checked_rows("is_prefix", is_prefix, np.bool_)
     return _with_spans(is_prefix.astype(np.int32) - 1, segment_ids)
 
 
@@ -58,7 +66,7 @@ def bidirectional_spans(span_ids: Any, segment_ids: Any = None) -> Keywords:
 
     `span_ids` is `[batch, seq]` integers. A span is a run of equal ids, and a token with a negative id is in no span.
     """
-    return _with_spans(_checked_rows("span_ids", span_ids, np.integer, "integers"), segment_ids)
+    return _with_spans(_checked_rows("span_ids", span_ids, np.integer), segment_ids)
 
 
 @usual_promotion()
@@ -91,9 +99,7 @@ def sink_window(sink_tokens: int, window: int, segment_ids: Any = None, *, lengt
     StreamingLLM (Xiao et al., arXiv 2309.17453). Give either `segment_ids` or the row's `length`.
     """
     row = _Row.of(segment_ids, length)
-    if isinstance(sink_tokens, bool) or not hasattr(sink_tokens, "__index__") or operator.index(sink_tokens) < 0:
-        raise ValueError(f"sink_tokens={sink_tokens!r} must be a whole number from 0 on.")
-    is_sink = row.indices - row.start < min(operator.index(sink_tokens), row.indices.shape[1])
+    is_sink = row.indices - row.start < row.checked_size("sink_tokens", sink_tokens, least=0)
     stop = jnp.where(is_sink, row.stop, row.indices + row.checked_size("window", window))
     return row.keywords(key_range=CausalRange(None, row.indices + 1), query_range=CausalRange(None, stop))
 
@@ -153,6 +159,60 @@ def tree_positions(parents: Any) -> Array:
     return depths(_checked_parents(parents))
 
 
+def draw(
+    path: str | PathLike[str] | None = None,
+    *,
+    tile: int = 128,
+    row: int = 0,
+    segment_ids: Any = None,
+    is_causal: bool = False,
+    local_window_size: Any = None,
+    key_range: Any = None,
+    query_range: Any = None,
+) -> Any:
+    """Draws one row of a self-attention mask, and shows which tiles of `tile` x `tile` tokens are skipped or masked.
+
+    It takes the arguments of `attention` that decide the mask, as in `draw("mask.png", **masks.tree(parents))`. A row
+    of more than 1,024 tokens is sampled. It returns the matplotlib figure, and also saves it if `path` is given.
+    """
+    from matplotlib.colors import ListedColormap
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
+
+    mask = checked_mask(is_causal, local_window_size, key_range, query_range)
+    tile = checked_count("tile", tile)
+    labels = whole_row_labels(segment_ids, key_range, query_range, "a picture needs its values")
+    rows, length = labels[0].segment.shape
+    if row not in range(rows):
+        raise ValueError(f"row={row!r} is not one of the mask's {rows} rows; count from 0.")
+    if length > _MOST_TILES * tile:
+        raise ValueError(
+            f"tile={tile} makes more than {_MOST_TILES:,} tiles a side; use {ceil_div(length, _MOST_TILES)} or more."
+        )
+    tile = min(tile, length)
+    padding = [(0, 0), (0, -length % tile)]
+    queries, keys = (
+        x.map(lambda label: np.pad(label[row : row + 1], padding, constant_values=PADDING)) for x in labels
+    )
+    partial, full = (np.asarray(kind[0]) for kind in block_map(mask, queries, keys, tile, tile))
+
+    shown = np.arange(0, length, ceil_div(length, _MOST_PIXELS))
+    visible = mask.visible(queries.map(lambda label: label[0, shown, None]), keys.map(lambda label: label[0, shown]))
+    tiles = np.ix_(shown // tile, shown // tile)
+    kinds = np.where(full[tiles], 3, partial[tiles] * (1 + visible))
+
+    figure = Figure(figsize=(4.4, 4.9), layout="constrained")
+    axes, colours = figure.subplots(), ListedColormap(list(_COLOURS.values()))
+    axes.imshow(kinds, colours, vmin=0, vmax=3, extent=(0, length, length, 0), interpolation="nearest")
+    axes.set(xlabel="key", ylabel="query")
+    axes.set_title(f"{full.sum():,} full and {partial.sum():,} partial tiles, of {full.size:,}", fontsize="medium")
+    legend = [Patch(facecolor=colour, edgecolor="0.5", label=name) for name, colour in _COLOURS.items()]
+    figure.legend(handles=legend, loc="outside lower center", ncols=2, frameon=False, fontsize="small")
+    if path is not None:
+        figure.savefig(path, dpi=80)
+    return figure
+
+
 class _Row(NamedTuple):
     """Each token's index, and the start and the stop of its document."""
 
@@ -182,9 +242,9 @@ class _Row(NamedTuple):
     def checked_by(self, is_valid: Array) -> "_Row":
         return self._replace(is_valid=all_valid(self.is_valid, is_valid))
 
-    def checked_size(self, name: str, size: int) -> int:
+    def checked_size(self, name: str, size: int, least: int = 1) -> int:
         """A size beyond the row's length means the same as that length, which cannot overflow."""
-        return min(checked_count(name, size), self.indices.shape[1])
+        return min(checked_count(name, size, least), self.indices.shape[1])
 
     def block_start(self, size: int) -> Array:
         return self.indices - (self.indices - self.start) % size
@@ -213,9 +273,8 @@ def _runs(is_first: Array) -> tuple[Array, Array]:
     return lax.cummax(jnp.where(is_first, index, 0), axis=1), lax.cummin(stops, axis=1, reverse=True)
 
 
-def _checked_rows(name: str, x: Any, kind: type, described: str) -> Any:
-    if not isinstance(x, Array | np.ndarray) or not jnp.issubdtype(x.dtype, kind):
-        raise TypeError(f"{name} is {getattr(x, 'dtype', type(x).__name__)}, but must be an array of {described}.")
+def _checked_rows(name: str, x: Any, kind: type) -> Any:
+    check_kind(name, x, kind)
     if x.ndim != 2 or not x.size:
         raise ValueError(f"{name} has shape {x.shape}, but must be [batch, seq]; for one row, pass {name}[None].")
     return whole_rows(x)
@@ -223,7 +282,7 @@ def _checked_rows(name: str, x: Any, kind: type, described: str) -> Any:
 
 def _checked_parents(given: Any, segment_ids: Any = None) -> Array:
     """Returns the parents with each root as its own parent. Padding counts as roots."""
-    parents = clipped_to_int32(_checked_rows("parents", given, np.integer, "integers"))
+    parents = clipped_to_int32(_checked_rows("parents", given, np.integer))
     ids = np.zeros(parents.shape, np.int32) if segment_ids is None else checked_ids(segment_ids, parents.shape)
     if is_known(given) and is_known(ids):
         _check_depth_first(np.where(np.asarray(ids) < 0, -1, clipped_to_int32(np.asarray(given))))

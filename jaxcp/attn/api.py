@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Literal
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import AbstractMesh, Mesh
 
@@ -18,8 +19,7 @@ from jaxcp.attn import checks
 from jaxcp.attn.checks import Options
 from jaxcp.attn.kernels.registry import Implementation
 from jaxcp.attn.masks import PADDING
-from jaxcp.attn.orders import Ordered, are_ordered, orders_agree, take_tokens, whole_rows
-from jaxcp.attn.placement import Placement
+from jaxcp.attn.orders import Ordered, are_ordered, check_devices, orders_agree, take_tokens, whole_rows
 from jaxcp.attn.plan import Plan, RowInfo, hides_whole_keys, make_plan
 from jaxcp.attn.run import Operands, TokenInfo, run
 from jaxcp.attn.strategies.choice import Choice, StrategyName
@@ -155,17 +155,9 @@ def plan_call(q: Any, k: Any, v: Any, options: Options) -> Plan:
         raise ValueError(f"q is in {q.order.kind} order and k in {k.order.kind} order; put both in the same.")
     plan = make_plan(q.array, k.array, v.array, options, RowInfo(q.order.kind, (q.order.length, k.order.length)))
     for name, x in zip("qkv", (q, k, v), strict=True):
-        check_devices(name, x, plan.placement, options.axis)
+        check_devices(name, x.order, plan.placement.devices, options.axis)
         x.with_array(x.array)  # checks its shape
     return plan
-
-
-def check_devices(name: str, x: Ordered, placement: Placement, axis: Any) -> None:
-    if x.order.devices != (devices := placement.devices):
-        raise ValueError(
-            f"{name} is ordered for {x.order.devices} devices, but axis={axis!r} has {devices}; make the order "
-            f"with devices={devices}, or check the mesh."
-        )
 
 
 @checks.explaining_other_devices()
@@ -176,16 +168,15 @@ def call(q: Any, k: Any, v: Any, options: Options, *, one_dropout_pattern: bool 
     query_ids, key_ids = ids if isinstance(ids, tuple | list) and len(ids) == 2 else (ids, ids)
     key_range, query_range = ranges_of(options)
     tokens = tokens_of(q, query_ids, key_range), tokens_of(k, key_ids, query_range)
-    if not isinstance(q, Ordered):
-        ready = operands(plan, options, q, k, v, *tokens)
-        out, lse = run(plan, ready.checked_by(checks.with_ids_fitting(None, ids)), one_dropout_pattern)
-        return (out, lse) if options.return_lse else out
-
-    with_q = {"q": q, "segment_ids": query_ids, **key_range}
-    is_valid = orders_agree(with_q, {"k": k, "v": v, "segment_ids": key_ids, **query_range})
-    ready = operands(plan, options, q.array, k.array, v.array, *tokens, rows_of_bias=q.order.length)
-    ready = ready.checked_by(checks.with_ids_fitting(is_valid, ids))
-    out, lse = map(q.with_array, run(plan, ready, one_dropout_pattern))
+    is_valid = None
+    arrays = q, k, v
+    if isinstance(q, Ordered):
+        with_q = {"q": q, "segment_ids": query_ids, **key_range}
+        is_valid = orders_agree(with_q, {"k": k, "v": v, "segment_ids": key_ids, **query_range})
+        arrays = q.array, k.array, v.array
+    ready = operands(plan, options, *arrays, *tokens).checked_by(checks.with_ids_fitting(is_valid, ids))
+    result = run(plan, ready, one_dropout_pattern)
+    out, lse = map(q.with_array, result) if isinstance(q, Ordered) else result
     return (out, lse) if options.return_lse else out
 
 
@@ -194,11 +185,8 @@ def ranges_of(options: Options) -> tuple[dict[str, Any], dict[str, Any]]:
     return checks.range_ends("key_range", options.key_range), checks.range_ends("query_range", options.query_range)
 
 
-def operands(
-    plan: Plan, options: Options, q: Any, k: Any, v: Any, *tokens: TokenInfo, rows_of_bias: int | None = None
-) -> Operands:
+def operands(plan: Plan, options: Options, q: Any, k: Any, v: Any, *tokens: TokenInfo) -> Operands:
     batch, length, heads, _ = q.shape
-    k, v, expansion = options.latent if plan.sends_latent else (k, v, None)
     query_tokens, key_tokens = (
         side._replace(lengths=checks.checked_lengths(name, getattr(options, name), batch))
         for side, name in zip(tokens, ("query_seq_lengths", "key_value_seq_lengths"), strict=True)
@@ -207,8 +195,9 @@ def operands(
         sides = zip((query_tokens, key_tokens), plan.lengths, strict=True)
         query_ends, key_ends = (n if side.lengths is None else side.lengths.clip(0, n)[:, None] for side, n in sides)
         query_tokens, key_tokens = (side._replace(shifts=key_ends - query_ends) for side in (query_tokens, key_tokens))
-    scores = batch, heads, rows_of_bias or length, plan.lengths[1]
-    bias, mask = checks.checked_bias(options.bias, scores), checks.checked_dense_mask(options.mask, scores)
+    scores = batch, heads, length if plan.is_natural else plan.lengths[0], plan.lengths[1]
+    bias = checks.checked_by_pair("bias", options.bias, np.floating, scores)
+    mask = checks.checked_by_pair("mask", options.mask, np.bool_, scores)
     if mask is not None and hides_whole_keys(mask.shape, q, plan.placement):
         key_tokens = key_tokens._replace(is_present=mask[:, 0, 0])
     elif mask is not None:
@@ -218,7 +207,7 @@ def operands(
     sinks = checks.checked_per_head("sinks", options.sinks, heads)
     dropout_key = checks.checked_key(options.dropout_key, plan.job.scoring.dropout_rate)
     is_valid = checks.mask_is_valid(options.key_range, options.query_range)
-    return Operands(q, k, v, query_tokens, key_tokens, bias, slopes, sinks, dropout_key, expansion, is_valid)
+    return Operands(q, k, v, query_tokens, key_tokens, bias, slopes, sinks, dropout_key, is_valid=is_valid)
 
 
 def tokens_of(x: Any, ids: Any, ends: dict[str, Any] | None = None) -> TokenInfo:

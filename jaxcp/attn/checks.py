@@ -47,7 +47,6 @@ class Options:
     quantize: str | None = None
     return_lse: bool = False
     implementation: str | None = "auto"
-    latent: Any = None  # not public: the `Latent` that k and v come from, which may travel in their place
 
     @property
     def has_ranges(self) -> bool:
@@ -59,13 +58,14 @@ class Options:
 
 
 def options_for(function: str, given: dict[str, Any], *, without: tuple[str, ...] = ()) -> Options:
-    known = [field.name for field in fields(Options) if field.name not in (*without, "latent")]
+    known = [field.name for field in fields(Options) if field.name not in without]
     if unknown := [name for name in given if name not in known]:
         raise TypeError(f"{function} has no argument {unknown[0]!r}; it takes {', '.join(known)}.")
     return Options(**given)
 
 
 _FLOAT_TYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+_KINDS: dict[type, str] = {np.floating: "floats", np.integer: "integers", np.bool_: "booleans"}
 _INT32 = np.iinfo(np.int32)
 _GOES_BY_INDICES = "goes by indices in the row, but in a tree and in block diffusion those are not distances"
 
@@ -80,6 +80,12 @@ def check_array(name: str, x: Any, axes: tuple[str, ...]) -> None:
         )
     if x.dtype not in _FLOAT_TYPES:
         raise TypeError(f"{name} has type {x.dtype}, but must be float32, bfloat16 or float16; convert it with astype.")
+
+
+def check_kind(name: str, x: Any, kind: type, remedy: str = "convert it with jnp.asarray") -> None:
+    if not isinstance(x, Array | np.ndarray) or not jnp.issubdtype(x.dtype, kind):
+        found = getattr(x, "dtype", type(x).__name__)
+        raise TypeError(f"{name} is {found}, but must be an array of {_KINDS[kind]}; {remedy}.")
 
 
 def check_qkv_types(q: Any, k: Any, v: Any) -> None:
@@ -235,29 +241,12 @@ def checked_key(key: Any, rate: float) -> Array | None:
     return key
 
 
-def checked_bias(bias: Any, shape: tuple[int, int, int, int]) -> Any:
-    """Returns the bias with four axes."""
-    if bias is None:
+def checked_by_pair(name: str, x: Any, kind: type, shape: tuple[int, int, int, int]) -> Any:
+    """Returns a bias or a dense mask with four axes."""
+    if x is None:
         return None
-    if not isinstance(bias, Array | np.ndarray) or not jnp.issubdtype(bias.dtype, jnp.floating):
-        raise TypeError(
-            f"bias is {getattr(bias, 'dtype', type(bias).__name__)}, but must be an array of floats; "
-            "pass booleans as mask, and the result of a function of jaxcp.masks as **keywords."
-        )
-    return _with_four_axes("bias", bias, shape)
-
-
-def checked_dense_mask(mask: Any, shape: tuple[int, int, int, int]) -> Any:
-    """Returns the mask with four axes."""
-    if mask is not None and not (isinstance(mask, Array | np.ndarray) and mask.dtype == bool):
-        raise TypeError(
-            f"mask is {getattr(mask, 'dtype', type(mask).__name__)}, but must be an array of booleans; pass floats "
-            "as bias, and the result of a function of jaxcp.masks as **keywords."
-        )
-    return None if mask is None else _with_four_axes("mask", mask, shape)
-
-
-def _with_four_axes(name: str, x: Any, shape: tuple[int, int, int, int]) -> Any:
+    remedy = "pass booleans as mask, floats as bias, and the result of a function of jaxcp.masks as **keywords"
+    check_kind(name, x, kind, remedy)
     if x.ndim > 4 or any(size not in (1, full) for size, full in zip(x.shape[::-1], shape[::-1], strict=False)):
         raise ValueError(
             f"{name} has shape {x.shape}, but must broadcast to [batch, heads, queries, keys] = {shape}; "
@@ -310,11 +299,7 @@ def checked_lengths(name: str, x: Any, batch: int) -> Any:
 
 def _checked_indices(name: str, x: Any, shapes: tuple[tuple[int, ...], ...], rule: str) -> Any:
     """Returns them as int32. Values below 0 or above int32's largest are clipped."""
-    if not isinstance(x, Array | np.ndarray) or not jnp.issubdtype(x.dtype, jnp.integer):
-        raise TypeError(
-            f"{name} is {getattr(x, 'dtype', type(x).__name__)}, but must be an array of integers; convert it with "
-            "jnp.asarray(..., jnp.int32)."
-        )
+    check_kind(name, x, np.integer, "convert it with jnp.asarray(..., jnp.int32)")
     if x.shape not in shapes:
         raise ValueError(f"{name} has shape {x.shape}, but must be {rule}.")
     return clipped_to_int32(x).clip(0, None)

@@ -9,9 +9,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 from jaxcp._arrays import nan_unless, usual_promotion
+from jaxcp.attn.checks import check_kind
 from jaxcp.attn.kernels.contract import AttentionOutput
 from jaxcp.attn.orders import are_ordered, orders_agree
 
@@ -38,8 +39,7 @@ def merge_attention(parts: Sequence[tuple[Any, Any]]) -> tuple[Any, Any]:
     is_ordered = are_ordered(given)
     arrays = [x.array if is_ordered else x for x in given.values()]
     for index, (name, x) in enumerate(zip(given, arrays, strict=True)):
-        if not isinstance(x, Array | np.ndarray) or not jnp.issubdtype(x.dtype, jnp.floating):
-            raise TypeError(f"{name} is {getattr(x, 'dtype', type(x).__name__)}, but must be an array of floats.")
+        check_kind(name, x, np.floating, "get it from attention with return_lse=True")
         if x.shape != (wanted := arrays[0].shape[: -1 if index % 2 else None]):
             raise ValueError(
                 f"{name} has shape {x.shape}, but must be {wanted}; every out must have the first one's shape, and "

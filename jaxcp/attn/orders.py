@@ -13,7 +13,7 @@ import heapq
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -23,7 +23,7 @@ from jax import Array, P
 
 from jaxcp._arrays import ceil_div, checked_count, is_known
 from jaxcp.attn.block_map import count_live_tiles
-from jaxcp.attn.checks import checked_mask, clipped_to_int32, whole_row_labels
+from jaxcp.attn.checks import all_valid, checked_mask, clipped_to_int32, whole_row_labels
 from jaxcp.attn.masks import PADDING, Labels, Mask
 
 OrderKind = Literal["contiguous", "zigzag", "striped", "dealt"]
@@ -64,31 +64,15 @@ def dealt_order(queries: Labels, keys: Labels, devices: int, mask: Mask) -> np.n
     indices = contiguous_order(length, 2 * tile * devices)
 
     def order_of(row: int) -> np.ndarray:
-        own, other = (side.map(lambda label: label[row : row + 1]) for side in padded)
-        count = partial(_live_tiles, own, other) if own.has_range or other.has_range else partial(_work, own.segment[0])
-        counts = np.array([count(tile, min(tile, block), mask) for block in _KERNEL_TILES])
+        row_queries, row_keys = (side.map(lambda label: label[row : row + 1]) for side in padded)
+        live = (count_live_tiles(mask, row_queries, row_keys, min(tile, block)) for block in _KERNEL_TILES)
+        counts = np.array([each.reshape(len(indices) // tile, -1).sum(1) for each in live])
         fractions = counts / np.maximum(counts.sum(1, keepdims=True), 1)
         return indices.reshape(-1, tile)[np.sort(_even_out(fractions, _deal(counts[0], devices)))].ravel()
 
     pad = partial(np.pad, pad_width=[(0, 0), (0, len(indices) - length)], constant_values=PADDING)
     padded = queries.map(pad), keys.map(pad)
     return np.array([order_of(row) for row in range(len(queries.segment))])
-
-
-def _live_tiles(queries: Labels, keys: Labels, tile: int, block: int, mask: Mask) -> np.ndarray:
-    """Does the work of `_work` for a row with ranges, in which a query's keys need not be one unbroken run."""
-    return count_live_tiles(mask, queries, keys, block).reshape(-1, tile // block).sum(1)
-
-
-def _work(ids: np.ndarray, tile: int, block: int, mask: Mask) -> np.ndarray:
-    """Counts the live kernel tiles of size `block` in each dealt tile, from the first key that it sees to the last."""
-    length, index = len(ids), np.arange(len(ids))
-    _, starts, document = np.unique(ids, return_index=True, return_inverse=True)
-    ends = length - 1 - np.unique(ids[::-1], return_index=True)[1]
-    left, right = (length if reach is None else reach for reach in (mask.left, mask.right))
-    first = np.where(ids < 0, length, np.maximum(starts[document], index - left)).reshape(-1, block).min(1)
-    last = np.where(ids < 0, -1, np.minimum(ends[document], index + right)).reshape(-1, block).max(1)
-    return np.maximum(last // block - first // block + 1, 0).reshape(length // tile, -1).sum(1)
 
 
 def _deal(work: np.ndarray, devices: int) -> np.ndarray:
@@ -264,6 +248,14 @@ def _split_like(x: Any, original: Any) -> Any:
     return jax.sharding.reshard(x, sharding.update(spec=P(*spec)))
 
 
+def check_devices(name: str, order: TokenOrder, devices: int, axis: Any) -> None:
+    if order.devices != devices:
+        raise ValueError(
+            f"{name} is ordered for {order.devices} devices, but axis={axis!r} has {devices}; make the order "
+            f"with devices={devices}, or check the mesh."
+        )
+
+
 def are_ordered(given: dict[str, Any]) -> bool:
     """Says whether all the arrays are `Ordered`, and refuses a mixture of ordered and plain ones."""
     ordered = [name for name, x in given.items() if isinstance(x, Ordered)]
@@ -281,13 +273,8 @@ def orders_agree(*groups: dict[str, Any]) -> Array | None:
     Under `jit` two dealt orders cannot be compared in Python. Then it returns a traced value that says whether they
     agree.
     """
-    checks = [
-        check
-        for first, *others in (group.items() for group in groups)
-        for other in others
-        if isinstance(other[1], Ordered) and (check := _agrees(*first, *other)) is not None
-    ]
-    return reduce(jnp.logical_and, checks) if checks else None
+    pairs = [(first, other) for first, *others in (group.items() for group in groups) for other in others]
+    return all_valid(*(_agrees(*first, *other) for first, other in pairs if isinstance(other[1], Ordered)))
 
 
 def _agrees(name: str, first: Ordered, other_name: str, other: Ordered) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, get_args
 import jax
 
 from jaxcp._arrays import ceil_div, divisors_of, one_of
+from jaxcp._errors import InputError
 from jaxcp.attn.checks import Options, checked_scoring
 from jaxcp.attn.kernels.backend import ALIBI, DENSE_BIAS, DROPOUT, FP8, KEY_BIAS, RANGES, Needs
 from jaxcp.attn.kernels.contract import Scoring
@@ -15,7 +16,7 @@ from jaxcp.attn.masks import Mask
 from jaxcp.attn.orders import CHUNKS_PER_DEVICE
 from jaxcp.attn.placement import Placement, find_device, find_mesh, find_replicas, place
 from jaxcp.attn.strategies.base import Job
-from jaxcp.attn.strategies.choice import LATENT_RING, Choice, Problem, StrategyName, choose
+from jaxcp.attn.strategies.choice import Choice, Problem, StrategyName, choose
 from jaxcp.attn.strategies.halo import Reach
 
 _USUAL_BLOCK_Q = 128
@@ -40,7 +41,7 @@ class Plan:
     lengths: tuple[int, int]  # of whole rows of queries and of keys
     halo: Reach | None = None
     reorders: bool = False  # whether the call reorders the tokens for balance, and restores their order after
-    sends_latent: bool = False  # whether MLA's latent travels in place of K and V
+    sends_latent: bool = False  # whether MLA's latent travels in place of K and V; only a model asks for that
     is_natural: bool = False  # whether the tokens arrive in natural order
 
     @property
@@ -79,29 +80,31 @@ def make_plan(q: Any, k: Any, v: Any, options: Options, rows: RowInfo) -> Plan:
         itemsize=q.dtype.itemsize,
         halo=halo_reach(scoring.mask, rows, devices, queries, keys, shift=lengths[1] - lengths[0]),
         is_unbalanced=rows.order is None and (scoring.mask.right == 0 or options.has_ranges),
-        # FP8 rounds the expanded K and V, so with it those are sent in place of MLA's latent.
-        latent_width=options.latent.width if options.latent and not scoring.fp8 else None,
     )
     _check_strategy(options, problem, rows)
     choice = choose(options.strategy, options.ulysses_size and int(options.ulysses_size), problem)
-    job, is_latent = Job(placement.axis, kernel, scoring), choice.strategy == LATENT_RING
-    return Plan(placement, job, choice, lengths, problem.halo, problem.reorders(choice), is_latent, rows.order is None)
+    job = Job(placement.axis, kernel, scoring)
+    return Plan(placement, job, choice, lengths, problem.halo, problem.reorders(choice), is_natural=rows.order is None)
+
+
+def check_ulysses_size(strategy: str, size: Any, devices: int, section: str = "") -> None:
+    """`section` comes before each option's name in a message, as `parallel.` does for a config."""
+    if size is not None and strategy != "hierarchical":
+        raise InputError(
+            f"{section}ulysses_size={size!r} has no effect with {section}strategy={strategy!r}; "
+            f"use {section}strategy='hierarchical', or leave it out."
+        )
+    if size is not None and (isinstance(size, bool | float) or size not in divisors_of(devices)):
+        raise InputError(
+            f"{section}ulysses_size={size!r} does not divide the {devices} devices that share a sequence; "
+            f"use {one_of(divisors_of(devices))}."
+        )
 
 
 def _check_strategy(options: Options, problem: Problem, rows: RowInfo) -> None:
-    strategy, size, sizes = options.strategy, options.ulysses_size, divisors_of(problem.devices)
-    if strategy not in get_args(StrategyName) and not (strategy == LATENT_RING and problem.latent_width):
+    if (strategy := options.strategy) not in get_args(StrategyName):
         raise ValueError(f"strategy={strategy!r} is unknown; use one of {', '.join(get_args(StrategyName))}.")
-    if size is not None and strategy != "hierarchical":
-        raise ValueError(
-            f"ulysses_size={size!r} has no effect with strategy={strategy!r}; "
-            "use strategy='hierarchical', or leave it out."
-        )
-    if size is not None and (isinstance(size, bool | float) or size not in sizes):
-        raise ValueError(
-            f"ulysses_size={size!r} does not divide the {problem.devices} devices of the sequence axis; "
-            f"use {one_of(sizes)}."
-        )
+    check_ulysses_size(strategy, options.ulysses_size, problem.devices)
     if strategy == "halo" and problem.halo is None:
         fault = "needs a window, but local_window_size sets none; set it"
         if (rows.order or "contiguous") not in CHUNKS_PER_DEVICE:

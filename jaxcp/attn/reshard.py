@@ -1,7 +1,7 @@
 """Moves tokens between the devices of a sequence axis. Everything here runs inside `shard_map`.
 
 - `to_zigzag` and `from_zigzag` convert between contiguous and zigzag order.
-- `Chunks` fetches data from the chunks that come before a device's own in the row.
+- `Chunks` fetches data from the chunks that lie around a device's own in the row.
 - `Reshard` converts between contiguous order and any other order.
 
 In zigzag order every device holds one chunk with an even number and one with an odd number. So moving all even chunks,
@@ -133,8 +133,8 @@ class Chunks:
         return own if self.per_device == 1 else swap_on_odd_devices(own[0], own[1], self.axis)
 
     def from_before(self, x: Array, hops: int) -> Array:
-        """Returns for each chunk the data of the chunk `hops` before it, or zeros if there is none."""
-        if hops >= self.count:
+        """Returns for each chunk the data of the chunk `hops` before it (after, if negative), or else zeros."""
+        if abs(hops) >= self.count:
             return jnp.zeros_like(x)
         slots = range(self.per_device)
         own = self.by_remainder([x[slot :: self.per_device] for slot in slots])

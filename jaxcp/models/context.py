@@ -89,7 +89,7 @@ class Context:
         """Causal attention within each document. A layout may send `latent` in place of the K and V that it gives."""
         mask = Visibility(indices=jnp.arange(q.shape[1]), depths=self.positions).of_layer(config.kind, config.window)
         options = Options(segment_ids=self.segment_ids, scale=config.scale, logits_soft_cap=config.soft_cap)
-        return call(q, k, v, replace(options, sinks=sinks, latent=latent, **mask._asdict()))
+        return call(q, k, v, replace(options, sinks=sinks, **mask._asdict()))
 
     def recurrence(self, block: RecurrentBlock, x: Array) -> tuple[Array, dict[str, Array]]:
         """Calls `block` with `x`, and with a `gated_deltanet` that knows the documents and the tokens' order."""

@@ -22,10 +22,10 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jaxcp._arrays import nan_unless, usual_promotion, vary_together
 from jaxcp._shapes import Float, Int
-from jaxcp.attn.api import check_devices, tokens_of
+from jaxcp.attn.api import tokens_of
 from jaxcp.attn.checks import check_array, check_qkv_types, checked_number, explaining_other_devices, with_ids_fitting
 from jaxcp.attn.masks import PADDING
-from jaxcp.attn.orders import CHUNKS_PER_DEVICE, Ordered, are_ordered, orders_agree
+from jaxcp.attn.orders import CHUNKS_PER_DEVICE, Ordered, are_ordered, check_devices, orders_agree
 from jaxcp.attn.placement import Placement, find_mesh, place
 from jaxcp.attn.reshard import Chunks, Reshard
 from jaxcp.ops import delta_rule
@@ -108,7 +108,7 @@ def gated_deltanet(
     ids, indices, *_ = tokens_of(q, segment_ids)
     ids = jnp.zeros(arrays[0].shape[:2], jnp.int32) if ids is None else ids
     if isinstance(q, Ordered):
-        check_devices("q", q, placement, axis)
+        check_devices("q", q.order, placement.devices, axis)
         is_valid = orders_agree(given | {"segment_ids": segment_ids})
         inputs = Inputs._make([*arrays, jnp.where(indices < q.order.length, ids, PADDING)])
         results = _run(placement, q.order.kind, options, inputs, taps, indices)

@@ -21,7 +21,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcp._arrays import added, ceil_div, rounded_like
+from jaxcp._arrays import added, ceil_div, rounded_like, take_rows
 from jaxcp._shapes import Float, Int
 
 # Runs a device's own experts on rows that have one choice each: (weights, x, top-k weights, ids) -> outputs.
@@ -93,13 +93,13 @@ def _fold_rounds(group: ExpertGroup, weights: Any, topk_ids: Array, visit: Calla
     def one_round(number: Array, state: Any) -> Any:
         ranks = bounds[:-1, None] + number * room + jnp.arange(room)
         choices = jnp.where(ranks < bounds[1:, None], order.take(ranks, mode="clip"), len(ids)).ravel()
-        return visit(choices, group.all_to_all(jnp.take(ids, choices, mode="fill", fill_value=-1)), state)
+        return visit(choices, group.all_to_all(take_rows(ids, choices, -1)), state)
 
     return lax.fori_loop(0, rounds, one_round, start)
 
 
 def _sent(group: ExpertGroup, x: Array, indices: Array) -> Array:
-    return group.all_to_all(jnp.take(x, indices, axis=0, mode="fill", fill_value=0))
+    return group.all_to_all(take_rows(x, indices))
 
 
 def _returned(group: ExpertGroup, by_choice: Array, choices: Array, rows: Array) -> Array:

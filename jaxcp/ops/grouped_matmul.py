@@ -21,7 +21,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jaxcp._arrays import ceil_div, pad_to_multiple, to_host, vary_together
+from jaxcp._arrays import ceil_div, pad_to_multiple, take_rows, to_host, vary_together
 from jaxcp._shapes import Float, Int
 from jaxcp.kernels.accuracy import largest_error
 from jaxcp.kernels.cards import HOPPER, Capability, Device, needs_triton_lowering
@@ -231,8 +231,7 @@ def against_dense_products(call: GroupedCall) -> Callable[[GroupedKernel | None]
         if kernel is None:
             return jnp.einsum("re,reo->ro", jax.nn.one_hot(ids, len(matrices), dtype=x.dtype), jnp.dot(x, matrices))
         groups, choices, rows = in_groups(kernel, ids, len(matrices))
-        take = partial(jnp.take, axis=0, mode="fill", fill_value=0)
-        return take(groups.matmul(take(x, choices), matrices), rows)
+        return take_rows(groups.matmul(take_rows(x, choices), matrices), rows)
 
     @partial(jax.jit, static_argnums=0)
     def both_passes(kernel: GroupedKernel | None, x: Array, up: Array, dout: Array) -> tuple[Array, ...]:

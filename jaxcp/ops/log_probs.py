@@ -16,7 +16,15 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, Mesh
 
-from jaxcp._arrays import ceil_div, is_known, pad_to_multiple, power_of_two_from, usual_promotion, vary_together
+from jaxcp._arrays import (
+    ceil_div,
+    is_known,
+    pad_to_multiple,
+    power_of_two_from,
+    take_rows,
+    usual_promotion,
+    vary_together,
+)
 from jaxcp._shapes import Float, Int
 from jaxcp.attn.checks import check_array, checked_number, clipped_to_int32, explaining_other_devices
 from jaxcp.attn.orders import Ordered, are_ordered, orders_agree
@@ -132,7 +140,7 @@ def _gradients(inputs: tuple[Array, Head, Array], cotangent: Array) -> tuple[Arr
 
     def visit(indices: Array, x: Array, ids: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         dhidden, dmatrix = sums
-        labels = HeadLabels(ids, weights=-_read(cotangent.ravel(), indices, 0))
+        labels = HeadLabels(ids, weights=-take_rows(cotangent.ravel(), indices))
         gradients = chunk_gradients(cross_entropy, rounded, x, labels)
         return dhidden.at[indices].set(gradients.hidden, mode="drop"), dmatrix + gradients.matrix
 
@@ -144,10 +152,6 @@ def _gradients(inputs: tuple[Array, Head, Array], cotangent: Array) -> tuple[Arr
 log_probs.defvjp(lambda *inputs: (log_probs(*inputs), inputs), _gradients)
 
 
-def _read(x: Array, indices: Array, fill: int) -> Array:
-    return jnp.take(x, indices, axis=0, mode="fill", fill_value=fill)
-
-
 def _fold_chunks(hidden: Array, targets: Array, visit: Callable[..., Any], start: Any) -> Any:
     """Visits the tokens that have a target. The last chunk is filled up with indices past the end."""
     hidden = lax.collapse(hidden, 0, 2)
@@ -157,6 +161,6 @@ def _fold_chunks(hidden: Array, targets: Array, visit: Callable[..., Any], start
 
     def step(number: Array, state: Any) -> Any:
         indices = lax.dynamic_slice_in_dim(wanted, number * size, size)
-        return visit(indices, _read(hidden, indices, 0), _read(targets, indices, -1), state)
+        return visit(indices, take_rows(hidden, indices), take_rows(targets, indices, -1), state)
 
     return lax.fori_loop(0, ceil_div(jnp.sum(targets >= 0), size), step, start)  # type: ignore[arg-type]

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcp._arrays import ceil_div, power_of_two_from
+from jaxcp._arrays import ceil_div, power_of_two_from, take_rows
 from jaxcp._shapes import Float, Int
 from jaxcp.ops.expert_parallel import ExpertGroup, in_rounds
 from jaxcp.ops.grouped_matmul import GroupedKernel, Groups, in_groups
@@ -64,10 +64,12 @@ def _run_rows(
 @jax.custom_vjp
 def _permuted(x: Array, sources: Array, destinations: Array) -> Array:
     """Gathers rows. The two arrays of indices undo each other, so the gradient is a gather too."""
-    return _read(x, sources)
+    return take_rows(x, sources)
 
 
-_permuted.defvjp(lambda x, sources, back: (_read(x, sources), back), lambda back, dy: (_read(dy, back), None, None))
+_permuted.defvjp(
+    lambda x, sources, back: (take_rows(x, sources), back), lambda back, dy: (take_rows(dy, back), None, None)
+)
 
 
 def count_choices(topk_ids: Array, experts: int, copies: Array | int = 1) -> Int[Array, " experts"]:
@@ -89,11 +91,7 @@ class _ExpertTile(NamedTuple):
 
     def inputs(self, weights: Any, x: Array, topk_weights: Array) -> tuple[Any, Array, Array]:
         own = jax.tree.map(lambda each: lax.dynamic_index_in_dim(each, self.expert, keepdims=False), weights)
-        return own, _read(x, self.tokens), _read(topk_weights.ravel(), self.choices)
-
-
-def _read(x: Array, indices: Array) -> Array:
-    return jnp.take(x, indices, axis=0, mode="fill", fill_value=0)
+        return own, take_rows(x, self.tokens), take_rows(topk_weights.ravel(), self.choices)
 
 
 def _add(total: Array, indices: Array, parts: Array) -> Array:
@@ -132,7 +130,7 @@ def _gradients(expert: Expert, inputs: tuple[Any, ...], dout: Array) -> tuple[An
 
     def visit(tile: _ExpertTile, sums: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
         pull_back = jax.vjp(partial(tile.run, expert), *tile.inputs(weights, x, topk_weights))[1]
-        dexpert, dx, dtopk_weights = pull_back(_read(dout, tile.tokens))
+        dexpert, dx, dtopk_weights = pull_back(take_rows(dout, tile.tokens))
 
         def add_own(total: Array, part: Array) -> Array:
             return lax.dynamic_update_index_in_dim(total, total[tile.expert] + part, tile.expert, 0)

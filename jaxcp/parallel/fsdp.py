@@ -34,12 +34,8 @@ class _AllGather(NamedTuple):
     axes: tuple[str, ...]
     groups: Any = None
 
-    def forward(self, x: Array) -> Array:
+    def __call__(self, x: Array) -> Array:
         return lax.all_gather(x, self.axes, axis=x.ndim + self.dim, axis_index_groups=self.groups, tiled=True)
-
-    def backward(self, dy: Array) -> Array:
-        dim = dy.ndim + self.dim
-        return lax.psum_scatter(dy, self.axes, scatter_dimension=dim, axis_index_groups=self.groups, tiled=True)
 
 
 class _ToOwners(NamedTuple):
@@ -49,14 +45,8 @@ class _ToOwners(NamedTuple):
     experts_dim: int
     group: ExpertGroup
 
-    def forward(self, x: Array) -> Array:
-        return self._all_to_all(x, self.experts_dim, self.dim)
-
-    def backward(self, dy: Array) -> Array:
-        return self._all_to_all(dy, self.dim, self.experts_dim)
-
-    def _all_to_all(self, x: Array, split: int, joined: int) -> Array:
-        dims = x.ndim + split, x.ndim + joined
+    def __call__(self, x: Array) -> Array:
+        dims = x.ndim + self.experts_dim, x.ndim + self.dim
         return lax.all_to_all(x, self.group.axis, *dims, axis_index_groups=self.group.groups, tiled=True)
 
 
@@ -66,19 +56,12 @@ class _LocalExperts(NamedTuple):
     experts_dim: int
     group: ExpertGroup
 
-    def forward(self, x: Array) -> Array:
-        return lax.dynamic_slice_in_dim(x, self._first, self.group.block, self.experts_dim)
-
-    def backward(self, dy: Array) -> Array:
-        zeros = jnp.zeros_like(dy).repeat(self.group.size, self.experts_dim)
-        return lax.dynamic_update_slice_in_dim(zeros, dy, self._first, self.experts_dim)
-
-    @property
-    def _first(self) -> Array:
-        return lax.axis_index(self.group.axis) % self.group.size * self.group.block
+    def __call__(self, x: Array) -> Array:
+        rank = lax.axis_index(self.group.axis) % self.group.size
+        return lax.dynamic_slice_in_dim(x, rank * self.group.block, self.group.block, self.experts_dim)
 
 
-# These turn a shard into the weight that a device computes with.
+# These turn a shard into the weight that a device computes with. They are linear, and JAX transposes them.
 Steps = tuple[_AllGather | _ToOwners | _LocalExperts, ...]
 
 
@@ -123,7 +106,7 @@ def as_shards(model: Decoder, weights: Weights, partition_specs: Weights, layout
     group = layout.expert_group
 
     def shard(path: Any, array: Array, param: ParamSpec, partition: P) -> Shard:
-        stored = [tuple(axis for axis in _axes(entry) if axis in layout.axes.storage) for entry in partition]
+        stored = [tuple(axis for axis in jax.tree.leaves(entry) if axis in layout.axes.storage) for entry in partition]
         gathers = tuple(_AllGather(dim - len(partition), axes) for dim, axes in enumerate(stored) if axes)
         return Shard(
             array,
@@ -180,7 +163,7 @@ def reduce_scatter_together(shards: Sequence[Shard], gradients: Sequence[Array])
     """Is the transpose of `all_gather_together`. A frozen weight gets zeros, so that nothing computes its gradient."""
     trained = [x if shard.is_trained else None for shard, x in zip(shards, gradients, strict=True)]
     results = [
-        jnp.zeros_like(shard.array) if x is None else _scattered(x, shard.steps)
+        jnp.zeros_like(shard.array) if x is None else _scattered(x, shard)
         for shard, x in zip(shards, trained, strict=True)
     ]
     for (axes, _), members in _messages(shards, trained).items():
@@ -217,39 +200,34 @@ def summed_over_copies(gradients: Tree, specs: Tree) -> Tree:
     """Sums each gradient over the mesh axes along which its weight is replicated."""
 
     def total(gradient: Array, spec: P) -> Array:
-        split = {axis for entry in spec for axis in _axes(entry)}
+        split = jax.tree.leaves(tuple(spec))
         return lax.psum(gradient, tuple(axis for axis in AXES if axis not in split and lax.axis_size(axis) > 1))
 
     return jax.tree.map(total, gradients, specs)
 
 
-def _axes(entry: Any) -> tuple[str, ...]:
-    return (entry,) if isinstance(entry, str) else tuple(entry or ())
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
+@partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
 def _all_gather(x: Array, steps: Steps, dtype: str, gradient_dtype: str) -> Array:
     """The result is widened to float32 again, so that the gradients of several uses add up in float32."""
     return _joined(x.astype(dtype), steps).astype(jnp.float32)
 
 
+@_all_gather.defjvp
+def _all_gather_jvp(steps: Steps, dtype: str, gradient_dtype: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """The tangent is gathered in `gradient_dtype`, so its transpose, the reduce-scatter, has that type too."""
+    tangent = _joined(tangents[0].astype(gradient_dtype), steps).astype(jnp.float32)
+    return _all_gather(primals[0], steps, dtype, gradient_dtype), tangent
+
+
 def _joined(x: Array, steps: Steps) -> Array:
     for step in steps:
-        x = step.forward(x)
+        x = step(x)
     return x
 
 
-def _scattered(gradient: Array, steps: Steps) -> Array:
-    for step in reversed(steps):
-        gradient = step.backward(gradient)
-    return gradient.astype(jnp.float32)
-
-
-def _reduce_scatter(steps: Steps, dtype: str, gradient_dtype: str, _: None, gradient: Array) -> tuple[Array]:
-    return (_scattered(gradient.astype(gradient_dtype), steps),)
-
-
-_all_gather.defvjp(lambda x, *static: (_all_gather(x, *static), None), _reduce_scatter)
+def _scattered(gradient: Array, shard: Shard) -> Array:
+    stored = jax.ShapeDtypeStruct(shard.array.shape, gradient.dtype)
+    return jax.linear_transpose(partial(_joined, steps=shard.steps), stored)(gradient)[0]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))

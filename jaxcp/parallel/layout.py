@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 from jax import NamedSharding, P
 from jax.sharding import Mesh
@@ -23,7 +24,7 @@ from jaxcp.models.visibility import CAUSAL, LayerKind, MaskKind
 from jaxcp.ops.expert_parallel import ExpertGroup
 from jaxcp.parallel.batch import Batch, Row
 from jaxcp.parallel.kernels import Kernels
-from jaxcp.parallel.sharding import TRAINER_AXES, MeshAxes, expert_group, size_of
+from jaxcp.parallel.sharding import TRAINER_AXES, MeshAxes, size_of
 
 DocumentLengths = Callable[[int], list[np.ndarray]]  # from a step, counted from 1, to the lengths in each of its rows
 Overrides = dict[str, dict[str, Any]]  # new values for a config, by section and key
@@ -109,8 +110,17 @@ class Layout(ABC):
 
     @property
     def expert_group(self) -> ExpertGroup | None:
-        moe = self.architecture.moe
-        return moe and expert_group(self.mesh, self.axes, self.execution.expert, moe.num_experts)
+        """The groups of `parallel.expert`. They lie on the devices that store the weights."""
+        size = self.execution.expert
+        if size == 1 or not self.architecture.moe:
+            return None
+        experts = self.architecture.moe.num_experts
+        devices = size_of(self.mesh, self.axes.storage)
+        return ExpertGroup(size, experts // (size if experts % devices else devices), self.axes.storage, devices)
+
+    def _on_devices(self, local: Batch, shape: tuple[int, int]) -> Batch:
+        """Makes arrays of `shape` from the rows or the slots that this host's devices hold."""
+        return jax.tree.map(lambda x: jax.make_array_from_process_local_data(self.batch_sharding, x, shape), local)
 
     def _for_model(self, row: Row) -> Row:
         """Adds the labels that depend on a token's neighbours, while each token still lies next to them."""

@@ -67,13 +67,6 @@ class LayerAttention:
         q, k, v = (jnp.zeros((*segment_ids.shape, *shape), dtype) for shape in shapes)
         return replace(layer, schedules=schedules_for(layer.plan, Operands(q, k, v, layer.queries, layer.keys)))
 
-    def __call__(self, q: Array, k: Array, v: Array, latent: Latent | None = None, sinks: Array | None = None) -> Array:
-        operands = Operands(q, k, v, self.queries, self.keys, sinks=sinks, schedules=self.schedules)
-        if latent and self.plan.sends_latent:
-            compressed, rotary, up_projection = latent
-            operands = operands._replace(k=compressed, v=rotary, expansion=up_projection)
-        return run(self.plan, operands).out
-
 
 @dataclass(frozen=True, kw_only=True)
 class ShardedContext(Context):
@@ -154,7 +147,11 @@ class ShardedContext(Context):
         sinks: Array | None = None,
         latent: Latent | None = None,
     ) -> Array:
-        return self.attention_by_kind[config.kind](q, k, v, latent, sinks)
+        layer = self.attention_by_kind[config.kind]
+        operands = Operands(q, k, v, layer.queries, layer.keys, sinks=sinks, schedules=layer.schedules)
+        if latent and layer.plan.sends_latent:
+            operands = operands._replace(k=latent.values, v=latent.shared, expansion=latent.expansion)
+        return run(layer.plan, operands).out
 
     def experts(self, expert: Expert, weights: Any, x: Array, topk_weights: Array, topk_ids: Array) -> Array:
         layout = self.layout

@@ -92,9 +92,8 @@ class ShardedModel:
         mesh = self.layout.mesh
         if mesh.empty:
             return function(weights, batch, base)
-        if (
-            mesh.manual_axes
-        ):  # JAX gives the residuals of a nested `shard_map` shardings that do not lower, so keep none
+        # JAX gives the residuals of a nested `shard_map` shardings that do not lower, so keep none.
+        if mesh.manual_axes:
             function = jax.checkpoint(function)
         return jax.shard_map(
             function,

@@ -13,7 +13,6 @@ from jax.sharding import AbstractMesh, Mesh
 from jaxcp.attn.placement import Names
 from jaxcp.models.decoder import Decoder, Weights
 from jaxcp.models.layers.basic import ParamSpec
-from jaxcp.ops.expert_parallel import ExpertGroup
 
 # The axes of the trainer's mesh, in order from the slowest links to the fastest.
 AXES = DATA, PIPELINE, FSDP, TENSOR, SEQUENCE = "data", "pipeline", "fsdp", "tensor", "sequence"
@@ -55,14 +54,6 @@ TRAINER_AXES = MeshAxes()
 
 def size_of(mesh: Mesh | AbstractMesh, names: Names) -> int:
     return math.prod(mesh.shape.get(name, 1) for name in names)
-
-
-def expert_group(mesh: Mesh | AbstractMesh, axes: MeshAxes, size: int, experts: int) -> ExpertGroup | None:
-    """Returns the groups of `parallel.expert=size`. They lie on the devices that store the weights."""
-    if size == 1:
-        return None
-    devices = size_of(mesh, axes.storage)
-    return ExpertGroup(size, experts // (size if experts % devices else devices), axes.storage, devices)
 
 
 def weight_spec(

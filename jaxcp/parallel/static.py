@@ -9,15 +9,15 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
-from jax import Array, P, lax
+from jax import P, lax
 from jax.sharding import AbstractMesh, Mesh
 
-from jaxcp._arrays import ceil_div, divisors_of, one_of
+from jaxcp._arrays import ceil_div
 from jaxcp._errors import InputError
 from jaxcp.attn.checks import checked_mask
 from jaxcp.attn.orders import CHUNKS_PER_DEVICE, LARGEST_DEALT_TILE, TokenOrder, dealt_tile
 from jaxcp.attn.placement import Names, Placement
-from jaxcp.attn.plan import Plan, RowInfo, halo_reach
+from jaxcp.attn.plan import Plan, RowInfo, check_ulysses_size, halo_reach
 from jaxcp.attn.strategies.base import Job
 from jaxcp.attn.strategies.choice import LATENT_RING, Choice, Problem, choose
 from jaxcp.kernels.operation import Replicas
@@ -109,18 +109,10 @@ class StaticLayout(Layout):
         return size_of(self.mesh, self.axis)
 
     def fetch(self, row: Callable[[int], Row], batch_size: int) -> Fetched:
-        sharding = self.batch_sharding
-        rows = np.arange(batch_size)
-        shards: Any = sharding.addressable_devices_indices_map((batch_size, self.devices)).values()
-        local = np.unique([rows[shard[0]] for shard in shards])
-
-        def place(x: np.ndarray) -> Array:
-            def part(shard: Any) -> np.ndarray:
-                return x[:, shard[1]][local.searchsorted(rows[shard[0]])]
-
-            return jax.make_array_from_callback((batch_size, x.shape[1]), sharding, part)
-
-        return Fetched(jax.tree.map(place, self._arranged([row(index) for index in local.tolist()])), {})
+        shards: Any = self.batch_sharding.addressable_devices_indices_map((batch_size, self.devices)).values()
+        local = np.unique([np.arange(batch_size)[shard[0]] for shard in shards])
+        batch = self._arranged([row(index) for index in local.tolist()])
+        return Fetched(self._on_devices(batch, (batch_size, batch.tokens.array.shape[1])), {})
 
     def reorder(self, batch: Batch) -> Batch:
         return self._arranged([Row.of(batch, index) for index in range(len(batch.tokens))])
@@ -218,19 +210,8 @@ def static_layout(
 
 
 def _check_strategy(execution: Execution, problem: Problem, order: str) -> None:
-    strategy = execution.strategy
-    size = execution.ulysses_size
-    if size and strategy != "hierarchical":
-        raise InputError(
-            f"parallel.ulysses_size={size} has no effect with parallel.strategy={strategy!r}; "
-            "use parallel.strategy='hierarchical', or leave it out."
-        )
-    if size and problem.devices % size:
-        raise InputError(
-            f"parallel.ulysses_size={size} does not divide parallel.context={problem.devices}; "
-            f"use {one_of(divisors_of(problem.devices))}."
-        )
-    if strategy == "halo" and problem.halo is None:
+    check_ulysses_size(execution.strategy, execution.ulysses_size, problem.devices, section="parallel.")
+    if execution.strategy == "halo" and problem.halo is None:
         fault = "needs a window, but some layers have none; use another model"
         if order not in CHUNKS_PER_DEVICE:
             fault = f"needs a token's neighbours in unbroken chunks, not in {order} order; set parallel.order=zigzag"

@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jaxcp._compat import axes_taken_by_vmap
 from jaxcp._errors import InputError
-from jaxcp.attn.orders import TokenOrder
+from jaxcp.attn.orders import TokenOrder, check_devices
 from jaxcp.attn.placement import USUAL_HEAD_AXES, Names, Placement
 from jaxcp.kernels.operation import Replicas
 from jaxcp.models.architecture import Architecture
@@ -84,11 +84,8 @@ class Parallelism:
         """Returns the layout of rows of `length`. It keeps the `order` that the caller's tokens are in, if any."""
         axes = self.axes_of(mesh, architecture)
         devices = size_of(mesh, axes.sequence)
-        if order and order.devices != devices:
-            raise ValueError(
-                f"tokens is ordered for {order.devices} devices, but axis={self.axis!r} has {devices}; make the order "
-                f"with devices={devices}, or check the mesh."
-            )
+        if order:
+            check_devices("tokens", order, devices, self.axis)
         placement = Placement(self.mesh or mesh, axis=axes.sequence, seq=axes.sequence)
         workload = Workload(
             architecture,

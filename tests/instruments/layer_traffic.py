@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh
 
-from jaxcp import TokenOrder, gated_deltanet
-from jaxcp.attn.api import call
+from jaxcp import TokenOrder, attention, gated_deltanet
+from jaxcp.attn.api import plan_call, tokens_of
 from jaxcp.attn.checks import Options
 from jaxcp.attn.kernels.wrappers import Latent
+from jaxcp.attn.run import Operands, run
 from jaxcp.models.parsing import read_architecture
 from tests.instruments.traffic import bytes_in
 
@@ -20,11 +21,11 @@ QWEN, DEEPSEEK = "models/qwen3_next_80b.yaml", "models/deepseek_v3.yaml"
 
 
 def both_passes(function: Callable[..., jax.Array]) -> Any:
-    def run(*inputs: Any) -> Any:
+    def passes(*inputs: Any) -> Any:
         out, pull_back = jax.vjp(function, *inputs)
         return out, pull_back(out)
 
-    return jax.jit(run)
+    return jax.jit(passes)
 
 
 def delta_shapes(length: int) -> list[tuple[int, ...]]:
@@ -58,6 +59,14 @@ def deltanet_bytes(length: int, devices: int = 8) -> float:
     return most_sent(recur, shapes, devices)
 
 
+def latent_ring(q: jax.Array, latent: Latent, ordered: Any = lambda x: x, **keywords: Any) -> jax.Array:
+    """Runs the ring that only a model can ask for. `ordered` marks an array as in the order of the tokens."""
+    options = Options(strategy="ring", **keywords)
+    plan = plan_call(*map(ordered, (q, *latent.heads(q.shape[-1]))), options)
+    tokens = tokens_of(ordered(q), options.segment_ids)
+    return run(plan, Operands(q, latent.values, latent.shared, tokens, tokens, expansion=latent.expansion)).out
+
+
 def ring_bytes(strategy: str, length: int, devices: int) -> float:
     """At DeepSeek-V3's sizes. The sum of the expansion's gradient is left out, as any weight's is."""
     model = read_architecture(DEEPSEEK).attention_config("full_attention")
@@ -65,7 +74,9 @@ def ring_bytes(strategy: str, length: int, devices: int) -> float:
 
     def attend(mesh: AbstractMesh, ordered: Any, q: jax.Array, values: jax.Array, shared: jax.Array) -> jax.Array:
         latent = Latent(values, shared, jnp.ones((rank, heads, model.dim - rotary_dim + model.value_dim), q.dtype))
-        options = Options(mesh, strategy=strategy, is_causal=True, implementation="xla", latent=latent)
-        return call(*map(ordered, (q, *latent.heads(model.dim))), options).array
+        options = {"mesh": mesh, "is_causal": True, "implementation": "xla"}
+        if strategy == "latent_ring":
+            return latent_ring(q, latent, ordered, **options)
+        return attention(*map(ordered, (q, *latent.heads(model.dim))), strategy=strategy, **options).array
 
     return most_sent(attend, [(1, length, *each) for each in [(heads, model.dim), (1, rank), (1, rotary_dim)]], devices)

@@ -10,11 +10,10 @@ from jax import Array
 from jax.sharding import Mesh
 
 import jaxcp
-from jaxcp.attn.api import call
-from jaxcp.attn.checks import Options
 from jaxcp.attn.kernels.wrappers import Latent
 from jaxcp.tools.absent import compile_for
 from tests.instruments.absent import absent_mesh
+from tests.instruments.layer_traffic import latent_ring
 
 MILLION, DEVICES = 2**20, 8
 CASES: dict[str, dict[str, Any]] = {
@@ -31,9 +30,9 @@ def _attention(case: str, mesh: Mesh, length: int) -> tuple[Callable[..., Array]
     """Returns a function of q, k, v and the tokens' labels, and the labels of a row."""
     options, ids = CASES[case] | {"mesh": mesh, "is_causal": True}, np.zeros((1, length), np.int32)
 
-    def latent_ring(q: Array, k: Array, v: Array, ids: Array) -> Array:
+    def on_latent(q: Array, k: Array, v: Array, ids: Array) -> Array:
         latent = Latent(k[:, :, :4].reshape(1, length, 1, 512), v[:, :, :1, :64], jnp.ones((512, 32, 192), q.dtype))
-        return call(q, *latent.heads(128), Options(**options, segment_ids=ids, latent=latent))
+        return latent_ring(q, latent, mesh=mesh, is_causal=True, segment_ids=ids)
 
     if case == "dynamic":
         (microbatch,) = jaxcp.Scheduler(DEVICES, length // DEVICES).plan([length])
@@ -42,7 +41,7 @@ def _attention(case: str, mesh: Mesh, length: int) -> tuple[Callable[..., Array]
         options.pop("is_causal")
         return lambda q, k, v, ids: jaxcp.attention(q, k, v, **options, **jaxcp.masks.block_causal(4096, ids)), ids
     if case == "latent_ring":
-        return latent_ring, ids
+        return on_latent, ids
     return lambda q, k, v, ids: jaxcp.attention(q, k, v, **options, segment_ids=ids), ids
 
 

@@ -94,13 +94,13 @@ class Settings(NamedTuple):
         block_q, block_kv = setting.blocks(owns_keys)
         return Tiling(block_q, block_kv, owns_keys, multiples)
 
-    def tilings(self) -> list[Tiling]:
-        return [self.tiling(program) for program in self._fields]
-
 
 class Tunable(Kernel, Protocol):
     def tiles(self, queries: Queries, keys: Keys, scoring: Scoring) -> Settings:
         """Returns the settings with which the kernel runs this call."""
+
+    def tilings(self, queries: Queries, keys: Keys, scoring: Scoring) -> list[Tiling]:
+        return list(map(self.tiles(queries, keys, scoring).tiling, Settings._fields))
 
 
 def settings_from(rows: Sequence[Sequence[Any]]) -> Settings:

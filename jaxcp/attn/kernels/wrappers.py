@@ -54,10 +54,6 @@ class Latent(NamedTuple):
     shared: Any  # [batch, keys, 1, rotary_dim]
     expansion: Any  # [rank, heads, plain_dim + value_dim]
 
-    @property
-    def width(self) -> int:
-        return self.values.shape[-1] + self.shared.shape[-1]
-
     def heads(self, dim: int) -> tuple[Array, Array]:
         """Computes K and V, for queries whose head dim is `dim`."""
         both = jnp.tensordot(self.values[:, :, 0], self.expansion, axes=1)

@@ -21,7 +21,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from jaxcp._arrays import vary_together
 from jaxcp._shapes import Float
 from jaxcp.models.context import Context, Hidden
 from jaxcp.ops.grouped_matmul import Groups
@@ -113,7 +112,7 @@ class Linear(nnx.Module):
         """With `groups`, the layer holds the weights of all experts, and each row of `x` takes those of its own."""
 
         def times(x: Array, matrix: Array) -> Array:
-            return (groups.matmul if groups else _project)(*vary_together((x, matrix.astype(x.dtype))))
+            return (groups.matmul if groups else _project)(x, matrix.astype(x.dtype))
 
         y = times(x, self.kernel[...])
         if self.lora_scale:

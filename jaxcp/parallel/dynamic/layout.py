@@ -8,7 +8,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, P, lax
+from jax import P, lax
 
 from jaxcp._arrays import ceil_div
 from jaxcp.attn.orders import Ordered, TokenOrder
@@ -55,20 +55,12 @@ class DynamicLayout(Layout):
 
     def fetch(self, row: Callable[[int], Row], batch_size: int) -> Fetched:
         """Every host plans the whole step from the documents' lengths, and all arrive at the same plan."""
-        sharding = self.batch_sharding
         devices = self.scheduler.devices
-        slots = self.scheduler.tokens_per_device
-        shards: Any = sharding.addressable_devices_indices_map((1, devices)).values()
+        shards: Any = self.batch_sharding.addressable_devices_indices_map((1, devices)).values()
         local = np.unique([shard[1].start or 0 for shard in shards])
         schedule, batch = self._arranged([row(index) for index in range(batch_size)], local)
-
-        def place(x: np.ndarray) -> Array:
-            def part(shard: Any) -> np.ndarray:
-                return x.reshape(len(x), -1, slots)[:, local.searchsorted((shard[1].start or 0) // slots)]
-
-            return jax.make_array_from_callback((len(x), devices * slots), sharding, part)
-
-        return Fetched(jax.tree.map(place, batch), _metrics(schedule))
+        shape = len(batch.tokens.array), devices * self.scheduler.tokens_per_device
+        return Fetched(self._on_devices(batch, shape), _metrics(schedule))
 
     def reorder(self, batch: Batch) -> Batch:
         rows = [Row.of(batch, index) for index in range(len(batch.tokens))]

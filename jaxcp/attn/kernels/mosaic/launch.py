@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxcp._arrays import vary_together
 from jaxcp._compat import mosaic_call
 from jaxcp.attn import fp8
-from jaxcp.attn.kernels.backend import Settings
+from jaxcp.attn.kernels.backend import Settings, Tunable
 from jaxcp.attn.kernels.contract import AttentionOutput, BackwardInputs, Gradients, Keys, Queries, Scoring, schedule_for
 from jaxcp.attn.kernels.mosaic.atomics import SQUARE, from_register_order
 from jaxcp.attn.kernels.mosaic.block import WARPGROUP, Block, Ref, Side, Vectors, work_table
@@ -33,7 +33,7 @@ FUSED = "all_gradients"
 
 
 @dataclass(frozen=True)
-class MosaicKernel:
+class MosaicKernel(Tunable):
     """Its backward pass has one program for dq and one for dk and dv, with seven matrix products per tile in all."""
 
     name: ClassVar[str] = "mosaic"
@@ -79,9 +79,6 @@ class MosaicKernel:
 
         dqueries = Queries(found["dq"], None, slopes=found["dslopes"])
         return padded.unpadded_gradients(Gradients(dqueries, Keys(found["dk"], found["dv"], None, found["dbias"])))
-
-    def tilings(self, queries: Queries, keys: Keys, scoring: Scoring) -> list[Tiling]:
-        return self.tiles(queries, keys, scoring).tilings()
 
     def tiles(self, queries: Queries, keys: Keys, scoring: Scoring) -> Settings:
         has_ranges = queries.labels.has_range or keys.labels.has_range

@@ -13,17 +13,17 @@ from jax.experimental import pallas as pl
 from jaxcp._arrays import Tree
 from jaxcp._compat import widen_8_bit_offsets
 from jaxcp.attn import fp8
-from jaxcp.attn.kernels.backend import Setting, Settings
+from jaxcp.attn.kernels.backend import Setting, Settings, Tunable
 from jaxcp.attn.kernels.contract import AttentionOutput, BackwardInputs, Gradients, Keys, Queries, Scoring, schedule_for
 from jaxcp.attn.kernels.padding import Padded, result_type
 from jaxcp.attn.kernels.pallas import programs
 from jaxcp.attn.kernels.pallas.settings import padded_dim, settings_for, with_room_for_ranges
-from jaxcp.attn.schedule import TileRuns, Tiling
+from jaxcp.attn.schedule import TileRuns
 from jaxcp.kernels.cards import AMPERE
 
 
 @dataclass(frozen=True)
-class PallasKernel:
+class PallasKernel(Tunable):
     capability: tuple[int, int]
     interpret: bool = False
     settings: Settings | None = None  # in place of the card's own
@@ -75,9 +75,6 @@ class PallasKernel:
         """An FP8 product needs head dims that are multiples of 32."""
         is_deep = all(padded_dim(x.shape[-1]) % 32 == 0 for x in (keys.k, keys.v))
         return scoring.fp8 and self.capability >= fp8.MIN_CAPABILITY and is_deep
-
-    def tilings(self, queries: Queries, keys: Keys, scoring: Scoring) -> list[Tiling]:
-        return self.tiles(queries, keys, scoring).tilings()
 
     def tiles(self, queries: Queries, keys: Keys, scoring: Scoring) -> Settings:
         dim, itemsize = max(keys.k.shape[-1], keys.v.shape[-1]), queries.q.dtype.itemsize

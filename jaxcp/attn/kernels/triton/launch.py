@@ -13,19 +13,18 @@ from triton.language import constexpr
 
 from jaxcp._arrays import Tree, pad_to_multiple, power_of_two_from, vary_together
 from jaxcp._compat import adapt_jax_triton, guarded_call
-from jaxcp.attn.kernels.backend import Setting, Settings
+from jaxcp.attn.kernels.backend import Setting, Settings, Tunable
 from jaxcp.attn.kernels.contract import AttentionOutput, BackwardInputs, Gradients, Keys, Queries, Scoring, schedule_for
 from jaxcp.attn.kernels.padding import Padded, result_type
 from jaxcp.attn.kernels.triton import programs
 from jaxcp.attn.kernels.triton.settings import padded_dim, settings_for
 from jaxcp.attn.masks import Labels
-from jaxcp.attn.schedule import Tiling
 
 adapt_jax_triton()
 
 
 @dataclass(frozen=True)
-class TritonKernel:
+class TritonKernel(Tunable):
     capability: tuple[int, int]
     settings: Settings | None = None  # in place of the card's own
     name: ClassVar[str] = "triton"
@@ -57,9 +56,6 @@ class TritonKernel:
             self._launch("key_gradients", scoring, settings, inputs, shapes.keys),
         )
         return padded.unpadded_gradients(gradients)
-
-    def tilings(self, queries: Queries, keys: Keys, scoring: Scoring) -> list[Tiling]:
-        return self.tiles(queries, keys, scoring).tilings()
 
     def tiles(self, queries: Queries, keys: Keys, scoring: Scoring) -> Settings:
         dim = max(keys.k.shape[-1], power_of_two_from(keys.v.shape[-1]))
