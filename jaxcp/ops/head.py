@@ -18,10 +18,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxcp._arrays import ceil_div, pad_to_multiple
+from jaxcp._arrays import ceil_div, pad_to_multiple, power_of_two_from, take_rows
 from jaxcp._shapes import Float, Int
 
 MAX_CHUNK = 1024
+_LEAST_CHUNK = 128
 _in_float32 = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
@@ -209,3 +210,51 @@ def _scaled(gradients: Any, factors: Scores) -> Any:
 
 
 _total.defvjp(_total_and_gradients, _scaled)
+
+
+@jax.custom_vjp
+def log_probs(hidden: Float[Array, "batch seq width"], head: Head, targets: Int[Array, "batch seq"]) -> Array:
+    """Returns the log-probability of each of one device's targets, with a gradient for any cotangent.
+
+    The tokens that have no target cost nothing. A loss such as DPO's knows each token's cotangent only once all chunks
+    are done, so the backward pass computes each chunk's logits again.
+    """
+    rounded = head.rounded(hidden.dtype)
+
+    def visit(indices: Array, x: Array, ids: Array, found: Array) -> Array:
+        scores = chunk_scores(cross_entropy, rounded, rounded.products(x), HeadLabels(ids))
+        return found.at[indices].set(-scores.losses, mode="drop")
+
+    return _fold_chunks(hidden, targets, visit, jnp.zeros_like(targets.ravel(), jnp.float32)).reshape(targets.shape)
+
+
+def _log_prob_gradients(inputs: tuple[Array, Head, Array], cotangent: Array) -> tuple[Array, Head, None]:
+    hidden, head, targets = inputs
+    rounded = head.rounded(hidden.dtype)
+
+    def visit(indices: Array, x: Array, ids: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        dhidden, dmatrix = sums
+        labels = HeadLabels(ids, weights=-take_rows(cotangent.ravel(), indices))
+        gradients = chunk_gradients(cross_entropy, rounded, x, labels)
+        return dhidden.at[indices].set(gradients.hidden, mode="drop"), dmatrix + gradients.matrix
+
+    zeros = jnp.zeros_like(lax.collapse(hidden, 0, 2)), jnp.zeros_like(head.matrix, jnp.float32)
+    dhidden, dmatrix = _fold_chunks(hidden, targets, visit, zeros)
+    return dhidden.reshape(hidden.shape), replace(head, matrix=dmatrix.astype(head.matrix.dtype)), None
+
+
+log_probs.defvjp(lambda *inputs: (log_probs(*inputs), inputs), _log_prob_gradients)
+
+
+def _fold_chunks(hidden: Array, targets: Array, visit: Callable[..., Any], start: Any) -> Any:
+    """Visits the tokens that have a target. The last chunk is filled up with indices past the end."""
+    hidden = lax.collapse(hidden, 0, 2)
+    targets = targets.ravel()
+    size = min(max(power_of_two_from(ceil_div(targets.size, 8)), _LEAST_CHUNK), MAX_CHUNK, targets.size)
+    wanted = jnp.flatnonzero(targets >= 0, size=size * ceil_div(targets.size, size), fill_value=targets.size)
+
+    def step(number: Array, state: Any) -> Any:
+        indices = lax.dynamic_slice_in_dim(wanted, number * size, size)
+        return visit(indices, take_rows(hidden, indices), take_rows(targets, indices, -1), state)
+
+    return lax.fori_loop(0, ceil_div(jnp.sum(targets >= 0), size), step, start)  # type: ignore[arg-type]

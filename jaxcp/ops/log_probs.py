@@ -1,45 +1,23 @@
-"""Each token's log-probability, with a gradient for any cotangent, and with no whole logits in either pass.
+"""The public `token_log_probs`, which checks its arguments and runs `head.log_probs` on each device's tokens.
 
-    log_prob[t] = logits[t, target[t]] - logsumexp(logits[t]),  where logits = hidden @ head.T / temperature
-
-The tokens that have a target are taken a chunk at a time, and the others cost nothing. A loss such as DPO's knows each
-token's cotangent only once all chunks are done, so the backward pass computes each chunk's logits again.
+log_prob[t] = logits[t, target[t]] - logsumexp(logits[t]),  where logits = hidden @ head.T / temperature
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.sharding import AbstractMesh, Mesh
 
-from jaxcp._arrays import (
-    ceil_div,
-    is_known,
-    pad_to_multiple,
-    power_of_two_from,
-    take_rows,
-    usual_promotion,
-    vary_together,
-)
+from jaxcp._arrays import is_known, nan_unless, pad_to_multiple, usual_promotion, vary_together
 from jaxcp._shapes import Float, Int
 from jaxcp.attn.checks import check_array, checked_number, clipped_to_int32, explaining_other_devices
 from jaxcp.attn.orders import Ordered, are_ordered, orders_agree
 from jaxcp.attn.placement import Placement, find_mesh, place
-from jaxcp.ops.head import (
-    MAX_CHUNK,
-    Head,
-    HeadLabels,
-    checked_temperature,
-    chunk_gradients,
-    chunk_scores,
-    cross_entropy,
-)
-
-_LEAST_CHUNK = 128
+from jaxcp.ops.head import Head, checked_temperature, log_probs
 
 
 @explaining_other_devices()
@@ -69,25 +47,21 @@ def token_log_probs(
         logits_soft_cap: It turns each logit x into `cap * tanh(x / cap)`.
         temperature: It divides the logits, after the soft cap. To score sampled tokens, pass the sampler's.
     """
-    given = {"hidden": hidden, "targets": targets}
-    if are_ordered(given):
-        ordered: Any = hidden
-        is_valid, arrays = orders_agree(given), [x.array for x in given.values()]  # type: ignore[union-attr]
-        _check_types(arrays[0], head, arrays[1])
-        ids = jnp.where(ordered.order.places < ordered.order.length, clipped_to_int32(arrays[1]), -1)
-        result = token_log_probs(
-            arrays[0], head, ids, mesh=mesh, axis=axis, logits_soft_cap=logits_soft_cap, temperature=temperature
-        )
-        return ordered.with_array(result if is_valid is None else jnp.where(is_valid, result, jnp.nan))
-    _check_types(hidden, head, targets)
-    _check_in_vocabulary(targets, head.shape[0])
+    given: dict[str, Any] = {"hidden": hidden, "targets": targets}
+    states, ids = (x.array for x in given.values()) if are_ordered(given) else given.values()
+    is_valid = orders_agree(given)
+    _check_types(states, head, ids)
+    if isinstance(hidden, Ordered):
+        ids = jnp.where(hidden.order.places < hidden.order.length, clipped_to_int32(ids), -1)
+    if is_known(ids) and (largest := np.asarray(ids).max()) >= len(head):
+        raise ValueError(f"targets holds {largest}, but head has {len(head)} rows; use the model's own tokenizer.")
     cap = None if logits_soft_cap is None else checked_number("logits_soft_cap", logits_soft_cap)
     if cap is not None and cap <= 0:
         raise ValueError(f"logits_soft_cap={cap} must be above 0; pass None for no cap.")
-    states: Any = hidden
     placement = place(find_mesh(mesh, states), axis, states[:, :, None])
     scoring = Head(head, cap, temperature=checked_temperature(temperature))
-    return _on_mesh(placement, states, scoring, clipped_to_int32(targets))
+    result = nan_unless(is_valid, _on_mesh(placement, states, scoring, clipped_to_int32(ids)))
+    return hidden.with_array(result) if isinstance(hidden, Ordered) else result
 
 
 def _check_types(hidden: Any, head: Any, targets: Any) -> None:
@@ -103,11 +77,6 @@ def _check_types(hidden: Any, head: Any, targets: Any) -> None:
         raise ValueError(f"targets is {found}, but must be an array of integers of shape {list(hidden.shape[:2])}.")
 
 
-def _check_in_vocabulary(targets: Any, rows: int) -> None:
-    if is_known(targets) and (largest := np.asarray(targets).max()) >= rows:
-        raise ValueError(f"targets holds {largest}, but head has {rows} rows; use the model's own tokenizer.")
-
-
 @jax.jit(static_argnums=0)
 def _on_mesh(placement: Placement, hidden: Array, head: Head, targets: Array) -> Array:
     def on_shards(*shards: Any) -> Array:
@@ -120,47 +89,3 @@ def _on_mesh(placement: Placement, hidden: Array, head: Head, targets: Array) ->
     tokens = (pad_to_multiple(x, shards, value=-1)[:, :, None] for x in (hidden, targets))
     found = placement.map(on_shards, head.matrix[None, None, None], *tokens, check_vma=True)
     return placement.unpadded(found, length)[:, :, 0]
-
-
-@jax.custom_vjp
-def log_probs(hidden: Float[Array, "batch seq width"], head: Head, targets: Int[Array, "batch seq"]) -> Array:
-    """Does the work of `token_log_probs` on one device."""
-    rounded = head.rounded(hidden.dtype)
-
-    def visit(indices: Array, x: Array, ids: Array, found: Array) -> Array:
-        scores = chunk_scores(cross_entropy, rounded, rounded.products(x), HeadLabels(ids))
-        return found.at[indices].set(-scores.losses, mode="drop")
-
-    return _fold_chunks(hidden, targets, visit, jnp.zeros_like(targets.ravel(), jnp.float32)).reshape(targets.shape)
-
-
-def _gradients(inputs: tuple[Array, Head, Array], cotangent: Array) -> tuple[Array, Head, None]:
-    hidden, head, targets = inputs
-    rounded = head.rounded(hidden.dtype)
-
-    def visit(indices: Array, x: Array, ids: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-        dhidden, dmatrix = sums
-        labels = HeadLabels(ids, weights=-take_rows(cotangent.ravel(), indices))
-        gradients = chunk_gradients(cross_entropy, rounded, x, labels)
-        return dhidden.at[indices].set(gradients.hidden, mode="drop"), dmatrix + gradients.matrix
-
-    zeros = jnp.zeros_like(lax.collapse(hidden, 0, 2)), jnp.zeros_like(head.matrix, jnp.float32)
-    dhidden, dmatrix = _fold_chunks(hidden, targets, visit, zeros)
-    return dhidden.reshape(hidden.shape), replace(head, matrix=dmatrix.astype(head.matrix.dtype)), None
-
-
-log_probs.defvjp(lambda *inputs: (log_probs(*inputs), inputs), _gradients)
-
-
-def _fold_chunks(hidden: Array, targets: Array, visit: Callable[..., Any], start: Any) -> Any:
-    """Visits the tokens that have a target. The last chunk is filled up with indices past the end."""
-    hidden = lax.collapse(hidden, 0, 2)
-    targets = targets.ravel()
-    size = min(max(power_of_two_from(ceil_div(targets.size, 8)), _LEAST_CHUNK), MAX_CHUNK, targets.size)
-    wanted = jnp.flatnonzero(targets >= 0, size=size * ceil_div(targets.size, size), fill_value=targets.size)
-
-    def step(number: Array, state: Any) -> Any:
-        indices = lax.dynamic_slice_in_dim(wanted, number * size, size)
-        return visit(indices, take_rows(hidden, indices), take_rows(targets, indices, -1), state)
-
-    return lax.fori_loop(0, ceil_div(jnp.sum(targets >= 0), size), step, start)  # type: ignore[arg-type]

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, PositiveInt, model_validator
 from jaxcp._arrays import divisors_of, one_of, power_of_two_from
 from jaxcp._errors import InputError
 from jaxcp.attn.orders import OrderKind
+from jaxcp.attn.plan import check_ulysses_size
 from jaxcp.attn.strategies.choice import LATENT_RING
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.execution import Execution, ParallelOptions
@@ -53,11 +54,6 @@ class ParallelConfig(ParallelOptions):
         ]:
             if self.dynamic and (value := getattr(self, key)) not in allowed:
                 raise ValueError(f"parallel.{key}={value} cannot serve dynamic groups; use {' or '.join(allowed)}.")
-        if self.dynamic and self.ulysses_size and self.strategy != "hierarchical":
-            raise ValueError(
-                f"parallel.ulysses_size={self.ulysses_size} has no effect with parallel.strategy={self.strategy}; "
-                "use parallel.strategy=hierarchical, or leave it out."
-            )
         return self
 
     @property
@@ -166,12 +162,12 @@ def check_pool_fits(parallel: ParallelConfig, sizes: Sequence[int], pipeline: in
             f"parallel.data x .fsdp x .context = {' x '.join(map(str, sizes))} makes a pool of {devices} devices, but "
             f"parallel.dynamic=true needs a power of two; use {above // 2} or {above}, or set it to false."
         )
-    for key in ("min_group", "ulysses_size"):
-        if devices % (size := getattr(parallel, key) or 1):
-            raise InputError(
-                f"parallel.{key}={size} does not divide the pool's {devices} devices; "
-                f"use {nearest_divisors(devices, size)}."
-            )
+    check_ulysses_size(parallel.strategy, parallel.ulysses_size, devices, section="parallel.")
+    if devices % parallel.min_group:
+        raise InputError(
+            f"parallel.min_group={parallel.min_group} does not divide the pool's {devices} devices; "
+            f"use {nearest_divisors(devices, parallel.min_group)}."
+        )
 
 
 def check_batch_fits(rows: int, data: int, fsdp: int, pipeline: int, microbatches: int) -> None:

@@ -23,8 +23,7 @@ from jaxcp.attn.orders import Ordered
 from jaxcp.models.decoder import Decoder, Output, Weights
 from jaxcp.models.lora import like, overlaid
 from jaxcp.objectives import Objective, Targets, evaluate
-from jaxcp.ops.head import HeadLabels, HeadLoss, Scores, cross_entropy, token_scores, total_scores
-from jaxcp.ops.log_probs import log_probs
+from jaxcp.ops.head import HeadLabels, HeadLoss, Scores, cross_entropy, log_probs, token_scores, total_scores
 from jaxcp.parallel.batch import Batch, sample_slots, without_order
 from jaxcp.parallel.fsdp import as_shards, summed_over_copies
 from jaxcp.parallel.layout import Layout

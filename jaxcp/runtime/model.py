@@ -25,8 +25,7 @@ from jaxcp.attn.trees import follow, indices_like
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder, Output, Weights
 from jaxcp.models.lora import LoraConfig, overlaid
-from jaxcp.ops.head import checked_temperature
-from jaxcp.ops.log_probs import log_probs
+from jaxcp.ops.head import checked_temperature, log_probs
 from jaxcp.parallel.batch import Batch
 from jaxcp.parallel.sharded_model import ShardedModel
 from jaxcp.parallel.sharding import size_of

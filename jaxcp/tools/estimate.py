@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh
 from jaxcp.attn.strategies.choice import LATENT_RING, Choice
 from jaxcp.models.execution import OFFLOADING, Execution
 from jaxcp.models.mixers.contract import Load
-from jaxcp.ops.expert_parallel import SPARE_ROOM, capacity
+from jaxcp.ops.moe import SPARE_ROOM, capacity
 from jaxcp.parallel.costs import OVERHEAD, CostModel, Costs
 from jaxcp.parallel.counts import ModelCounts, Weight, with_latent
 from jaxcp.parallel.hardware import Hardware

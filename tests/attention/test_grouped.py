@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 from jaxcp.kernels.accuracy import most_apart
-from jaxcp.ops import expert_parallel
-from jaxcp.ops.expert_parallel import ExpertGroup
+from jaxcp.ops import moe
 from jaxcp.ops.grouped_matmul import GroupedCall, GroupedKernel, against_dense_products, choose_grouped_kernel
-from jaxcp.ops.moe import routed_experts
+from jaxcp.ops.moe import ExpertGroup, routed_experts
 
 TOKENS, EXPERTS = 52, 8
 rng = np.random.default_rng(0)
@@ -61,7 +60,7 @@ def assert_is_every_expert_on_every_token(function):
     ids=["the loop", "grouped products", "expert parallelism"],
 )
 def test_no_token_is_dropped_and_padding_is_not_run(function, monkeypatch):
-    monkeypatch.setattr(expert_parallel, "MOST_VALUES", 200)  # so that one device makes several rounds too
+    monkeypatch.setattr(moe, "MOST_VALUES", 200)  # so that one device makes several rounds too
     assert_is_every_expert_on_every_token(function)
 
 

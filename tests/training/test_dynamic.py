@@ -121,7 +121,7 @@ def test_remat_does_not_run_the_xor_ring_again():
         (["parallel.min_group=3"], "min_group=3 does not divide the pool's 4 devices; use 2 or 4"),
         (["parallel.strategy=halo"], "cannot serve dynamic groups"),
         (["parallel.order=dealt"], "cannot serve dynamic groups"),
-        (["parallel.ulysses_size=2"], "has no effect with parallel.strategy=ring"),
+        (["parallel.ulysses_size=2"], "has no effect with parallel.strategy='ring'"),
         (["parallel={dynamic: false, min_group: 2}"], "has no effect without parallel.dynamic=true"),
     ],
 )

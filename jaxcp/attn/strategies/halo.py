@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxcp._arrays import rounded_like
 from jaxcp.attn.kernels.contract import AttentionOutput, Keys, Queries
 from jaxcp.attn.reshard import Chunks
 from jaxcp.attn.strategies.base import Job
-from jaxcp.attn.strategies.ring import alone
+from jaxcp.attn.strategies.ring import ring
 
 
 class Reach(NamedTuple):
@@ -36,7 +36,7 @@ def halo(job: Job, reach: Reach, queries: Queries, keys: Keys) -> AttentionOutpu
 
     if chunks.per_device > 1:  # each of zigzag's chunks becomes a row of its own, since their halos may overlap
         queries, keys = jax.tree.map(as_rows, (queries, keys))
-    result = alone(job, queries, _with_halos(job, reach, chunks, keys))
+    result = ring(job, lax.axis_size(job.axis), queries, _with_halos(job, reach, chunks, keys))  # each device alone
     return AttentionOutput(*(x.reshape(batch, -1, *x.shape[2:]) for x in result))
 
 

@@ -214,8 +214,3 @@ def _adding_in_the_kernel(
 
 
 ring.defvjp(_forward, _backward)
-
-
-def alone(job: Job, queries: Queries, keys: Keys) -> AttentionOutput:
-    """Computes attention over only the keys that this device holds."""
-    return ring(job, lax.axis_size(job.axis), queries, keys)

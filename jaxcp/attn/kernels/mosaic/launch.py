@@ -16,9 +16,8 @@ from jaxcp._compat import mosaic_call
 from jaxcp.attn import fp8
 from jaxcp.attn.kernels.backend import Settings, Tunable
 from jaxcp.attn.kernels.contract import AttentionOutput, BackwardInputs, Gradients, Keys, Queries, Scoring, schedule_for
-from jaxcp.attn.kernels.mosaic.atomics import SQUARE, from_register_order
 from jaxcp.attn.kernels.mosaic.block import WARPGROUP, Block, Ref, Side, Vectors, work_table
-from jaxcp.attn.kernels.mosaic.fused import FusedMemory, all_gradients
+from jaxcp.attn.kernels.mosaic.fused import SQUARE, FusedMemory, all_gradients, from_register_order
 from jaxcp.attn.kernels.mosaic.pipeline import CpAsyncPipeline, TmaPipeline, once_if
 from jaxcp.attn.kernels.mosaic.products import MmaSync, Wgmma
 from jaxcp.attn.kernels.mosaic.programs import Programs
