@@ -188,21 +188,21 @@ def recur(chunks: Chunks, inputs: Inputs, taps: tuple[Array, ...] | None, option
 
     reach = len(taps[0]) - 1 if taps else 0
     follows = _follows(chunks, ids, max(reach, 1))
-    padded = [chunks.with_halo(x, reach) for x in (q, k, v)] if taps else []
+    unconvolved = {"q": q, "k": k, "v": v} if taps else {}
     if taps:
-        q, k, v = (_convolved(x, kernel, follows) for x, kernel in zip(padded, taps, strict=True))
+        q, k, v = (_convolved(chunks.with_halo(x, reach), tap, follows) for x, tap in zip((q, k, v), taps, strict=True))
     if options.normalize:
         q, k = _of_unit_length(q), _of_unit_length(k)
-    starts_document = follows[0] & ~follows[1]
-    log_decay = jnp.where(starts_document[..., None], delta_rule.FORGET, jnp.maximum(log_decay, delta_rule.FORGET))
+    remembers = follows[1] | (ids < 0) if options.returns_state else follows[1]  # a returned state outlives padding
+    log_decay = jnp.where(remembers[..., None], jnp.maximum(log_decay, delta_rule.FORGET), delta_rule.FORGET)
 
     prepared = delta_rule.chunked(q, k, v, log_decay, beta)
     if chunks.count == 1:
         last, out = delta_rule.run(prepared, delta_rule.empty_state(prepared))
     else:
         transition, both = delta_rule.run(prepared, delta_rule.unknown_state(prepared))
-        first = _first_states(chunks, transition)
         out, readers = jnp.split(both, [v.shape[-1]], axis=-1)
+        first = _first_states(chunks, transition)
         out += jnp.einsum("rthd,rhdv->rthv", readers, first)
     out = (options.scale * out[:, : ids.shape[1]]).astype(v.dtype).reshape(inputs.v.shape)
     if not options.returns_state:
@@ -211,7 +211,7 @@ def recur(chunks: Chunks, inputs: Inputs, taps: tuple[Array, ...] | None, option
     if chunks.count > 1:
         added, multiplier = jnp.split(transition, [v.shape[-1]], axis=-1)
         last = added + jnp.matmul(multiplier, first, precision="highest")
-    tails = {f"{name}_tail": _tail(x, follows) for name, x in zip("qkv", padded, strict=False)}
+    tails = {f"{name}_tail": _tail(chunks.with_halo(x, reach), follows) for name, x in unconvolved.items()}
     return out, _from_last_chunk(chunks, follows[0].any(axis=1), {"recurrent": last} | tails)
 
 

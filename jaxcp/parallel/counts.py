@@ -75,11 +75,13 @@ class ModelCounts:
 
     def flops(self, positions: Array, is_token: Array, extra_passes: int = 0) -> Array:
         """Counts both passes and `extra_passes` forward ones, for real tokens and the keys they see, without remat."""
-        total = float((1 + extra_passes) * self._forward + self._backward) * is_token.sum()
-        for mixer, count in self.attention.items():
-            pairs = jnp.sum(mixer.keys_seen(positions), dtype=jnp.float32, where=is_token)
-            total += float((3 + extra_passes) * count * mixer.pair_flops) * pairs
-        return total
+        prefixes = jnp.where(is_token, positions + 1, 0)
+        in_attention = sum(
+            float(count * mixer.pair_flops) * mixer.keys_seen(prefixes).astype(jnp.float32).sum()
+            for mixer, count in self.attention.items()
+        )
+        per_token = float((1 + extra_passes) * self._forward + self._backward)
+        return per_token * jnp.sum(prefixes > 0) + (3 + extra_passes) * in_attention
 
     def most_flops(self, rows: int, length: int) -> float:
         """Bounds `flops`: each row is one document, no layer has a window, and there is a reference model."""

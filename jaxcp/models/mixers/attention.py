@@ -95,13 +95,12 @@ class AttentionConfig(MixerConfig):
         """How many keys a query sees on average far into a document, or None for all."""
         return self.window and ceil_div(self.window[0] + 1, 2 if self.kind == "chunked_attention" else 1)
 
-    def keys_seen(self, positions: Array) -> Array:
-        """Returns how many keys the queries at these positions of a document see, counting their own."""
+    def keys_seen(self, prefixes: Array) -> Array:
+        """Returns how many keys each query sees of its prefix, which is its document up to it. Padding has none."""
         if self.window is None:
-            return positions + 1
-        if self.kind == "chunked_attention":
-            return positions % (self.window[0] + 1) + 1
-        return jnp.minimum(positions, self.window[0]) + 1
+            return prefixes
+        size = self.window[0] + 1
+        return jnp.minimum(prefixes, (prefixes - 1) % size + 1 if self.kind == "chunked_attention" else size)
 
     def kept_bytes(self, execution: Execution, itemsize: int) -> int:
         output = self.heads * self.value_dim * itemsize
