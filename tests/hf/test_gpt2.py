@@ -25,7 +25,7 @@ def test_the_real_models_logits_on_four_devices():
 
 
 def test_a_row_may_be_longer_than_the_positions_but_no_document():
-    oracle, tokens = tiny_model("gpt2"), random_tokens(1, 170)
+    oracle, tokens = tiny_model("gpt2", scale_attn_weights=False), random_tokens(1, 170)
     model, ids = jaxcp.hf.from_torch(oracle), np.repeat([[0, 1, -1]], [30, 64, 76], axis=1)
     np.testing.assert_allclose(model(tokens, ids)[:, 30:94], logits_of(oracle, tokens[:, 30:94]), atol=1e-4)
     with pytest.raises(ValueError, match="a token is at position 64, but the model has embeddings for 0 to 63"):
