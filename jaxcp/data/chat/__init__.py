@@ -94,11 +94,9 @@ class ChatTemplate:
         is_located = turns is not None and all(turn.start is not None for turn in trained_turns)
 
         blocks = tagged_spans(pieces) if self._template.has_tags else None
-        if blocks is None:
-            self.markers.check()
-            if not is_located:
-                raise RecordError(UNCLEAR)
-        elif not is_located:
+        if blocks is None and (self.markers.refusal or not is_located):
+            raise RecordError(self.markers.refusal or UNCLEAR)
+        if blocks is not None and not is_located:
             trained_turns = self._turns_of_blocks(text, blocks, answers, trained)
 
         facts = {

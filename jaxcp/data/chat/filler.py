@@ -13,7 +13,7 @@ import bisect
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from jaxcp.data.chat.template import Template
@@ -23,7 +23,7 @@ from jaxcp.data.messages import REASONING, function_of
 # The fillers are rare ideographs, which `repr` and JSON print as they are. Answers' fields take them in order.
 _ANSWER_FILLERS = range(0x20000, 0x28000)
 _OTHER_FILLERS = range(0x28000, 0x2A000)
-_FILLERS = re.compile(f"[{chr(_ANSWER_FILLERS.start)}-{chr(_OTHER_FILLERS.stop - 1)}]+")
+_RUN = re.compile(rf"([{chr(_ANSWER_FILLERS.start)}-{chr(_OTHER_FILLERS.stop - 1)}])\1*+")  # of one filler
 _PLAIN_KEY = re.compile(r"[\w -]*")
 
 FieldKind = Literal["text", "reasoning", "name", "arguments"]  # the last two are the parts of a tool call
@@ -70,7 +70,9 @@ class Filled:
         shown = [0] * len(self._fields)
         others_shown: Counter[int] = Counter()
         index = None
-        for start, end, code in _runs_in(self.text):
+        for run in _RUN.finditer(self.text):
+            start, end = run.span()
+            code = ord(run[1])
             if code in _OTHER_FILLERS:
                 others_shown[code] += end - start
                 self.runs.append(FillerRun(start, end, None))
@@ -180,19 +182,6 @@ class Filled:
         return locate
 
 
-def _runs_in(text: str) -> Iterator[tuple[int, int, int]]:
-    """Yields the start, the end and the code point of each run of one filler."""
-    for fillers in _FILLERS.finditer(text):
-        start = fillers.start()
-        rest = fillers[0]
-        while rest:
-            filler = rest[0]
-            rest = rest.lstrip(filler)
-            end = fillers.end() - len(rest)
-            yield start, end, ord(filler)
-            start = end
-
-
 def _field_index(code: int, previous: int | None) -> int:
     """The fillers start again in a very long conversation, so the field is the one that is nearest the `previous`."""
     index = code - _ANSWER_FILLERS.start
@@ -210,5 +199,5 @@ def _map_texts(change: Callable[[str], str], value: Any, change_key: Callable[[s
 
 def _without_fillers(value: Any) -> Any:
     if isinstance(value, str):
-        return value if value.isascii() else _FILLERS.sub(lambda run: "?" * len(run[0]), value)
+        return value if value.isascii() else _RUN.sub(lambda run: "?" * len(run[0]), value)
     return _map_texts(_without_fillers, value, _without_fillers)

@@ -150,16 +150,12 @@ class Markers:
         units = (_UNIT.match(self._without_bos(gap)) for gap in gaps)
         return tuple(unit[0] for unit in units if unit)
 
-    def check(self) -> None:
-        """Refuses a template from which a model could not learn whose turn it is."""
-        if not ((opening := self._opening("user")) and opening.header):
-            raise RecordError(f"the chat template does not set the assistant's turns apart; {ADD_TAGS}.")
-        if opening.header == self._before_a_question:
-            raise RecordError(UNCLEAR)
-
     @cached_property
-    def _before_a_question(self) -> str | None:
-        return self._after(_ANSWER, _QUESTION)
+    def refusal(self) -> str | None:
+        """The reason why a model could not learn from this template whose turn it is, if there is one."""
+        if not ((opening := self._opening("user")) and opening.header):
+            return f"the chat template does not set the assistant's turns apart; {ADD_TAGS}."
+        return UNCLEAR if opening.header == self._after(_ANSWER, _QUESTION) else None
 
     def ends_generation(self, stop: str) -> bool:
         """A stop token does not end generation if it also separates the reasoning from the rest of an answer."""
