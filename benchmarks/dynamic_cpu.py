@@ -54,7 +54,7 @@ class Contestant:
         sharded = sharded_model_of(config, read_architecture(config.model.source), mesh, hosts.machines)
         self.trainer = Trainer(config, replace(sharded, layout=sharded.layout.fitted(self.batches.documents)))
         self.costs = training_costs(config, sharded.model, CPU, tensor=1, devices_per_host=2)
-        self.state = self.trainer.initial_state()
+        self.state = self.trainer.start()[0]
         self.seconds(partial(self.batches.row, 1))
 
     def seconds(self, row: Callable[[int], Row]) -> float:

@@ -90,7 +90,7 @@ def in_jaxcp(trainer: Trainer, weights: Any, batch: Batch) -> Callable[[], float
         weights = jax.tree.map(
             lambda x, like: jax.device_put(x, like.sharding), weights, trainer.abstract_state.weights
         )
-    state = trainer.initial_state(weights)
+    state, _ = trainer.start(weights)
     distributed = trainer.layout.distribute(batch)
 
     def step() -> float:

@@ -35,7 +35,7 @@ def in_jaxcp(batch: Batch, losses: list[float]) -> Callable[[], None]:
     source, mesh = open_source(MODEL), make_mesh(config.parallel)
     trainer = Trainer(config, sharded_model_of(config, source.architecture, mesh))
     with jax.set_mesh(mesh):
-        state = trainer.initial_state(source.weights(trainer.abstract_state.weights))
+        state, _ = trainer.start(source.weights(trainer.abstract_state.weights))
 
     def step() -> None:
         nonlocal state

@@ -1,7 +1,7 @@
 """Finds the mesh of a call, and which of its axes split the batch, the sequence and the heads."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
@@ -59,14 +59,6 @@ class Placement:
         indices = jnp.arange(length, dtype=jnp.int32)
         return indices + lax.axis_index(self.axis) * length if self.is_local else indices
 
-    def devices_per_host(self) -> int:
-        """How many consecutive devices of the axis share a host."""
-        if not isinstance(self.mesh, Mesh):
-            return self.devices if jax.process_count() == 1 else math.gcd(self.devices, jax.local_device_count())
-        dims = [self.mesh.axis_names.index(name) for name in self.axis]
-        line = np.moveaxis(self.mesh.devices, dims, range(len(dims))).reshape(self.devices, -1)[:, 0]
-        return math.gcd(*(len(list(run)) for _, run in groupby(device.process_index for device in line)))
-
     def at(self, length: int) -> "Placement":
         """Adapts the placement to a length. If the devices do not divide it, the sequence is left unsplit."""
         return replace(self, seq=()) if length % self.size(self.seq) else self
@@ -101,6 +93,19 @@ class Placement:
             return x
         spec = P(*(tuple(name for name in _names(entry) if name in explicit) or None for entry in self.spec(x)))
         return jax.sharding.reshard(x, NamedSharding(self.mesh, spec))
+
+
+def neighbours_along(axes: Names, mesh: Mesh | AbstractMesh | None, machines: Sequence[str] | None = None) -> int:
+    """How many consecutive devices of these axes share a machine. With no `machines`, each process has its own."""
+    devices = math.prod(mesh.shape[axis] for axis in axes) if mesh else lax.axis_size(axes)
+    if mesh is None or isinstance(mesh, AbstractMesh):
+        return devices if jax.process_count() == 1 else math.gcd(devices, jax.local_device_count())
+
+    def machine(device: Any) -> Any:
+        return machines[device.process_index] if machines else device.process_index
+
+    last = np.moveaxis(mesh.devices, [mesh.axis_names.index(axis) for axis in axes], range(-len(axes), 0))
+    return math.gcd(*(len(list(run)) for line in last.reshape(-1, devices) for _, run in groupby(line, machine)))
 
 
 def padded_tokens(tokens: Tree, multiple: int) -> Tree:

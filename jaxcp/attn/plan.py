@@ -14,7 +14,7 @@ from jaxcp.attn.kernels.contract import Scoring
 from jaxcp.attn.kernels.registry import choose_kernel
 from jaxcp.attn.masks import Mask
 from jaxcp.attn.orders import CHUNKS_PER_DEVICE
-from jaxcp.attn.placement import Placement, find_device, find_mesh, find_replicas, place
+from jaxcp.attn.placement import Placement, find_device, find_mesh, find_replicas, neighbours_along, place
 from jaxcp.attn.strategies.base import Job
 from jaxcp.attn.strategies.choice import Choice, Problem, StrategyName, choose
 from jaxcp.attn.strategies.halo import Reach
@@ -71,7 +71,7 @@ def make_plan(q: Any, k: Any, v: Any, options: Options, rows: RowInfo) -> Plan:
         rows = rows._replace(drifts=True)
     problem = Problem(
         devices=devices,
-        devices_per_host=placement.devices_per_host(),
+        devices_per_host=neighbours_along(placement.axis, placement.mesh),
         queries=queries,
         keys=keys,
         heads=q.shape[2] // head_shards,

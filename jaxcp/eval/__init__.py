@@ -1,1 +1,1 @@
-"""What users run after training: loss by position, passkey retrieval, and a comparison with transformers."""
+"""What users run after training: loss by position, retrieval tasks, and a comparison with transformers."""

@@ -73,7 +73,9 @@ def verify(config: Config) -> None:
             hosts.say(f"strategy: {layout.describe_strategy()}")
             for dtype, execution in _precisions(small):
                 quantize = execution.quantize
-                kernels = choose_kernels(architecture, mesh.devices.flat[0], dtype, execution, layout.has_trees)
+                kernels = choose_kernels(
+                    architecture, mesh.devices.flat[0], dtype, execution, layout.mask_kind.has_ranges
+                )
                 routed = architecture if dtype == "float32" and not quantize else with_all_experts_active(architecture)
                 model = Decoder.blank(routed, dtype, lora=config.lora)
                 typed = replace(sharded, model=model, layout=replace(layout, kernels=kernels, execution=execution))

@@ -17,7 +17,7 @@ from jaxcp.models.context import Context
 from jaxcp.models.layers.basic import Embedding, Init, ParamSpec, look_up
 from jaxcp.models.layers.moe import Router, RouterStats
 from jaxcp.models.layers.stack import DecoderLayer, LayerStack, MtpModule
-from jaxcp.models.lora import ADAPTERS, LoraConfig, add_adapters, like, overlaid, select
+from jaxcp.models.lora import LoraConfig, add_adapters, like, overlaid, select, without_adapters
 from jaxcp.models.mixers.contract import MixerState
 from jaxcp.ops.head import Head
 
@@ -138,13 +138,11 @@ class Decoder(nnx.Module):
         They are those that LoRA does not train. A base that is also an objective's reference holds the whole model.
         """
 
-        def is_in_base(path: tuple[Any, ...]) -> bool:
-            return path[-1] not in ADAPTERS if is_reference else self.lora is not None and not self.lora.trains(path)
-
         def stored(x: jax.ShapeDtypeStruct, spec: ParamSpec) -> jax.ShapeDtypeStruct:
             return x if spec.needs_float32 else x.update(dtype=self.dtype)
 
-        return select(jax.tree.map(stored, shapes, self.param_specs()), is_in_base) or None
+        narrow = jax.tree.map(stored, shapes, self.param_specs())
+        return (without_adapters(narrow) if is_reference else self.frozen(narrow)) or None
 
     def completed(self, weights: Weights, shapes: Weights, seed: int) -> Weights:
         """Adds fresh weights for those of `shapes` that `weights` lacks. They are made directly on their shards."""

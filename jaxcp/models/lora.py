@@ -93,6 +93,10 @@ def select(tree: Any, is_wanted: Any) -> Any:
     return unflatten_dict({path: x for path, x in flatten_dict(tree).items() if is_wanted(path)})
 
 
+def without_adapters(tree: Any) -> Any:
+    return select(tree, lambda path: path[-1] not in ADAPTERS)
+
+
 def like(tree: Any, part: Any) -> Any:
     """Returns the part of `tree` that has the same keys as `part`."""
     return select(tree, flatten_dict(part).__contains__)

@@ -38,6 +38,7 @@ class KernelChoice(NamedTuple):
 @dataclass(frozen=True)
 class Kernels:
     choices: tuple[KernelChoice, ...]
+    has_replacement: bool = False  # whether the trainer's check has replaced a kernel that failed
 
     def attention(self, kind: LayerKind) -> Kernel:
         return {choice.part: choice.kernel for choice in self.choices}[kind]

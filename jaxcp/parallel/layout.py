@@ -65,10 +65,6 @@ class Layout(ABC):
         """The number of devices in a tensor group."""
         return size_of(self.mesh, self.axes.tensor)
 
-    @property
-    def has_trees(self) -> bool:
-        return self.mask_kind.is_tree
-
     # These methods run on the host.
 
     @abstractmethod

@@ -5,7 +5,6 @@ import math
 import os
 import re
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 from typing import Any
 
 import jax
@@ -85,17 +84,6 @@ def _misfit(parallel: ParallelConfig, devices: Sequence[Any], processes: int) ->
     if processes > 1:
         return f"{wanted}, but the {processes} processes have {found}; use {remedy}, or check each one's devices."
     return f"{wanted}, but this machine has {found}; use {remedy}, or set JAX_PLATFORMS=cpu to try it on a CPU."
-
-
-def neighbours_along(axes: Sequence[str], mesh: Mesh, machines: Sequence[str] | None) -> int:
-    """How many consecutive devices of these axes share a machine. With no `machines`, each process has its own."""
-
-    def machine(device: Any) -> Any:
-        return machines[device.process_index] if machines else device.process_index
-
-    last = np.moveaxis(mesh.devices, [AXES.index(axis) for axis in axes], range(-len(axes), 0))
-    lines = last.reshape(-1, math.prod(mesh.shape[axis] for axis in axes))
-    return math.gcd(*(len(list(run)) for line in lines for _, run in groupby(line, machine)))
 
 
 def describe(mesh: Mesh) -> str:

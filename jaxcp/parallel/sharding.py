@@ -82,8 +82,7 @@ def weight_spec(
                     break
 
     for dim, name in enumerate(spec.axes):
-        if shape[dim] % size_of(mesh, axes.splitting(name)) == 0:
-            split(axes.splitting(name), dim)
+        split(axes.splitting(name), dim)
     size_per_layer = math.prod(size for size, name in zip(shape, spec.axes, strict=True) if name != "layers")
     if expert > 1 and "experts" in spec.axes:
         dims = (spec.axes.index(name) for name in ("experts", "embed") if name in spec.axes)

@@ -33,7 +33,7 @@ from jaxcp.parallel.sharding import TRAINER_AXES, MeshAxes, size_of
 
 
 class Workload(NamedTuple):
-    """A model's attention over rows of `length` that `devices` share.
+    """A model's attention over rows of `length` on a mesh.
 
     The trainer, a loaded model and `jaxcp plan` all choose their strategies through it, so they cannot disagree.
     """
@@ -41,20 +41,23 @@ class Workload(NamedTuple):
     architecture: Architecture
     length: int
     dtype: str
-    devices: int
-    devices_per_host: int
-    tensor: int
     execution: Execution
+    mesh: Mesh | AbstractMesh
+    devices_per_host: int  # of those that share a row
     mask_kind: MaskKind = CAUSAL
+    axes: MeshAxes = TRAINER_AXES
+
+    @property
+    def devices(self) -> int:
+        return size_of(self.mesh, self.axes.sequence)
 
     def problem(self, kind: LayerKind, order: str = "contiguous") -> Problem:
-        architecture = self.architecture
         chunks = CHUNKS_PER_DEVICE.get(order, 2)
-        config = architecture.attention_config(kind)
+        config = self.architecture.attention_config(kind)
         # The tokens per device are exact in contiguous and zigzag order, where the halo relies on them.
         tokens = chunks * ceil_div(self.length, chunks * self.devices)
         mask = checked_mask(self.mask_kind.is_causal, self.mask_kind.window(config.window))
-        heads, kv_heads = config.heads_at_once(self.tensor, self.execution.head_tile)
+        heads, kv_heads = config.heads_at_once(size_of(self.mesh, self.axes.tensor), self.execution.head_tile)
         return Problem(
             devices=self.devices,
             devices_per_host=self.devices_per_host,
@@ -172,18 +175,11 @@ class StaticLayout(Layout):
         return Plan(Placement(axis=self.axis), job, choice, lengths, halo, sends_latent=choice.strategy == LATENT_RING)
 
 
-def static_layout(
-    workload: Workload,
-    mesh: Mesh | AbstractMesh,
-    order: str = "auto",
-    axes: MeshAxes = TRAINER_AXES,
-    replicas: Replicas = Replicas(),
-) -> StaticLayout:
+def static_layout(workload: Workload, order: str = "auto", replicas: Replicas = Replicas()) -> StaticLayout:
     """Chooses the order, and each kind of layer's strategy and kernel. It refuses options that do not fit."""
-    architecture = workload.architecture
-    execution = workload.execution
-    check_execution_fits(architecture, execution, workload.tensor, size_of(mesh, axes.storage))
-    if workload.mask_kind.is_tree and execution.strategy == "halo":
+    architecture, length, dtype, execution, mesh, _, mask_kind, axes = workload
+    check_execution_fits(architecture, execution, size_of(mesh, axes.tensor), size_of(mesh, axes.storage))
+    if mask_kind.is_tree and execution.strategy == "halo":
         raise InputError(
             "parallel.strategy='halo' fetches only nearby tokens, but where samples share prefixes, a token's prompt "
             "may lie anywhere before it; use parallel.strategy='auto'."
@@ -197,12 +193,10 @@ def static_layout(
         mesh=mesh,  # type: ignore[arg-type]
         axes=axes,
         architecture=architecture,
-        seq_len=workload.length,
-        kernels=choose_kernels(
-            architecture, device, workload.dtype, execution, workload.mask_kind.has_ranges, replicas
-        ),
+        seq_len=length,
+        kernels=choose_kernels(architecture, device, dtype, execution, mask_kind.has_ranges, replicas),
         execution=execution,
-        mask_kind=workload.mask_kind,
+        mask_kind=mask_kind,
         order=order,
         problems=problems,
         choices={kind: workload.choice(kind, order) for kind in problems},

@@ -29,7 +29,7 @@ from jaxcp.models.architecture import Architecture
 from jaxcp.models.context_extension import ModelConfig, rescaled
 from jaxcp.models.decoder import Weights
 from jaxcp.models.execution import Execution
-from jaxcp.models.lora import ADAPTERS, LoraConfig, lazily_merged, select
+from jaxcp.models.lora import LoraConfig, lazily_merged, select, without_adapters
 from jaxcp.parallel.sharded_model import ShardedModel
 from jaxcp.parallel.sharding import SEQUENCE
 from jaxcp.runtime.mesh import Parallelism
@@ -126,7 +126,7 @@ def _build(stored: _Stored, dtype: DTypeLike, parallelism: Parallelism, lora: di
             shapes = ShardedModel(model, layout).all_shapes
         if not new_adapters:
             return model.with_weights(stored.read(shapes))
-        weights = stored.read(select(shapes, lambda path: path[-1] not in ADAPTERS))
+        weights = stored.read(without_adapters(shapes))
         return model.with_weights(model.completed(weights, shapes, seed=0))
 
 
@@ -163,29 +163,27 @@ def save(
         revision: The revision of that source.
         overwrite: Whether to replace a model that jaxcp wrote there before. No other files are ever replaced.
     """
-    if not isinstance(model, LanguageModel):
-        raise TypeError(f"save got a {type(model).__name__}, but takes what jaxcp.hf.load or from_torch returns.")
     if revision and source is None:
         raise ValueError(f"revision={revision!r} has no effect without source; pass that too.")
     dtype = float_type(dtype)
-    architecture = model.architecture.changed(mtp_depth=0)
-    weights = _plain_weights(model)
+    architecture, weights = _plain_model(model, "save")
     if jax.process_index():
         return
     files = None if source is None else _opened(source, revision).files
     description = Description.read(files) if files else Description(architecture, {}, {})
+    tokenizer = tokenizer_in(files) if files else None
     with new_export(os.fspath(folder), overwrite, "overwrite=True") as new:
-        description._replace(architecture=architecture).as_exported().write(
-            new, tokenizer_in(files) if files else None, dtype
-        )
+        description._replace(architecture=architecture).as_exported().write(new, tokenizer, dtype)
         write_weights(new, architecture, weights, dtype)
 
 
-def _plain_weights(model: LanguageModel) -> Weights:
-    """Returns the weights on the host, with no MTP modules. Each adapter is merged when its weight is read."""
+def _plain_model(model: LanguageModel, caller: str) -> tuple[Architecture, Weights]:
+    """Leaves out any MTP modules, and brings the weights to the host. An adapter is merged when its weight is read."""
+    if not isinstance(model, LanguageModel):
+        raise TypeError(f"{caller} got a {type(model).__name__}, but takes what jaxcp.hf.load or from_torch returns.")
     weights = select(model.weights(), lambda path: path[0] != "mtp")
     weights = jax.tree.map(lambda x: np.asarray(x) if is_known(x) else process_allgather(x, tiled=True), weights)
-    return unflatten_dict(lazily_merged(weights, model.lora)) if model.lora else weights
+    return model.architecture.changed(mtp_depth=0), unflatten_dict(lazily_merged(weights, model.lora))
 
 
 def float_type(dtype: DTypeLike) -> str:
@@ -228,14 +226,12 @@ def from_torch(
 
 def to_torch(model: LanguageModel, *, dtype: DTypeLike = "float32", as_state_dict: bool = False) -> Any:
     """Returns a transformers model on the CPU in evaluation mode, or its state dict, with weights in `dtype`."""
-    if not isinstance(model, LanguageModel):
-        raise TypeError(f"to_torch got a {type(model).__name__}, but takes what jaxcp.hf.load or from_torch returns.")
     torch = import_torch("to_torch")
-    architecture = model.architecture.changed(mtp_depth=0)
+    architecture, weights = _plain_model(model, "to_torch")
     dtype = float_type(dtype)
     state_dict = {
         name: torch.from_numpy(array.copy()).to(getattr(torch, stored_type(name, dtype)))
-        for name, array in named_arrays(architecture, _plain_weights(model), in_memory=True)
+        for name, array in named_arrays(architecture, weights, in_memory=True)
     }
     if as_state_dict:
         return {HEAD: state_dict[TensorMap(architecture).embedding]} | state_dict

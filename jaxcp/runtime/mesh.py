@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import jax
 from jax.sharding import AbstractMesh, Mesh
 
 from jaxcp._compat import axes_taken_by_vmap
 from jaxcp._errors import InputError
 from jaxcp.attn.orders import TokenOrder, check_devices
-from jaxcp.attn.placement import USUAL_HEAD_AXES, Names, Placement
+from jaxcp.attn.placement import USUAL_HEAD_AXES, Names, neighbours_along
 from jaxcp.kernels.operation import Replicas
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.execution import Execution
@@ -79,28 +80,20 @@ class Parallelism:
         length: int,
         mask_kind: MaskKind = CAUSAL,
         order: TokenOrder | None = None,
-        replicas: Replicas = Replicas(),
     ) -> StaticLayout:
         """Returns the layout of rows of `length`. It keeps the `order` that the caller's tokens are in, if any."""
         axes = self.axes_of(mesh, architecture)
         devices = size_of(mesh, axes.sequence)
         if order:
             check_devices("tokens", order, devices, self.axis)
-        placement = Placement(self.mesh or mesh, axis=axes.sequence, seq=axes.sequence)
-        workload = Workload(
-            architecture,
-            length,
-            dtype,
-            devices=devices,
-            devices_per_host=placement.devices_per_host(),
-            tensor=size_of(mesh, axes.tensor),
-            execution=self.execution,
-            mask_kind=mask_kind,
-        )
+        if self.execution.gradient_dtype != "float32" and size_of(mesh, axes.storage) == 1:
+            raise ValueError("gradient_dtype has no effect, since this mesh splits no weights; leave it out.")
+        neighbours = neighbours_along(axes.sequence, self.mesh or mesh)
+        workload = Workload(architecture, length, dtype, self.execution, mesh, neighbours, mask_kind, axes)
+        # The caller's `shard_map`, or `jit` without a mesh, may repeat the whole call on several devices.
+        replicas = Replicas(may_be_hidden=jax.device_count() > 1 if mesh.empty else bool(mesh.manual_axes))
         with _naming_arguments():
-            return static_layout(
-                workload, mesh, order.kind if order else workload.best_order(may_deal=False), axes, replicas
-            )
+            return static_layout(workload, order.kind if order else workload.best_order(may_deal=False), replicas)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array, NamedSharding, P, lax
 from jax.typing import DTypeLike
 
@@ -19,12 +20,13 @@ from jaxcp._arrays import nan_unless
 from jaxcp.attn.checks import explaining_other_devices
 from jaxcp.attn.masks import PADDING
 from jaxcp.attn.orders import Ordered, TokenOrder
-from jaxcp.attn.placement import Placement, find_mesh, find_replicas
+from jaxcp.attn.placement import find_mesh
 from jaxcp.attn.reshard import from_zigzag
 from jaxcp.attn.trees import follow, indices_like
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder, Output, Weights
-from jaxcp.models.lora import LoraConfig, overlaid
+from jaxcp.models.layers.basic import Buffer
+from jaxcp.models.lora import LoraConfig, like, overlaid
 from jaxcp.ops.head import checked_temperature, log_probs
 from jaxcp.parallel.batch import Batch
 from jaxcp.parallel.sharded_model import ShardedModel
@@ -58,6 +60,10 @@ class LanguageModel(Decoder):
     ) -> None:
         super().__init__(architecture, dtype, key, lora)
         self.parallelism = parallelism
+        for path, module in nnx.iter_modules(self) if lora else ():
+            for name, weight in list(vars(module).items()):
+                if lora and isinstance(weight, nnx.Param) and not lora.trains((*path, name)):
+                    setattr(module, name, Buffer(weight.get_value(), spec=weight.spec))  # which no optimizer decays
 
     def __call__(self, tokens: Any, segment_ids: Any = None, positions: Any = None, **mask: Any) -> Any:
         """Returns the logits, as `[batch, seq, vocab]` in float32."""
@@ -80,11 +86,13 @@ class LanguageModel(Decoder):
 
     def trained_weights(self) -> Weights:
         """Returns the weights that get a gradient, in nested dicts. With adapters, the other weights are frozen."""
-        return self.trained(self.weights())
+        return nnx.to_pure_dict(nnx.state(self, nnx.Param))
 
     def with_weights(self, weights: Weights) -> Self:
         """Returns a model that has these weights in place of its own. They may be a part, as `trained_weights` is."""
-        return super().with_weights(overlaid(self.weights(), weights))
+        state = nnx.state(self)
+        nnx.replace_by_pure_dict(state, nnx.to_pure_dict(weights) if isinstance(weights, nnx.State) else weights)
+        return super().with_weights(nnx.to_pure_dict(state))
 
     @explaining_other_devices()
     def _run(self, function: Callable[..., Array], tokens: Any, ids: Any, positions: Any, mask: dict[str, Any]) -> Any:
@@ -154,10 +162,8 @@ class _Call:
         self.model = model
         rows, length = inputs.tokens.shape
         mesh = jax.sharding.get_abstract_mesh()
-        splitting = Placement(axis=tuple(name for name in mesh.axis_names if name not in mesh.manual_axes))
-        replicas = find_replicas(None if mesh.empty else mesh, splitting, inputs.tokens)
         self.layout = model.parallelism.layout(
-            mesh, model.architecture, model.dtype.name, length, inputs.mask_kind, inputs.order, replicas
+            mesh, model.architecture, model.dtype.name, length, inputs.mask_kind, inputs.order
         )
         order = inputs.order or getattr(TokenOrder, self.layout.order)(length, self.layout.devices)
         self.order = replace(order, places=jnp.broadcast_to(order.places, (rows, order.places.shape[1])))
@@ -166,14 +172,17 @@ class _Call:
         self, read: Callable[[Output, Batch], Array], spec: P, targets: Array | None = None, **columns: Array
     ) -> Array:
         """Runs the model, and returns what `read` makes of each device's output. `spec` says how that is split."""
-        sharded = ShardedModel(self.model, self.layout)
+        model = Decoder.blank(self.model.architecture, self.model.dtype, lora=self.model.lora)
+        sharded = ShardedModel(model, self.layout)
+        weights = like(self.model.weights(), model.weights())  # without any that the user has added, such as a head
 
         def on_device(weights: Weights, batch: Batch, base: Weights | None) -> Array:
-            return read(*sharded.forward(self.model, overlaid(base, weights), batch))
+            return read(*sharded.forward(model, overlaid(base, weights), batch))
 
         batch = self._batch(targets, columns)
-        frozen = lax.stop_gradient(self.model.frozen(self.model.weights()))
-        found = sharded.on_each_device(on_device, spec, self.model.trained_weights(), batch, frozen)
+        found = sharded.on_each_device(
+            on_device, spec, model.trained(weights), batch, lax.stop_gradient(model.frozen(weights))
+        )
         return nan_unless(self.inputs.is_valid, found[: len(self.inputs.tokens)])
 
     def _batch(self, targets: Array | None, columns: dict[str, Array]) -> Batch:

@@ -184,15 +184,10 @@ class Estimate:
     @cached_property
     def _choice(self) -> Choice:
         """The strategy that the trainer's `auto` takes for the layers with full attention."""
-        workload = Workload(
-            architecture=self.counts.architecture,
-            length=self.config.data.seq_len,
-            dtype=self.config.train.dtype,
-            devices=self.mesh.shape[SEQUENCE],
-            devices_per_host=self._neighbours,
-            tensor=self.mesh.shape[TENSOR],
-            execution=self._execution.model_copy(update={"strategy": "auto", "ulysses_size": None}),
-        )
+        execution = self._execution.model_copy(update={"strategy": "auto", "ulysses_size": None})
+        length = self.config.data.seq_len
+        dtype = self.config.train.dtype
+        workload = Workload(self.counts.architecture, length, dtype, execution, self.mesh, self._neighbours)
         return workload.choice("full_attention")
 
     @property

@@ -249,7 +249,7 @@ def compile_step(trainer: Trainer, rows: int, length: int) -> jax.stages.Compile
 
     zeros = np.zeros((rows, length), np.int32)
     batch = Batch(zeros, zeros, zeros, zeros, samples=zeros if trainer.sharded.objective else None)
-    if trainer.layout.has_trees:
+    if trainer.layout.mask_kind.is_tree:
         positions = zeros + np.arange(length, dtype=np.int32)
         tree = TreeLabels(length - positions, zeros + 1, zeros if trainer.model.architecture.window_size else None)
         batch = batch._replace(positions=positions, tree=tree)

@@ -32,7 +32,8 @@ def checked_kernels(layout: Layout, hosts: Hosts) -> Kernels:
     """Returns the kernels to run with. Each process checks one of its devices, and all decide alike."""
     if layout.mesh.devices.flat[0].platform == "cpu":
         return layout.kernels
-    return Kernels(tuple(_checked(choice, layout, hosts) for choice in layout.kernels.choices))
+    choices = tuple(_checked(choice, layout, hosts) for choice in layout.kernels.choices)
+    return Kernels(choices, has_replacement=choices != layout.kernels.choices)
 
 
 def _checked(choice: KernelChoice, layout: Layout, hosts: Hosts) -> KernelChoice:
@@ -77,7 +78,7 @@ def _on_a_row(kind: LayerKind, needs: Needs, layout: Layout) -> Callable[[Kernel
     # The indices jump after the prompt, so that a window of any length ends inside the row's first document.
     indices = jnp.where(slots < _PROMPT, slots, slots + max(0, window - _PROMPT - _BRANCH // 2))
     branch_ends = jnp.where(slots < _PROMPT, indices.max() + 1, indices + _BRANCH - slots % _BRANCH)
-    query_range = Range(stop=branch_ends if layout.has_trees else None)
+    query_range = Range(stop=branch_ends if layout.mask_kind.is_tree else None)
     visibility = Visibility(indices, indices, Range(), query_range, indices - window, layout.mask_kind)
     layer = LayerAttention.without_schedules(layout, kind, jnp.asarray(ids, jnp.int32)[None], visibility)
 

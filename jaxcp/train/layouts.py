@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from jaxcp._arrays import ceil_div, divisors_of
 from jaxcp._errors import InputError
+from jaxcp.attn.placement import neighbours_along
 from jaxcp.attn.strategies.choice import LATENT_RING
 from jaxcp.data.batches import Purpose
 from jaxcp.data.sharing import Sharing
@@ -27,7 +28,6 @@ from jaxcp.parallel.dynamic.scheduler import MAX_TOKENS, Scheduler
 from jaxcp.parallel.hardware import Hardware, hardware_of
 from jaxcp.parallel.kernels import choose_kernels
 from jaxcp.parallel.layout import Layout
-from jaxcp.parallel.mesh import neighbours_along
 from jaxcp.parallel.sharded_model import LossWeights, ShardedModel
 from jaxcp.parallel.sharding import DATA, FSDP, PIPELINE, POOL, SEQUENCE, TENSOR
 from jaxcp.parallel.static import Workload, static_layout
@@ -96,17 +96,10 @@ def _static_layout(config: Config, model: Decoder, mesh: Mesh, machines: Sequenc
     sizes = mesh.shape
     architecture = model.architecture
     check_model_fits(architecture, sizes[PIPELINE], sizes[FSDP], sizes[TENSOR])
-    workload = Workload(
-        architecture,
-        data.seq_len,
-        train.dtype,
-        devices=sizes[SEQUENCE],
-        devices_per_host=neighbours_along((SEQUENCE,), mesh, machines),
-        tensor=sizes[TENSOR],
-        execution=config.execution,
-        mask_kind=TREES if has_trees(config, architecture) else CAUSAL,
-    )
-    layout = static_layout(workload, mesh, config.parallel.order)
+    neighbours = neighbours_along((SEQUENCE,), mesh, machines)
+    mask_kind = TREES if has_trees(config, architecture) else CAUSAL
+    workload = Workload(architecture, data.seq_len, train.dtype, config.execution, mesh, neighbours, mask_kind)
+    layout = static_layout(workload, config.parallel.order)
     microbatches = train.microbatches or sizes[PIPELINE]
     check_batch_fits(data.batch_size, sizes[DATA], sizes[FSDP], sizes[PIPELINE], microbatches)
     if budget := config.parallel.tokens_per_device:

@@ -23,6 +23,7 @@ from jaxcp.data.dataset import Dataset
 from jaxcp.data.prefetch import Prefetch
 from jaxcp.distributed.hosts import Hosts
 from jaxcp.models.decoder import Weights
+from jaxcp.models.execution import Execution
 from jaxcp.models.lora import overlaid
 from jaxcp.parallel.layout import Fetched
 from jaxcp.parallel.sharded_model import StepMetrics
@@ -192,11 +193,12 @@ class Loop:
         return Prefetch(lambda step: self.trainer.layout.fetch(partial(batches.row, step), batches.size), steps)
 
     def _model(self, state: State) -> LanguageModel:
-        """The run's strategy may be one for a whole pool, so the loaded model chooses anew. It rounds to no FP8."""
+        """The loaded model chooses its strategy and kernels anew, so after a fault in one it takes only plain JAX."""
         model = self.trainer.model
         layout = self.trainer.layout
-        execution = layout.execution.model_copy(update={"strategy": "auto", "ulysses_size": None, "quantize": None})
-        parallelism = Parallelism(layout.mesh, execution=execution)
+        kept = layout.execution.model_dump(exclude={"strategy", "ulysses_size", "quantize", "gradient_dtype"})
+        plain = {"implementation": "xla"} if layout.kernels.has_replacement else {}
+        parallelism = Parallelism(layout.mesh, execution=Execution(**kept | plain))
         blank = LanguageModel.blank(model.architecture, model.dtype, lora=model.lora, parallelism=parallelism)
         return blank.with_weights(overlaid(self.base, state.weights))
 

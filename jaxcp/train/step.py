@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 from jaxcp._xla_flags import xla_flags
 from jaxcp.models.decoder import Weights
 from jaxcp.models.execution import OFFLOADING, Remat
-from jaxcp.models.lora import ADAPTERS, like, overlaid, select
+from jaxcp.models.lora import like, overlaid, without_adapters
 from jaxcp.parallel.batch import Batch
 from jaxcp.parallel.counts import ModelCounts
 from jaxcp.parallel.sharded_model import ShardedModel, StepMetrics, count_real
@@ -112,10 +112,7 @@ class Trainer:
     @property
     def source_shapes(self) -> Weights:
         """The shapes and the types in which to read the model that the run starts from."""
-        return select(overlaid(self.sharded.base_shapes, self.sharded.shapes), lambda path: path[-1] not in ADAPTERS)
-
-    def initial_state(self, weights: Weights | None = None) -> State:
-        return self.start(weights)[0]
+        return without_adapters(overlaid(self.sharded.base_shapes, self.sharded.shapes))
 
     def start(self, weights: Weights | None = None) -> tuple[State, Weights | None]:
         """Returns the first state and the base. Weights that are not given are initialised directly on their shards."""
@@ -136,7 +133,7 @@ class Trainer:
             return Score({name: found.samples * x for name, x in means.items()}, found.samples, found.targets[0])
         losses = self.sharded.scores(weights, batch, base).losses
         targets = count_real(batch.targets, batch)
-        losses = losses if batch.tree is None else losses * batch.tree.copies.array
+        losses = losses if batch.tree is None else losses * batch.copies.array
         return Score({"loss": losses.sum()}, targets, targets)
 
     def _step(self, state: State, batch: Batch, base: Weights | None = None) -> tuple[State, Outcome]:
@@ -156,8 +153,9 @@ class Trainer:
             updated = self._updated(state, gradients, metrics)
 
         learning_rate = jnp.asarray(self._learning_rate(updates_made(updated.optimizer)))
-        processed_tokens = jnp.sum(batch.segment_ids.array >= 0)
-        outcome = Outcome(metrics, grad_norm, learning_rate, self._model_flops(batch), is_finite, processed_tokens)
+        is_token = batch.segment_ids.array >= 0
+        flops = self.counts.flops(batch.positions.array, is_token, self.sharded.uses_reference)
+        outcome = Outcome(metrics, grad_norm, learning_rate, flops, is_finite, is_token.sum())
         return optax.tree.where(is_finite, updated, state), outcome
 
     def _with_pooled_loads(self, weights: Weights, batch: Batch, base: Weights | None) -> Weights:
@@ -175,9 +173,6 @@ class Trainer:
         if not self.model.lora:  # LoRA freezes the routers
             weights = self.model.rebalanced(weights, metrics.counts, self.sharded.loss_weights.balancing)
         return State(weights, optimizer)
-
-    def _model_flops(self, batch: Batch) -> Array:
-        return self.counts.flops(batch.positions.array, batch.segment_ids.array >= 0, self.sharded.uses_reference)
 
 
 def _on_host(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

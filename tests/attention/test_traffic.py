@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxcp import TokenOrder, choose_strategy
-from jaxcp.attn.placement import Placement
+from jaxcp.attn.placement import neighbours_along
 from jaxcp.attn.strategies.choice import Problem, choose
 from tests.cases import cpu_mesh
 from tests.instruments.layer_traffic import deltanet_bytes, ring_bytes
@@ -66,14 +66,13 @@ def test_between_hosts_the_all_to_all_stays_inside_each():
 
 
 @pytest.mark.parametrize(("hosts", "together"), [([0] * 8, 8), ([0] * 4 + [1] * 4, 4), ([0, 1] * 4, 1)])
-def test_host_boundaries_are_read_from_the_mesh(hosts, together, monkeypatch):
+def test_host_boundaries_are_read_from_the_mesh(hosts, together):
     mesh = SimpleNamespace(
         devices=np.array([[SimpleNamespace(process_index=host) for host in hosts]] * 2),
         axis_names=("data", "sequence"),
         shape={"data": 2, "sequence": 8},
     )
-    monkeypatch.setattr("jaxcp.attn.placement.Mesh", SimpleNamespace)
-    assert Placement(mesh, axis=("sequence",), seq=("sequence",)).devices_per_host() == together
+    assert neighbours_along(("sequence",), mesh) == together
 
 
 def test_the_rings_program_does_not_grow_with_the_devices():

@@ -2,10 +2,14 @@
 
 from functools import cache, partial
 
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax import nnx
+from flax.traverse_util import flatten_dict
 from jax.sharding import AxisType, Mesh
 
 import jaxcp
@@ -200,6 +204,37 @@ def test_new_adapters_are_trained_alone_and_merged_when_saved(tmp_path):
     for merged in (from_folder(tmp_path), jaxcp.hf.to_torch(model)):
         np.testing.assert_allclose(model(TOKENS), logits_of(merged, TOKENS), atol=1e-4)
     assert np.abs(logits_of(merged, TOKENS) - logits_of(oracle("llama3"), TOKENS)).max() > 0.1
+
+
+def test_an_nnx_optimizer_trains_the_adapters_and_a_head_of_the_users_and_decays_nothing_else():
+    model = jaxcp.hf.from_torch(oracle("llama3"), lora={"rank": 2})
+    model.value = nnx.Linear(32, 1, rngs=nnx.Rngs(0))
+    before = flatten_dict(model.weights())
+    optimizer = nnx.Optimizer(model, optax.adamw(0.01, weight_decay=0.1), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(lambda model: model.value(model.hidden_states(TOKENS)).mean())(model))
+
+    step(model, optimizer)
+    changed = {path for path, x in flatten_dict(model.weights()).items() if (x != before[path]).any()}
+    assert changed == flatten_dict(model.trained_weights()).keys()
+    assert changed == {path for path in before if path[0] == "value" or path[-1].startswith("lora")}
+
+
+def test_with_weights_leaves_the_model_as_it_was_and_names_an_unknown_key():
+    model = jaxcp.hf.from_torch(oracle("llama3"))
+    zeros = jax.tree.map(jnp.zeros_like, nnx.state(model))
+    for given in (zeros, flax.serialization.to_state_dict(nnx.to_pure_dict(zeros))):
+        assert not any(x.any() for x in jax.tree.leaves(model.with_weights(given)))
+    assert all(x.any() for x in jax.tree.leaves(model))
+    with pytest.raises(ValueError, match="'nrom'"):
+        model.with_weights({"nrom": {"scale": 1}})
+
+
+def test_gradient_dtype_is_refused_where_no_gradient_travels_in_it():
+    with pytest.raises(ValueError, match="gradient_dtype has no effect"):
+        jaxcp.hf.from_torch(oracle("llama3"), mesh=mesh_with(data=2, sequence=1), gradient_dtype="bfloat16")
 
 
 @pytest.mark.slow

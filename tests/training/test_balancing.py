@@ -111,7 +111,7 @@ def test_an_earlier_runs_balancing_is_compared_by_what_it_did(model, given, over
     config, architecture = load_config("configs/llama_cp4.yaml", overrides), read_architecture(f"models/{model}.yaml")
     saved = {f"architecture.{key}": value for key, value in architecture.as_json().items()}
     saved = migrated_settings({"format": 1, "settings": saved | {"train.expert_balancing": given}})
-    assert bool(changes_between(saved, stored_settings.balancing_settings(config, architecture))) != is_same
+    assert bool(changes_between(saved, inputs.balancing_settings(config, architecture))) != is_same
 
 
 @pytest.mark.exhaustive

@@ -45,7 +45,7 @@ def test_a_file_of_the_users_comes_before_the_shipped_one(tmp_path, monkeypatch)
         ("train.step=3", r"'train.step' is not a setting; did you mean train.steps\?"),
         ("paralel.context=2", r"'paralel' is not a setting; did you mean parallel\?"),
         ("seq_len=8", r"did you mean data.seq_len\?"),
-        ("parallel.colour=2", "use one of parallel.data, parallel.pipeline, parallel.fsdp"),
+        ("parallel.colour=2", "use one of .*parallel.data, parallel.pipeline, parallel.fsdp"),
         ("parallel.context=0", "parallel.context='0' should be greater than 0"),
         ("train.steps=true", "train.steps='true' should be a valid integer"),
         ("train.steps=2.5", "should be a valid integer"),

@@ -74,7 +74,7 @@ def test_unusual_steps_make_one_devices_update(rows):
 @pytest.mark.slow
 def test_every_token_has_the_loss_that_it_has_on_one_device():
     (trainer, _), batch = trainer_on(*EIGHT), BATCHES.read(2)
-    losses = jax.jit(trainer.sharded.scores)(trainer.initial_state().weights, trainer.layout.distribute(batch)).losses
+    losses = jax.jit(trainer.sharded.scores)(trainer.start()[0].weights, trainer.layout.distribute(batch)).losses
     expected = trainer.layout.reorder(batch._replace(tokens=np.asarray(plain_step(batch)[0][1]))).tokens.array
     np.testing.assert_allclose(losses, expected, atol=1e-4)
     assert np.count_nonzero(losses) == (batch.targets >= 0).sum()
@@ -84,7 +84,7 @@ def test_every_token_has_the_loss_that_it_has_on_one_device():
 def test_many_steps_compile_one_program(steps):
     (trainer, mesh), counts = trainer_on(*EIGHT), set()
     with jax.set_mesh(mesh):
-        state, _ = trainer.step(trainer.initial_state(), trainer.layout.distribute(LONG_TAILED.read(1)))
+        state, _ = trainer.step(trainer.start()[0], trainer.layout.distribute(LONG_TAILED.read(1)))
         with jax.no_tracing():
             for step in range(2, steps + 1):
                 batch, figures = trainer.layout.fetch(lambda index, step=step: LONG_TAILED.row(step, index), 8)

@@ -38,9 +38,7 @@ def stepper(variant, *overrides):
     trainer, _ = make_trainer(PLAIN_SGD, *sizes, *overrides, architecture=model.architecture)
 
     def step(weights):
-        state = trainer.initial_state(
-            jax.device_put(weights, jax.tree.map(lambda x: x.sharding, trainer.sharded.shapes))
-        )
+        state, _ = trainer.start(jax.device_put(weights, jax.tree.map(lambda x: x.sharding, trainer.sharded.shapes)))
         state, outcome = jax.device_get(trainer.step(state, trainer.layout.distribute(BATCH)))
         return jax.tree.map(np.subtract, weights, state.weights), outcome
 

@@ -65,9 +65,7 @@ def step_of(variant, *overrides):
     )
     trainer, mesh = make_trainer(PLAIN_SGD, *sizes, *balancing, *overrides, architecture=architecture)
     with jax.set_mesh(mesh):
-        state = trainer.initial_state(
-            jax.device_put(weights, jax.tree.map(lambda x: x.sharding, trainer.sharded.shapes))
-        )
+        state, _ = trainer.start(jax.device_put(weights, jax.tree.map(lambda x: x.sharding, trainer.sharded.shapes)))
         state, outcome = jax.device_get(trainer.step(state, trainer.layout.distribute(BATCH)))
     return jax.tree.map(np.subtract, weights, state.weights), outcome, trainer.layout.describe_strategy()
 

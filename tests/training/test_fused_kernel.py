@@ -27,7 +27,7 @@ def weights_around_a_step(length, *overrides, **options):
     batch = batches_of([rng.bytes(size) for size in rng.integers(2, length, 20)], length, 4).read(1)
     trainer, mesh = make_trainer(PLAIN_SGD, f"data={{seq_len: {length}, batch_size: 4}}", *overrides, **options)
     with jax.set_mesh(mesh):
-        state = trainer.initial_state()
+        state = trainer.start()[0]
         before = jax.tree.map(np.array, state.weights)
         return before, trainer.step(state, trainer.layout.distribute(batch))[0].weights
 

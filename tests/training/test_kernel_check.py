@@ -162,6 +162,13 @@ def test_a_wrong_default_falls_back_with_a_notice_and_a_wrong_named_kernel_stops
         checked("train.implementation=mosaic")
 
 
+def test_the_kernels_say_whether_one_was_replaced(kernels):
+    layout = on_h100s().layout
+    assert not checked_kernels(layout, Hosts()).has_replacement
+    kernels["mosaic_fused"] = Faulty("crashes")
+    assert checked_kernels(on_h100s().layout, Hosts()).has_replacement
+
+
 def test_the_check_covers_the_sums_of_a_ring(kernels):
     kernels["mosaic_fused"] = ForgetsTheSums()
     assert checked() == "mosaic"

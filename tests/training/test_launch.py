@@ -9,11 +9,12 @@ import pytest
 import yaml
 
 from jaxcp._errors import InputError
+from jaxcp.attn.placement import neighbours_along
 from jaxcp.distributed.launch import DistributedConfig, Launch, find_launch
 from jaxcp.models.families.gemma import Gemma3
 from jaxcp.models.families.llama import Llama
 from jaxcp.parallel.config import ParallelConfig
-from jaxcp.parallel.mesh import make_mesh, neighbours_along
+from jaxcp.parallel.mesh import make_mesh
 from jaxcp.train.config import load_config
 from tests.training.helpers import SIZES, make_trainer
 
@@ -119,7 +120,7 @@ def test_the_sequence_axis_stays_on_one_machine_however_the_processes_are_number
 
 
 def test_an_all_to_all_stays_on_one_machine_unless_it_is_asked_for(monkeypatch):
-    monkeypatch.setattr("jaxcp.parallel.static.neighbours_along", lambda *_: 2)
+    monkeypatch.setattr("jaxcp.train.layouts.neighbours_along", lambda *_: 2)
     wide = Llama(**SIZES | {"num_attention_heads": 8, "num_key_value_heads": 8})
     for strategy, chosen in [("auto", "hierarchical in groups of 2,"), ("ulysses", "ulysses,")]:
         trainer, _ = make_trainer(f"parallel={{context: 8, strategy: {strategy}}}", architecture=wide)

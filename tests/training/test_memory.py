@@ -97,7 +97,7 @@ def test_a_run_of_dpo_with_lora_resumes_with_the_options_on_or_off(tmp_path):
 def test_an_offloaded_optimizer_stays_on_the_host_and_has_the_same_state_and_checksums():
     def after_a_step(*overrides):
         trainer, _ = make_trainer("parallel.context=1", "data={seq_len: 61, batch_size: 8}", *overrides)
-        return trainer, trainer.step(trainer.initial_state(), trainer.layout.distribute(BATCHES.read(1)))[0]
+        return trainer, trainer.step(trainer.start()[0], trainer.layout.distribute(BATCHES.read(1)))[0]
 
     (trainer, state), (_, plain) = after_a_step("train.offload_optimizer=true"), after_a_step()
     assert {x.sharding.memory_kind for x in jax.tree.leaves(state.optimizer) if x.ndim} == {"pinned_host"}

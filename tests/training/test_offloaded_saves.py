@@ -38,7 +38,7 @@ def test_a_step_follows_a_save_that_is_still_being_written(platform, tmp_path, m
     )
     with jax.set_mesh(mesh):
         batch = trainer.layout.distribute(batches_of([bytes(range(40))], 16, 1).read(1))
-        state, _ = trainer.step(trainer.initial_state(), batch)
+        state, _ = trainer.step(trainer.start()[0], batch)
         saved = jax.tree.map(np.array, state)
         moments = {x.unsafe_buffer_pointer() for x in jax.tree.leaves(state) if x.sharding.memory_kind == "pinned_host"}
         saver = Saver(tmp_path, CheckpointConfig(), {})

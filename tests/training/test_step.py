@@ -37,7 +37,7 @@ def trainer_on(data, context, *overrides):
 def one_step(layout, batch, edit_weights=lambda weights: weights):
     trainer, mesh = trainer_on(*layout)
     with jax.set_mesh(mesh):
-        state = trainer.initial_state()
+        state = trainer.start()[0]
         state = state._replace(weights=edit_weights(state.weights))
         before = jax.tree.map(np.array, state)
         return before, *jax.device_get(trainer.step(state, trainer.layout.distribute(batch)))
@@ -114,7 +114,7 @@ def test_auto_gives_windowed_layers_the_halo_and_one_order_serves_all():
     def update(*overrides):
         trainer, mesh = make_trainer(PLAIN_SGD, f"data.seq_len={LENGTH}", *overrides, architecture=mixed)
         with jax.set_mesh(mesh):
-            state, _ = trainer.step(trainer.initial_state(), trainer.layout.distribute(BATCHES.read(1)))
+            state, _ = trainer.step(trainer.start()[0], trainer.layout.distribute(BATCHES.read(1)))
         return trainer.layout.describe_strategy(), jax.device_get(state.weights)
 
     description, weights = update("parallel={context: 3, strategy: auto}")
@@ -195,7 +195,7 @@ def test_bfloat16_activations_train_float32_weights():
 def test_every_token_has_the_loss_that_it_has_on_one_device(layout):
     trainer, _ = trainer_on(*layout)
     batch = trainer.layout.distribute(BATCHES.read(2))
-    losses = jax.jit(trainer.sharded.scores)(trainer.initial_state().weights, batch).losses
+    losses = jax.jit(trainer.sharded.scores)(trainer.start()[0].weights, batch).losses
     restored = np.asarray(losses)[:, np.argsort(zigzag_order(LENGTH, layout[1]))]
     np.testing.assert_allclose(restored, np.pad(plain_step(BATCHES.read(2))[0][1], [(0, 0), (0, 3)]), atol=1e-4)
 
@@ -228,7 +228,7 @@ def test_a_step_that_is_not_finite_leaves_the_state_alone():
 def test_new_document_boundaries_cause_no_compile(overrides):
     trainer, mesh = trainer_on(2, 4, *overrides)
     with jax.set_mesh(mesh):
-        state, _ = trainer.step(trainer.initial_state(), trainer.layout.distribute(BATCHES.read(1)))
+        state, _ = trainer.step(trainer.start()[0], trainer.layout.distribute(BATCHES.read(1)))
         with jax.no_tracing():
             for step in range(1, 20):
                 state, outcome = trainer.step(state, trainer.layout.distribute(BATCHES.read(step + 1)))

@@ -37,7 +37,7 @@ def test_no_batch_has_more_flops_than_the_bound():
     trainer, mesh = make_trainer("parallel.context=1", "data={seq_len: 512, batch_size: 2}")
     with jax.set_mesh(mesh):
         batch = trainer.layout.distribute(batches_of([bytes(512)] * 2, 512, 2).read(1))
-        flops = jax.jit(trainer._model_flops)(batch)
+        flops = trainer.counts.flops(batch.positions.array, batch.segment_ids.array >= 0)
     assert flops < trainer.counts.most_flops(2, 512) < 1.5 * flops
 
 

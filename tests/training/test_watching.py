@@ -77,7 +77,10 @@ def test_flops_count_real_documents_and_windows():
     batch = trainer.layout.distribute(batches_of([range(6), range(4)], 12, 1).read(1))
     weights = 2 * (32 * 32 * 2 + 32 * 16 * 2 + 32 * 48 * 3) + 256 * 32
     pairs = (21 + 10) + (15 + 9)  # in the full layer, and in the one that sees 3 tokens
-    assert trainer._model_flops(batch) == 6 * weights * 10 + 12 * 4 * 8 * pairs
+    assert (
+        trainer.counts.flops(batch.positions.array, batch.segment_ids.array >= 0)
+        == 6 * weights * 10 + 12 * 4 * 8 * pairs
+    )
 
 
 @pytest.mark.slow
