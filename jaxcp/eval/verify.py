@@ -8,6 +8,7 @@ than in the reference, which shows in the experts' counts, and the check then ta
 types that would happen every time, so there each token goes to all experts.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -15,18 +16,21 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import AbstractMesh, Mesh
 
 from jaxcp._errors import RunError
 from jaxcp.distributed.hosts import Hosts
 from jaxcp.eval.reference import Problem, Solution, random_problem, solved
-from jaxcp.eval.shrink import shrunk, with_all_experts_active
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder, Weights
 from jaxcp.models.execution import Execution
+from jaxcp.models.layers.stack import find_pattern
 from jaxcp.parallel.batch import Batch
 from jaxcp.parallel.kernels import choose_kernels
+from jaxcp.parallel.layout import Layout
 from jaxcp.parallel.mesh import describe, explaining_lack_of_memory
 from jaxcp.parallel.sharded_model import ShardedModel
+from jaxcp.parallel.sharding import FSDP, PIPELINE, SEQUENCE, TENSOR
 from jaxcp.train.config import Config
 from jaxcp.train.inputs import source_of
 from jaxcp.train.layouts import purpose_of, sharded_model_of
@@ -36,6 +40,23 @@ from jaxcp.train.stop import Signals
 # These are relative to a tensor's largest value. bfloat16's rounding can hide a fault, so float32 is checked too.
 TOLERANCES = {"float32": 2e-4, "bfloat16": 0.15, "fp8": 0.4}
 _ATTEMPTS, _ROUTING = 4, "the experts' counts"
+MOST_WEIGHTS = 5 * 10**6
+MOST_TOKENS_PER_DEVICE = 512  # a few of any kernel's tiles
+MOST_VOCABULARY = 1024
+EXPERTS = 4
+# A recurrence's first output in a document is nearly zero where q . k is, and its norm would magnify any rounding.
+_RECURRENT_EPSILON = 1e-2
+# Gemma 4's embedding for a layer passes a gate and then a norm. If it is narrow, some token has all its gates nearly
+# closed, and the norm magnifies that token's rounding too.
+_LEAST_PER_LAYER_SIZE = 256
+_INNER_SIZES = (
+    "intermediate_size",
+    "intermediate_size_mlp",
+    "moe_intermediate_size",
+    "shared_expert_intermediate_size",
+    "q_lora_rank",
+    "kv_lora_rank",
+)
 
 
 def verify(config: Config) -> None:
@@ -76,7 +97,7 @@ def verify(config: Config) -> None:
                 kernels = choose_kernels(
                     architecture, mesh.devices.flat[0], dtype, execution, layout.mask_kind.has_ranges
                 )
-                routed = architecture if dtype == "float32" and not quantize else with_all_experts_active(architecture)
+                routed = architecture if dtype == "float32" and not quantize else _with_all_experts_active(architecture)
                 model = Decoder.blank(routed, dtype, lora=config.lora)
                 typed = replace(sharded, model=model, layout=replace(layout, kernels=kernels, execution=execution))
                 failures += _compare(typed, partial(reference, routed), hosts)
@@ -151,3 +172,74 @@ def _errors(
         # Without RoPE, the keys' bias moves all of a query's logits alike.
         is_zero = name.endswith("k_proj.bias") and not sharded.model.architecture.rotary_dim
         yield name, error(found, wanted, usual if is_zero else max(np.abs(wanted).max(), 1e-2 * usual))
+
+
+def shrunk(config: Config, architecture: Architecture, layout: Layout) -> tuple[Config, Architecture]:
+    """Shrinks the config. The heads, the pattern of layers, the token order and the strategy stay as they are."""
+    small = layout.scaled_down(config.data.batch_size, MOST_TOKENS_PER_DEVICE)
+    length, full_length = small["data"]["seq_len"], config.data.seq_len
+    small["train"]["mlp_tile"] = config.train.mlp_tile and max(1, config.train.mlp_tile * length // full_length)
+
+    changes = _smaller_sizes(architecture, layout.mesh) if _weights(architecture) > MOST_WEIGHTS else {}
+    if architecture.window_size and length < full_length:
+        changes[architecture.window_key] = max(1, architecture.window_size * length // full_length)
+    if length <= architecture.fixed_rope_length < full_length:  # the smaller rows must be past that length too
+        changes |= _with_original_length(
+            architecture, max(2, int(architecture.fixed_rope_length) * length // full_length)
+        )
+    if architecture.recurrent_layers:
+        changes["rms_norm_eps"] = max(architecture.rms_norm_eps, _RECURRENT_EPSILON)
+    if size := getattr(architecture, "hidden_size_per_layer_input", None):
+        changes["hidden_size_per_layer_input"] = size * math.ceil(_LEAST_PER_LAYER_SIZE / size)
+    if architecture.expert_layers and (moe := architecture.moe):
+        count = math.lcm(EXPERTS, math.gcd(moe.num_experts, layout.mesh.shape[FSDP] * layout.mesh.shape[SEQUENCE]))
+        changes |= architecture.keys_for_experts(count, min(moe.top_k, EXPERTS // 2))
+    sections = {name: getattr(config, name).model_copy(update=keys) for name, keys in small.items()}
+    return config.model_copy(update=sections), architecture.changed(**changes)
+
+
+def _with_all_experts_active(architecture: Architecture) -> Architecture:
+    """Sends each token to all experts. In a narrow type, rounding would change which are its top k."""
+    if not (architecture.expert_layers and (moe := architecture.moe)):
+        return architecture
+    return architecture.changed(**architecture.keys_for_experts(moe.num_experts, moe.num_experts))
+
+
+def _with_original_length(architecture: Architecture, length: int) -> dict[str, object]:
+    name, scaling = "original_max_position_embeddings", architecture.scaling
+    if scaling is None or scaling.rope_type == "dynamic":
+        return {"max_position_embeddings": length}
+    return {"rope_scaling": scaling.as_json() | {name: length}} | (
+        {name: length} if hasattr(architecture, name) else {}
+    )
+
+
+def _weights(architecture: Architecture) -> int:
+    return sum(x.size for x in jax.tree.leaves(Decoder.blank(architecture)))
+
+
+def _smaller_sizes(architecture: Architecture, mesh: Mesh | AbstractMesh) -> dict[str, object]:
+    def lowered(size: int, least: int, *factors: int) -> int:
+        """Lowers a size to about `least`, and keeps it divisible by those of the factors that divide it now."""
+        step = math.gcd(size, math.lcm(*factors))
+        return min(size, least + -least % step)
+
+    blocks, pattern, keys = architecture.layers, find_pattern(architecture.layers), architecture.as_json()
+    for repeats in range(min(pattern.repeats, 2 * mesh.shape[PIPELINE]), pattern.repeats + 1, mesh.shape[PIPELINE]):
+        fewer = blocks[: pattern.start + pattern.period * repeats] + blocks[pattern.stop :]
+        if find_pattern(fewer) == pattern._replace(repeats=repeats):  # with too few, another pattern would be found
+            blocks = fewer
+            break
+    stored = mesh.shape[FSDP] * mesh.shape[SEQUENCE]
+    vocabulary = lowered(architecture.vocab_size, MOST_VOCABULARY, stored * mesh.shape[TENSOR])
+    if architecture.vocab_size % mesh.shape[TENSOR]:  # it stays whole
+        vocabulary += vocabulary % mesh.shape[TENSOR] == 0
+    pad = architecture.pad_token_id
+    sizes = {
+        "hidden_size": lowered(architecture.hidden_size, 64, stored, architecture.num_attention_heads),
+        **{key: lowered(keys[key], 128, stored * mesh.shape[TENSOR]) for key in _INNER_SIZES if keys.get(key)},
+        "vocab_size": vocabulary,
+        "pad_token_id": pad and pad % vocabulary,
+        "vocab_size_per_layer_input": vocabulary,
+    }
+    return {key: size for key, size in sizes.items() if key in keys} | architecture.keys_for_layers(blocks)

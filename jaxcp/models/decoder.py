@@ -35,10 +35,6 @@ class Output(NamedTuple):
     # With `Context.keeps_states`, the state of each of `LayerStack.members`, stacked as its weights are.
     states: list[MixerState]
 
-    @property
-    def expert_counts(self) -> list[Array]:
-        return [stats.counts for stats in self.router_stats]
-
 
 class Decoder(nnx.Module):
     """Its weights are float32 unless they are frozen, and `dtype` is the type of its activations."""

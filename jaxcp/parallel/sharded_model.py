@@ -169,7 +169,7 @@ class ShardedModel:
             total = means[0] + self.loss_weights.mtp * means[1:].sum() / max(len(later), 1)
             total += self._balancing_loss(output, tokens)
             # The devices of a tensor group hold the same tokens, so each takes an equal part.
-            return total / self.layout.tensor, (scores, output.expert_counts)
+            return total / self.layout.tensor, (scores, [stats.counts for stats in output.router_stats])
 
         def differentiate(part: Batch) -> tuple[tuple[Scores, list[Array]], Weights]:
             gradients, sums = jax.grad(share_of_loss, has_aux=True)(weights, part)
@@ -191,7 +191,7 @@ class ShardedModel:
             def results(weights: Weights) -> tuple[Any, Any]:
                 output, rows = self.forward(self.model, overlaid(base, weights), part)
                 balancing_loss = jnp.float32(self._balancing_loss(output, tokens))
-                return (self._log_probs(output, rows), balancing_loss), output.expert_counts
+                return (self._log_probs(output, rows), balancing_loss), [stats.counts for stats in output.router_stats]
 
             (found, _), pull_back, counts = jax.vjp(results, weights, has_aux=True)
 

@@ -24,23 +24,18 @@ from jaxcp.train.config import Config
 from jaxcp.train.layouts import balancing_of
 from jaxcp.train.optimizer import learning_rate_schedule, make_optimizer, updates_made
 
-# Without this option, cards before Hopper do not overlap an all-gather of weights with a matrix product.
-_FOR_OVERLAP = {"xla_gpu_enable_latency_hiding_scheduler": True}
-# XLA's own rematerialisation counts the arrays on the host as the device's, and would repeat work to make room.
-_FOR_OFFLOAD = {"xla_disable_hlo_passes": "rematerialization"}
-# The XOR ring's backward pass makes two exchanges beside each kernel, and by default XLA lets only one be under way.
-_FOR_DYNAMIC = {"xla_gpu_experimental_parallel_collective_overlap_limit": 2}
-
 
 def compiler_options(mesh: Mesh, remat: Remat = "layer", is_dynamic: bool = False) -> dict[str, Any]:
     """Returns jaxcp's XLA options, except those that the user has set in `XLA_FLAGS`."""
     if mesh.devices.flat[0].platform not in ("gpu", "cuda"):
         return {}
-    options: dict[str, Any] = {
-        **(_FOR_OVERLAP if mesh.size > 1 else {}),
-        **(_FOR_OFFLOAD if remat in OFFLOADING else {}),
-        **(_FOR_DYNAMIC if is_dynamic else {}),
-    }
+    options: dict[str, Any] = {}
+    if mesh.size > 1:  # otherwise cards before Hopper do not overlap an all-gather of weights with a matrix product
+        options["xla_gpu_enable_latency_hiding_scheduler"] = True
+    if remat in OFFLOADING:  # XLA's own remat counts the host's arrays as the device's, and would repeat work for room
+        options["xla_disable_hlo_passes"] = "rematerialization"
+    if is_dynamic:  # the XOR ring's backward pass makes two exchanges beside each kernel, and XLA's default allows one
+        options["xla_gpu_experimental_parallel_collective_overlap_limit"] = 2
     return {name: value for name, value in options.items() if name not in xla_flags()}
 
 

@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from jaxcp.attn.kernels import xla as xla_kernel
 from jaxcp.cli import app
-from jaxcp.eval.shrink import shrunk
+from jaxcp.eval.verify import shrunk
 from jaxcp.models.families.llama import Llama
 from jaxcp.models.families.qwen import Qwen2
 from jaxcp.models.parsing import read_architecture
