@@ -1,6 +1,6 @@
 """Turns a user's files into batches of tokens.
 
-`config` defines the settings, and `dataset` runs the stages. A record passes through the modules in this order.
+`config` defines the settings. `dataset` runs the stages below, except that `cache` runs 2 to 6 when it lacks an entry.
 
 From files to records. A record is a dict as JSON Lines would hold it, or a text.
 
@@ -21,5 +21,5 @@ From a corpus to batches.
 8. `packing` assigns the documents to rows of `data.seq_len` tokens. `sharing` first groups those that stay together.
 9. `batches` picks and reads the rows of each step, and `prefetch` loads them while the devices work.
 
-`inspection` prints a dataset for the `jaxcp data` commands.
+`train.loop` takes the batches from there. `inspection` prints a dataset for the `jaxcp data` commands.
 """

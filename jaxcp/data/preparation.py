@@ -1,4 +1,4 @@
-"""Streams records through the reader, the drafter and the encoder, into the arrays of a `Corpus`.
+"""Streams records through `forms.RecordReader`, `encode.Drafter` and `encode.Encoder`, into a `Corpus`.
 
 The records may come from anywhere. The work in Python, such as rendering a conversation, runs while the tokenizer's
 threads encode the previous batch. Only two batches are in memory at a time.

@@ -1,1 +1,1 @@
-"""What users run after training: loss by position, retrieval tasks, and a comparison with transformers."""
+"""The commands that score or check a model: `eval`, `compare` (with transformers) and `verify` (with one device)."""

@@ -1,1 +1,1 @@
-"""The sequence-parallel operations other than attention: Gated DeltaNet, MoE and cross-entropy."""
+"""The sequence-parallel operations other than attention: Gated DeltaNet, MoE, and the output head with its losses."""
