@@ -70,8 +70,7 @@ class ShardedModel:
 
     @cached_property
     def all_shapes(self) -> Weights:
-        layout = self.layout
-        return placed(self.model, layout.mesh, self.split_all, layout.axes, layout.execution.expert)
+        return placed(self.model, self.layout.mesh, self.split_all, self.layout.axes, self.layout.execution.expert)
 
     @cached_property
     def shapes(self) -> Weights:

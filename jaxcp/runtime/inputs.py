@@ -42,10 +42,10 @@ class Inputs:
     is_valid: Any = None  # the result of checks on traced values; if it is false, the model's output is NaN
 
     @cached_property
-    def documents(self) -> Array | None:
+    def documents(self) -> Array:
         """The segment ids. In a tree the positions also fall at each branch, so only 0 starts a document."""
         if self.segment_ids is not None or self.positions is None:
-            return self.segment_ids
+            return jnp.zeros(self.tokens.shape, jnp.int32) if self.segment_ids is None else self.segment_ids
         starts = self.positions <= (0 if self.mask_kind.is_tree else jnp.roll(self.positions, 1, axis=1))
         return jnp.cumsum(starts, axis=1, dtype=jnp.int32)
 
@@ -53,21 +53,18 @@ class Inputs:
     def parents(self) -> Array:
         """The index of the token that each token follows. A document's first token and padding follow themselves."""
         index = indices_like(self.tokens)
-        ids = self.documents
         if self.mask_kind.is_tree:
             found = parents_of(self._for_each_row(self.query_range.stop))
         else:
             found = jnp.maximum(index - 1, 0)
-        return found if ids is None else jnp.where((follow(ids, found) == ids) & (ids >= 0), found, index)
+        return jnp.where((follow(self.documents, found) == self.documents) & (self.documents >= 0), found, index)
 
     @cached_property
     def filled_positions(self) -> Array:
         """Padding gets position 0, so that a long run of it does not pass the end of a table of learned positions."""
         if self.positions is None and self.mask_kind.has_two_copies:
             return self.depths % jnp.maximum(self._one_past_largest(self.depths) // 2, 1)
-        if self.positions is None:
-            return self.depths
-        return self.positions if self.documents is None else jnp.where(self.documents < 0, 0, self.positions)
+        return self.depths if self.positions is None else jnp.where(self.documents < 0, 0, self.positions)
 
     @cached_property
     def depths(self) -> Array:
@@ -83,9 +80,8 @@ class Inputs:
         return self._one_past_largest(self.filled_positions)
 
     def _one_past_largest(self, positions: Array) -> Array:
-        ids = jnp.zeros_like(self.tokens) if self.documents is None else self.documents
-        sorted_ids, positions = lax.sort((ids, positions), num_keys=2)
-        return 1 + follow(positions, jax.vmap(partial(jnp.searchsorted, side="right"))(sorted_ids, ids) - 1)
+        sorted_ids, positions = lax.sort((self.documents, positions), num_keys=2)
+        return 1 + follow(positions, jax.vmap(partial(jnp.searchsorted, side="right"))(sorted_ids, self.documents) - 1)
 
     def visibility(self, architecture: Architecture) -> Visibility:
         key_range, query_range = jax.tree.map(self._for_each_row, (self.key_range, self.query_range))
@@ -112,11 +108,13 @@ def checked_inputs(
     **unknown: Any,
 ) -> Inputs:
     if unknown:
-        raise TypeError(f"the model has no argument {min(unknown)!r}; a mask is key_range, query_range and is_causal.")
+        remedy = "padding has a negative segment id, and any other mask is key_range, query_range and is_causal"
+        raise TypeError(f"the model has no argument {min(unknown)!r}; {remedy}.")
     order = tokens.order if isinstance(tokens, Ordered) else None
     tokens = _checked_integers("tokens", tokens, None)
-    if is_known(tokens):
-        _check_in_vocabulary(np.asarray(tokens), architecture.vocab_size)
+    size = architecture.vocab_size
+    if is_known(tokens) and (outside := _outside(tokens, size)).size:
+        raise ValueError(f"tokens holds {outside[0]}, but ids run from 0 to {size - 1}; use the model's own tokenizer.")
     ids_fit = None
     if segment_ids is not None:
         segment_ids = _checked_integers("segment_ids", segment_ids, tokens.shape)
@@ -129,17 +127,15 @@ def checked_inputs(
     meanings = mask_ranges(key_range, query_range)
     runs_causally = all(each.is_causal for each in meanings) if is_causal is None else is_causal
     checked_mask(runs_causally, None, *meanings)
-    ranges = (
-        _checked_range("key_range", key_range, tokens.shape),
-        _checked_range("query_range", query_range, tokens.shape),
-    )
+    keys_seen = _checked_range("key_range", key_range, tokens.shape)
+    seen_by = _checked_range("query_range", query_range, tokens.shape)
     mask_kind = MaskKind(
         is_causal=bool(runs_causally),
-        has_ranges=bool(jax.tree.leaves(ranges)),
+        has_ranges=bool(jax.tree.leaves((keys_seen, seen_by))),
         is_tree=isinstance(query_range, TreeRange),
         has_two_copies=any(each.has_two_copies for each in meanings),
     )
-    inputs = Inputs(_as_int32(tokens), segment_ids, positions, *ranges, order, mask_kind)
+    inputs = Inputs(_as_int32(tokens), segment_ids, positions, keys_seen, seen_by, order, mask_kind)
     if not inputs.mask_kind.is_causal and segment_ids is None and positions is not None:
         raise ValueError(
             "under a mask that is not causal, positions do not tell where documents start; pass segment_ids too."
@@ -150,7 +146,7 @@ def checked_inputs(
         ids_fit,
         mask_is_valid(key_range, query_range),
         _sees_no_later_token(inputs) if is_causal_by_default else None,
-        None if is_known(tokens) else _is_below(inputs.tokens, architecture.vocab_size, inputs),
+        None if is_known(tokens) else _is_below(inputs.tokens, size, inputs),
         None if architecture.rotary_dim else _has_learned_positions(inputs, architecture.max_position_embeddings),
     )
     return replace(inputs, is_valid=is_valid)
@@ -206,8 +202,8 @@ def _has_learned_positions(inputs: Inputs, count: int) -> Array | None:
     if not all(map(is_known, (inputs.segment_ids, inputs.positions, inputs.query_range.stop))):
         return _is_below(inputs.filled_positions, count, inputs)
     with jax.ensure_compile_time_eval():
-        positions = np.asarray(inputs.filled_positions)
-    if (outside := positions[(positions < 0) | (positions >= count)]).size:
+        outside = _outside(inputs.filled_positions, count)
+    if outside.size:
         raise ValueError(
             f"a token is at position {outside[0]}, but the model has embeddings for 0 to {count - 1}; use shorter "
             "documents."
@@ -245,6 +241,6 @@ def _checked_integers(name: str, x: Any, shape: tuple[int, ...] | None) -> Any:
     return x
 
 
-def _check_in_vocabulary(tokens: np.ndarray, size: int) -> None:
-    if (outside := tokens[(tokens < 0) | (tokens >= size)]).size:
-        raise ValueError(f"tokens holds {outside[0]}, but ids run from 0 to {size - 1}; use the model's own tokenizer.")
+def _outside(ids: Any, count: int) -> np.ndarray:
+    ids = np.asarray(ids)
+    return ids[(ids < 0) | (ids >= count)]

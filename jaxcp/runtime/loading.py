@@ -116,6 +116,8 @@ def _build(stored: _Stored, dtype: DTypeLike, parallelism: Parallelism, lora: di
     """Checks the arguments before it reads the weights, which may take a download."""
     architecture = stored.architecture.changed(mtp_depth=0)
     dtype = float_type(dtype)
+    if not isinstance(lora, dict | None):
+        raise TypeError(f"lora={lora!r} must hold the keys of a config's lora section; try {{'rank': 8}}.")
     new_adapters = None if lora is None else validate(LoraConfig, lora, "lora: ")
     mesh = parallelism.mesh
     with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():

@@ -41,11 +41,8 @@ class Parallelism:
         free = [name for name in mesh.axis_names if name not in (*mesh.manual_axes, *axes_taken_by_vmap())]
         for name in filter(None, (*self.axis, self.tensor_axis)):
             if name not in mesh.axis_names and mesh.size > 1:
-                raise ValueError(
-                    f"the mesh {dict(mesh.shape)} has no axis {name!r} for the model to split its "
-                    f"{'tokens' if name in self.axis else 'heads'} over; name one so, or pass its name to load as "
-                    f"{'axis' if name in self.axis else 'tensor_axis'}."
-                )
+                remedy = "add it, with size 1 if it is to split nothing, or pass another as axis or tensor_axis"
+                raise ValueError(f"the mesh {dict(mesh.shape)} has no axis {name!r}; {remedy}.")
             if name in mesh.axis_names and name not in free:
                 raise ValueError(
                     f"the model splits its work over the mesh axis {name!r} by itself, but a shard_map or vmap around "

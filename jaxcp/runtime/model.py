@@ -90,8 +90,15 @@ class LanguageModel(Decoder):
 
     def with_weights(self, weights: Weights) -> Self:
         """Returns a model that has these weights in place of its own. They may be a part, as `trained_weights` is."""
+
+        def checked(variable: nnx.Variable, x: Array) -> Array:
+            if x.shape != variable.shape:
+                raise ValueError(f"with_weights got shape {x.shape} for a weight of {variable.shape}; pass that shape.")
+            return x
+
         state = nnx.state(self)
-        nnx.replace_by_pure_dict(state, nnx.to_pure_dict(weights) if isinstance(weights, nnx.State) else weights)
+        given = nnx.to_pure_dict(weights) if isinstance(weights, nnx.State) else weights
+        nnx.replace_by_pure_dict(state, given, checked)
         return super().with_weights(nnx.to_pure_dict(state))
 
     @explaining_other_devices()
@@ -188,15 +195,14 @@ class _Call:
     def _batch(self, targets: Array | None, columns: dict[str, Array]) -> Batch:
         """Where the devices do not divide the rows, the spare devices repeat the last row, and nothing reads theirs."""
         inputs = self.inputs
-        architecture = self.model.architecture
         batch = Batch(
             inputs.tokens,
             inputs.tokens if targets is None else targets,
             inputs.filled_positions,
-            jnp.zeros_like(inputs.tokens) if inputs.documents is None else inputs.documents,
+            inputs.documents,
             columns=columns,
-            lengths=inputs.lengths if architecture.fixed_rope_length < math.inf else None,
-            visibility=inputs.visibility(architecture),
+            lengths=inputs.lengths if self.model.architecture.fixed_rope_length < math.inf else None,
+            visibility=inputs.visibility(self.model.architecture),
         )
         spare_rows = -len(inputs.tokens) % size_of(self.layout.mesh, self.layout.axes.batch)
         ordered = jax.tree.map(self.order.reorder, batch, batch.fills)

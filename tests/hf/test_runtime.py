@@ -222,7 +222,7 @@ def test_an_nnx_optimizer_trains_the_adapters_and_a_head_of_the_users_and_decays
     assert changed == {path for path in before if path[0] == "value" or path[-1].startswith("lora")}
 
 
-def test_with_weights_leaves_the_model_as_it_was_and_names_an_unknown_key():
+def test_with_weights_leaves_the_model_as_it_was_and_refuses_what_does_not_fit():
     model = jaxcp.hf.from_torch(oracle("llama3"))
     zeros = jax.tree.map(jnp.zeros_like, nnx.state(model))
     for given in (zeros, flax.serialization.to_state_dict(nnx.to_pure_dict(zeros))):
@@ -230,6 +230,8 @@ def test_with_weights_leaves_the_model_as_it_was_and_names_an_unknown_key():
     assert all(x.any() for x in jax.tree.leaves(model))
     with pytest.raises(ValueError, match="'nrom'"):
         model.with_weights({"nrom": {"scale": 1}})
+    with pytest.raises(ValueError, match=r"got shape \(1,\) for a weight of \(32,\)"):
+        model.with_weights({"norm": {"scale": jnp.ones(1)}})
 
 
 def test_gradient_dtype_is_refused_where_no_gradient_travels_in_it():
