@@ -41,12 +41,13 @@ def machine(is_rehearsal: bool) -> dict[str, Any]:
     os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONUNBUFFERED": "1"}
     remedy = "check the driver and JAX_PLATFORMS, or pass --rehearse to try the command on a CPU."
     try:
-        found = in_a_subprocess("survey", 60, problems=[])
+        found = in_a_subprocess("survey", 60)
     except TrialError as error:
         raise ValueError(f"JAX does not start ({error}); {remedy}") from None
-    if found["platform"] != "gpu" and not is_rehearsal:
-        raise ValueError(f"JAX's device is {found['card']!r}, but must be a GPU; {remedy}")
-    return {"card": found["card"], "cards": found["count"], "runtime": found["runtime"], "versions": versions()}
+    platform, card, _ = found["device"]
+    if platform != "gpu" and not is_rehearsal:
+        raise ValueError(f"JAX's device is {card!r}, but must be a GPU; {remedy}")
+    return {"card": card, "cards": found["count"], "runtime": found["runtime"], "versions": versions()}
 
 
 def summary(lines: list[dict[str, Any]]) -> Iterator[str]:

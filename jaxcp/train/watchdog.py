@@ -102,6 +102,6 @@ class Watchdog:
             file=sys.stderr,
             flush=True,
         )
-        if self._hosts.is_first and self._hosts.count > 1:  # the others abort when it goes, so it goes last
-            time.sleep(3)
+        if self._hosts.count > 1:  # all must see the stall before one goes, and the rest abort when the first goes
+            time.sleep(3 if self._hosts.is_first else 1.5)
         os._exit(STALLED)

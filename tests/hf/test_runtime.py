@@ -51,10 +51,9 @@ def mean_loss(model):
 
 @cache
 def oracle(variant):
-    # A recurrence's outputs are small, and with a smaller epsilon their norm magnifies rounding past the tolerance.
-    return (
-        tiny_model(variant, rms_norm_eps=0.25) if variant.startswith(("qwen3_5", "qwen3_next")) else tiny_model(variant)
-    )
+    # A recurrence and Gemma 4's narrow embeddings give small values, whose norms magnify rounding at a small epsilon.
+    is_sensitive = variant.startswith(("qwen3_5", "qwen3_next", "gemma4"))
+    return tiny_model(variant, rms_norm_eps=0.25) if is_sensitive else tiny_model(variant)
 
 
 def on_one_device(model):

@@ -178,7 +178,7 @@ def test_sigterm_gives_its_own_exit_code_and_a_death_ends_the_other_process(tmp_
     [
         pytest.param("config", "differs from process 0 in seed=1 (not 0)", marks=pytest.mark.exhaustive),
         pytest.param("file", "'book.txt' matches no file", marks=pytest.mark.exhaustive),
-        ("text", "differs from process 0 in data.files='1 documents, 9 tokens"),
+        ("text", "differs from process 0 in data.files=[{'documents': 1, 'tokens': 9,"),
         ("folder", "must be a writable folder that all processes share"),
     ],
 )
