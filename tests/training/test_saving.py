@@ -90,7 +90,8 @@ def test_the_newest_checkpoints_are_kept_across_starts(folder):
     ],
     ids=["rows", "columns", "arrays"],
 )
-def test_a_checkpoint_whose_values_changed_places_is_set_aside(folder, moved, capsys):
+def test_a_checkpoint_whose_values_changed_places_is_set_aside(folder, moved, capsys, monkeypatch):
+    give_up_at_once(monkeypatch)  # the emulator fails gcsfs's first way to move a folder
     save(saver_in(folder), 1, 2)
     state, metadata = state_at(2), checkpoints_in(folder)[0].metadata()
     parts = state._replace(weights=moved(state.weights))._asdict()
