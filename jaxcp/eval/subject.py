@@ -13,6 +13,7 @@ from jaxcp._errors import InputError, RunError
 from jaxcp._schema import parse_yaml, validate
 from jaxcp.attn.masks import PADDING
 from jaxcp.models.context_extension import ModelConfig, rescaled
+from jaxcp.models.decoder import Decoder
 from jaxcp.ops.head import Scores
 from jaxcp.parallel.batch import Batch
 from jaxcp.parallel.config import ParallelConfig
@@ -89,7 +90,7 @@ class Subject:
 
     def scorer(self, model: LanguageModel) -> Scorer:
         """The scorer compiles once for each length that it pads to."""
-        blank = LanguageModel.blank(self.architecture, self._dtype)
+        blank = Decoder.blank(self.architecture, self._dtype)
 
         @cache
         def program(length: int) -> tuple[Layout, Callable[..., Scores]]:
