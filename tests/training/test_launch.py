@@ -112,7 +112,9 @@ def test_the_sequence_axis_stays_on_one_machine_however_the_processes_are_number
     monkeypatch.setattr(jax, "devices", lambda: gpus(8, 1))
     monkeypatch.setattr(
         "jaxcp.parallel.mesh.Mesh",
-        lambda devices, axes: SimpleNamespace(devices=devices, shape=dict(zip(axes, devices.shape, strict=True))),
+        lambda devices, axes: SimpleNamespace(
+            devices=devices, axis_names=axes, shape=dict(zip(axes, devices.shape, strict=True))
+        ),
     )
     for context, neighbours in [(4, 4), (8, 4), (2, 2)]:
         mesh = make_mesh(ParallelConfig(context=context, fsdp="auto"), "abababab")
