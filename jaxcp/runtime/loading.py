@@ -31,9 +31,9 @@ from jaxcp.models.decoder import Weights
 from jaxcp.models.execution import Execution
 from jaxcp.models.lora import LoraConfig, lazily_merged, select, without_adapters
 from jaxcp.ops.linear_fp8 import check_has_fp8
+from jaxcp.parallel.parallelism import Parallelism
 from jaxcp.parallel.sharded_model import ShardedModel
 from jaxcp.parallel.sharding import SEQUENCE
-from jaxcp.runtime.mesh import Parallelism
 from jaxcp.runtime.model import LanguageModel
 
 FLOAT_TYPES = ("float32", "bfloat16", "float16")

@@ -29,10 +29,10 @@ from jaxcp.models.layers.basic import Buffer
 from jaxcp.models.lora import LoraConfig, like, overlaid
 from jaxcp.ops.head import checked_temperature, log_probs
 from jaxcp.parallel.batch import Batch
+from jaxcp.parallel.parallelism import NO_MESH, Parallelism
 from jaxcp.parallel.sharded_model import ShardedModel
 from jaxcp.parallel.sharding import size_of
 from jaxcp.runtime.inputs import Inputs, checked_inputs
-from jaxcp.runtime.mesh import NO_MESH, Parallelism
 
 
 class LanguageModel(Decoder):

@@ -26,9 +26,9 @@ from jaxcp.models.decoder import Weights
 from jaxcp.models.execution import Execution
 from jaxcp.models.lora import overlaid
 from jaxcp.parallel.layout import Fetched
+from jaxcp.parallel.parallelism import Parallelism
 from jaxcp.parallel.sharded_model import StepMetrics
 from jaxcp.runs.saver import Saver, Standing
-from jaxcp.runtime.mesh import Parallelism
 from jaxcp.runtime.model import LanguageModel
 from jaxcp.train import Callback, Result, Step
 from jaxcp.train.config import Config

@@ -9,8 +9,8 @@ from jaxcp.models.execution import Execution
 from jaxcp.models.families.gemma4 import Gemma4
 from jaxcp.models.families.llama import Llama
 from jaxcp.models.parsing import read_architecture
+from jaxcp.parallel.parallelism import Parallelism
 from jaxcp.parallel.sharding import placed
-from jaxcp.runtime.mesh import Parallelism
 from jaxcp.runtime.model import LanguageModel
 from jaxcp.tools.absent import compile_for
 from jaxcp.tools.plan import compile_step

@@ -1,0 +1,1 @@
+"""Generation over a cache that is split along the sequence."""
