@@ -28,7 +28,7 @@ from jaxcp.parallel.mesh import make_mesh
 from jaxcp.tools.schedule import Static, dynamic_timeline
 from jaxcp.train.config import Config, load_config, with_dtype_for
 from jaxcp.train.layouts import sharded_model_of, training_costs
-from jaxcp.train.step import Trainer
+from jaxcp.train.step import Stepper
 from tests.instruments.corpus import standard_library
 
 STEPS, ROUNDS = 4, 4
@@ -52,23 +52,23 @@ class Contestant:
         mesh = make_mesh(config.parallel, hosts.machines)
         config = with_dtype_for(config, mesh.devices.flat[0])
         sharded = sharded_model_of(config, read_architecture(config.model.source), mesh, hosts.machines)
-        self.trainer = Trainer(config, replace(sharded, layout=sharded.layout.fitted(self.batches.documents)))
+        self.stepper = Stepper(config, replace(sharded, layout=sharded.layout.fitted(self.batches.documents)))
         self.costs = training_costs(config, sharded.model, CPU, tensor=1, devices_per_host=2)
-        self.state = self.trainer.start()[0]
+        self.state = self.stepper.start()[0]
         self.seconds(partial(self.batches.row, 1))
 
     def seconds(self, row: Callable[[int], Row]) -> float:
         self.hosts.exchange(None)
         started = time.perf_counter()
-        batch = self.trainer.layout.fetch(row, self.batches.size).batch
-        self.state, _ = jax.block_until_ready(self.trainer.step(self.state, batch))
+        batch = self.stepper.layout.fetch(row, self.batches.size).batch
+        self.state, _ = jax.block_until_ready(self.stepper.step(self.state, batch))
         return max(self.hosts.exchange(time.perf_counter() - started))
 
     def predicted(self, step: int) -> float:
         rows, parallel = self.batches.documents(step), self.config.parallel
         if parallel.dynamic:
-            return dynamic_timeline(self.trainer.layout.scheduler, rows).seconds
-        size, microbatches = 1 + (parallel.strategy == "ulysses"), self.trainer.layout.microbatches
+            return dynamic_timeline(self.stepper.layout.scheduler, rows).seconds
+        size, microbatches = 1 + (parallel.strategy == "ulysses"), self.stepper.layout.microbatches
         layout = Static(
             self.config.data.seq_len, parallel.data, parallel.context, size, microbatches, False, self.costs
         )
@@ -115,7 +115,7 @@ def race(process: int, address: str, overrides: list[str]) -> None:
         ratios = f"{measured[best] / seconds:.3f} | {predicted[best] / predicted[name]:.3f}"
         ratios += f" | {times[name].mean(0).sum() / seconds:.2f}"
         hosts.say(
-            f"| {contestants[name].trainer.layout.describe_strategy()}: {name} | {tokens / seconds:,.0f} | {ratios} |"
+            f"| {contestants[name].stepper.layout.describe_strategy()}: {name} | {tokens / seconds:,.0f} | {ratios} |"
         )
 
 

@@ -43,7 +43,7 @@ from jaxcp.train.config import Config, load_config, with_dtype_for, with_overrid
 from jaxcp.train.host_memory import machine_memory, set_xlas_limit
 from jaxcp.train.inputs import source_of
 from jaxcp.train.layouts import sharded_model_of
-from jaxcp.train.step import State, Trainer
+from jaxcp.train.step import State, Stepper
 from tests.instruments.step_counts import CASES, Case, StepCounts, count_step
 
 Result = dict[str, Any]
@@ -56,7 +56,7 @@ class CompiledStep(NamedTuple):
     """All that a measurement needs. It holds next to none of the card's memory."""
 
     config: Config  # with the policy that `train.remat=auto` chose
-    trainer: Trainer
+    stepper: Stepper
     batch: Batch  # on the host
     start: jax.stages.Compiled  # makes the first state, and the frozen base
     step: jax.stages.Compiled
@@ -72,12 +72,12 @@ def compiled_here(case: Case) -> CompiledStep:
     documents = np.random.default_rng(0).integers(0, architecture.vocab_size, (data.batch_size, data.seq_len))
     batch = Batch.stack([Rows(Corpus.of([tokens]), data)[0] for tokens in documents])
     with jax.set_mesh(mesh):
-        trainer = Trainer(config, sharded_model_of(config, architecture, mesh))
-        shapes = trainer.abstract_state, trainer.sharded.base_shapes
-        start = jax.jit(trainer.start, out_shardings=jax.tree.map(lambda x: x.sharding, shapes)).lower().compile()
-        step = trainer.step.lower(shapes[0], trainer.layout.distribute(batch), shapes[1]).compile()
-    counts = count_step(trainer, step, data.batch_size, data.seq_len)
-    return CompiledStep(with_overrides(config, [f"train.remat={counts.remat}"]), trainer, batch, start, step, counts)
+        stepper = Stepper(config, sharded_model_of(config, architecture, mesh))
+        shapes = stepper.abstract_state, stepper.sharded.base_shapes
+        start = jax.jit(stepper.start, out_shardings=jax.tree.map(lambda x: x.sharding, shapes)).lower().compile()
+        step = stepper.step.lower(shapes[0], stepper.layout.distribute(batch), shapes[1]).compile()
+    counts = count_step(stepper, step, data.batch_size, data.seq_len)
+    return CompiledStep(with_overrides(config, [f"train.remat={counts.remat}"]), stepper, batch, start, step, counts)
 
 
 def compiled_apart(case: Case) -> CompiledStep:
@@ -150,7 +150,7 @@ def in_jaxcp(compiled: CompiledStep, weights: Weights | None) -> Callable[[], fl
     if weights is not None:
         given = jax.tree.map(_in_place_of, state.weights, weights)
         state = State(given, state.optimizer)
-    batch = compiled.trainer.layout.distribute(compiled.batch)
+    batch = compiled.stepper.layout.distribute(compiled.batch)
 
     def step() -> float:
         nonlocal state
@@ -176,8 +176,8 @@ def _in_place_of(fresh: jax.Array, given: np.ndarray) -> jax.Array:
 
 def measure(compiled: CompiledStep, profile: Path | None, beside_transformers: bool) -> Iterator[Result]:
     config = compiled.config
-    trainer = compiled.trainer
-    mesh = trainer.layout.mesh
+    stepper = compiled.stepper
+    mesh = stepper.layout.mesh
     device = mesh.devices.flat[0]
     weights = theirs = None
     if beside_transformers and find_spec("torch") and find_spec("transformers"):
@@ -185,7 +185,7 @@ def measure(compiled: CompiledStep, profile: Path | None, beside_transformers: b
 
         if device.platform == "cpu" or torch.cuda.is_available():
             torch_device = "cpu" if device.platform == "cpu" else "cuda"
-            weights, theirs = in_transformers(trainer.model.architecture, compiled.batch, torch_device)
+            weights, theirs = in_transformers(stepper.model.architecture, compiled.batch, torch_device)
             gc.collect()
             torch.cuda.empty_cache()
             yield theirs
@@ -197,10 +197,10 @@ def measure(compiled: CompiledStep, profile: Path | None, beside_transformers: b
     if not np.isfinite(losses).all() or (theirs and not np.allclose(losses, theirs["losses"], rtol=1e-3, atol=0)):
         yield result | {"failure": "its losses are not finite, or differ from those of transformers"}
         return
-    estimate = Estimate(config, trainer.counts, hardware_of(device.device_kind), 1, mesh.abstract_mesh)
+    estimate = Estimate(config, stepper.counts, hardware_of(device.device_kind), 1, mesh.abstract_mesh)
     counts = compiled.counts
     yield result | {
-        "kernels": trainer.layout.kernels.describe(),
+        "kernels": stepper.layout.kernels.describe(),
         "seconds": seconds,
         "peak_gib": stats["peak_bytes_in_use"] / 2**30 if (stats := device.memory_stats()) else None,
         "estimated_seconds": float(estimate.seconds()),
@@ -247,10 +247,10 @@ def at_the_longest_row(*overrides: str) -> Result:
         config = ranked(config, model, cluster)[0].config
     documents = list(np.random.default_rng(0).integers(0, architecture.vocab_size, (64, config.data.seq_len // 64)))
     with jax.set_mesh(mesh):
-        trainer = Trainer(config, sharded_model_of(config, architecture, mesh))
-        batch = trainer.layout.distribute(Batch.stack([Rows(Corpus.of(documents), config.data)[0]]))
-        state, base = trainer.start()
-        step = trainer.step.lower(state, batch, base).compile()
+        stepper = Stepper(config, sharded_model_of(config, architecture, mesh))
+        batch = stepper.layout.distribute(Batch.stack([Rows(Corpus.of(documents), config.data)[0]]))
+        state, base = stepper.start()
+        step = stepper.step.lower(state, batch, base).compile()
         started = time.perf_counter()
         _, outcome = jax.block_until_ready(step(state, batch, base))
     seconds, stats = time.perf_counter() - started, device.memory_stats()

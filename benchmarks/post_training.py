@@ -21,7 +21,7 @@ from jaxcp.tools.timing import race
 from jaxcp.train.config import load_config
 from jaxcp.train.inputs import dataset_of, source_of
 from jaxcp.train.layouts import sharded_model_of
-from jaxcp.train.step import Trainer
+from jaxcp.train.step import Stepper
 from tests.instruments.step_memory import memory_over_logits
 
 MODEL, RATE = "HuggingFaceTB/SmolLM2-135M", 1e-7
@@ -39,15 +39,15 @@ def stepper(records: list[dict[str, Any]], losses: list[float], *overrides: str)
         dataset = dataset_of(config, source, list_sources(config.data))
         rows = dataset.training[0].rows
         assert len(rows) == config.data.batch_size and (rows.kept == rows.lengths).all()
-        trainer = Trainer(config, sharded_model_of(config, source.architecture, mesh))
-        batch = trainer.layout.distribute(dataset.batches(0).read(1))
+        stepper = Stepper(config, sharded_model_of(config, source.architecture, mesh))
+        batch = stepper.layout.distribute(dataset.batches(0).read(1))
     with jax.set_mesh(mesh):
-        state, base = trainer.start(source.read_weights and source.read_weights(trainer.source_shapes))
+        state, base = stepper.start(source.read_weights and source.read_weights(stepper.source_shapes))
 
     def step() -> None:
         nonlocal state
         with jax.set_mesh(mesh):
-            state, outcome = jax.block_until_ready(trainer.step(state, batch, base))
+            state, outcome = jax.block_until_ready(stepper.step(state, batch, base))
         losses.append(outcome.loss.item())
 
     return step

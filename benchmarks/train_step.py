@@ -20,7 +20,7 @@ from jaxcp.runs.source import open_source
 from jaxcp.tools.timing import race
 from jaxcp.train.config import load_config
 from jaxcp.train.layouts import sharded_model_of
-from jaxcp.train.step import Trainer
+from jaxcp.train.step import Stepper
 
 MODEL, RATE = "HuggingFaceTB/SmolLM2-135M", 1e-5
 _TURNS = "after a step of the other side", "after a step of its own"
@@ -33,14 +33,14 @@ def in_jaxcp(batch: Batch, losses: list[float]) -> Callable[[], None]:
         [f"data.seq_len={batch.tokens.size}", "train={remat: none, dtype: float32}", optimizer],
     )
     source, mesh = open_source(MODEL), make_mesh(config.parallel)
-    trainer = Trainer(config, sharded_model_of(config, source.architecture, mesh))
+    stepper = Stepper(config, sharded_model_of(config, source.architecture, mesh))
     with jax.set_mesh(mesh):
-        state, _ = trainer.start(source.weights(trainer.abstract_state.weights))
+        state, _ = stepper.start(source.weights(stepper.abstract_state.weights))
 
     def step() -> None:
         nonlocal state
         with jax.set_mesh(mesh):
-            state, outcome = jax.block_until_ready(trainer.step(state, trainer.layout.distribute(batch)))
+            state, outcome = jax.block_until_ready(stepper.step(state, stepper.layout.distribute(batch)))
         losses.append(outcome.loss.item())
 
     return step

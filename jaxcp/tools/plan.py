@@ -38,7 +38,7 @@ from jaxcp.train.inputs import source_of, with_dtype_of_run
 from jaxcp.train.layouts import sharded_model_of
 from jaxcp.train.memory import Memory
 from jaxcp.train.remat import is_estimated_to_fit, usable_gib
-from jaxcp.train.step import Trainer
+from jaxcp.train.step import Stepper
 
 MOST_DEVICES = 2**16
 _MLP_TILE = 4096
@@ -217,8 +217,8 @@ def _described(estimate: Estimate, given: Config, confirms: bool) -> dict[str, A
         "overrides": _overrides(given, estimate),
     }
     if confirms:
-        trainer = trainer_for(config, estimate.counts.architecture, estimate.card, estimate.devices_per_host)
-        compiled = compile_step(trainer, config.data.batch_size, config.data.seq_len)
+        stepper = stepper_for(config, estimate.counts.architecture, estimate.card, estimate.devices_per_host)
+        compiled = compile_step(stepper, config.data.batch_size, config.data.seq_len)
         described["compiled_memory_bytes"] = sum(memory_of(compiled))
     return described
 
@@ -243,25 +243,25 @@ def _cells(layout: dict[str, Any], limit: float) -> list[str]:
     return [*settings, f"{seconds:.3g}", *memory, f"{on_host:,.1f}", f"{sent:,.1f}"]
 
 
-def trainer_for(config: Config, architecture: Architecture, card: Hardware, devices_per_host: int = 8) -> Trainer:
+def stepper_for(config: Config, architecture: Architecture, card: Hardware, devices_per_host: int = 8) -> Stepper:
     devices = absent_devices(card, math.prod(config.parallel.given.values()))
     machines = {device.process_index: str(device.id // devices_per_host) for device in devices}
     mesh = mesh_of(config.parallel, devices)
-    return Trainer(config, sharded_model_of(config, architecture, mesh, [machines[i] for i in sorted(machines)]))
+    return Stepper(config, sharded_model_of(config, architecture, mesh, [machines[i] for i in sorted(machines)]))
 
 
-def compile_step(trainer: Trainer, rows: int, length: int) -> jax.stages.Compiled:
+def compile_step(stepper: Stepper, rows: int, length: int) -> jax.stages.Compiled:
     def abstract(x: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=trainer.layout.batch_sharding)
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=stepper.layout.batch_sharding)
 
     zeros = np.zeros((rows, length), np.int32)
-    batch = Batch(zeros, zeros, zeros, zeros, samples=zeros if trainer.sharded.objective else None)
-    if trainer.layout.mask_kind.is_tree:
+    batch = Batch(zeros, zeros, zeros, zeros, samples=zeros if stepper.sharded.objective else None)
+    if stepper.layout.mask_kind.is_tree:
         positions = zeros + np.arange(length, dtype=np.int32)
-        tree = TreeLabels(length - positions, zeros + 1, zeros if trainer.model.architecture.window_size else None)
+        tree = TreeLabels(length - positions, zeros + 1, zeros if stepper.model.architecture.window_size else None)
         batch = batch._replace(positions=positions, tree=tree)
-    batch = jax.tree.map(abstract, trainer.layout.reorder(batch))
-    return compile_for(trainer.layout.mesh, trainer.step, trainer.abstract_state, batch, trainer.sharded.base_shapes)
+    batch = jax.tree.map(abstract, stepper.layout.reorder(batch))
+    return compile_for(stepper.layout.mesh, stepper.step, stepper.abstract_state, batch, stepper.sharded.base_shapes)
 
 
 def memory_of(compiled: jax.stages.Compiled) -> Memory:

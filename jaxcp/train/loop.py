@@ -34,7 +34,7 @@ from jaxcp.train import Callback, Result, Step
 from jaxcp.train.config import Config
 from jaxcp.train.optimizer import updates_made
 from jaxcp.train.program import StateLostError, StepProgram
-from jaxcp.train.step import State, Trainer
+from jaxcp.train.step import State, Stepper
 from jaxcp.train.stop import Signals
 from jaxcp.train.watch import Metrics, Tracer, Write, peak_memory_bytes, peak_tflops, reporting
 from jaxcp.train.watchdog import Patience, Watchdog
@@ -48,7 +48,7 @@ _AFTER_A_BAD_SCORE = (
 @dataclass(frozen=True)
 class Loop:
     config: Config
-    trainer: Trainer
+    stepper: Stepper
     program: StepProgram
     dataset: Dataset
     hosts: Hosts
@@ -62,8 +62,8 @@ class Loop:
     @cached_property
     def watchdog(self) -> Watchdog:
         watch = self.config.watch
-        flops = self.trainer.counts.most_flops(self.config.data.batch_size, self.config.data.seq_len)
-        patience = Patience(watch.stall_seconds or math.inf, flops, peak_tflops(watch, self.trainer.layout.mesh))
+        flops = self.stepper.counts.most_flops(self.config.data.batch_size, self.config.data.seq_len)
+        patience = Patience(watch.stall_seconds or math.inf, flops, peak_tflops(watch, self.stepper.layout.mesh))
         return Watchdog(patience, self.hosts, self.saver.wait)
 
     def run(self, state: State, done: int) -> Result:
@@ -120,7 +120,7 @@ class Loop:
 
     def _in_any_process(self, is_true: bool) -> bool:
         with self.watchdog.waiting():
-            return self.hosts.any(is_true, self.trainer.layout.mesh)
+            return self.hosts.any(is_true, self.stepper.layout.mesh)
 
     def _is_among_best(self, step: int, standing: Standing) -> bool:
         return standing.held_out_loss is not None and self._in_any_process(self.saver.is_among_best(step, standing))
@@ -159,7 +159,7 @@ class Loop:
         seconds = time.perf_counter() - started
         self.watchdog.patience.learn(seconds - waited, outcome.flops.item())
         tflops = outcome.flops.item() / seconds / 1e12
-        peak = peak_tflops(self.config.watch, self.trainer.layout.mesh)
+        peak = peak_tflops(self.config.watch, self.stepper.layout.mesh)
         metrics = {
             "step": step,
             **({} if outcome.is_finite else {"skipped": True}),
@@ -174,7 +174,7 @@ class Loop:
             "data_wait_seconds": waited,
             "tflops": tflops,
             **({"mfu": tflops / peak} if peak else {}),
-            "peak_memory_bytes": peak_memory_bytes(self.trainer.layout.mesh),
+            "peak_memory_bytes": peak_memory_bytes(self.stepper.layout.mesh),
             **_mtp_and_moe_metrics(outcome.metrics),
             **layout_metrics,
         }
@@ -186,7 +186,7 @@ class Loop:
     def _score(self, state: State, batches: HeldOutBatches, prefix: str) -> Metrics:
         scores = []
         with self._on_devices(batches, batches.steps) as ready:
-            program = self.trainer.score.lower(state.weights, ready.peek().batch, self.base).compile()
+            program = self.stepper.score.lower(state.weights, ready.peek().batch, self.base).compile()
             for _ in batches.steps:
                 batch = ready.take().batch
                 with self.watchdog.waiting():
@@ -198,15 +198,15 @@ class Loop:
         return means | {f"{prefix}_tokens": total.targets}
 
     def _on_devices(self, batches: Batches | HeldOutBatches, steps: range) -> Prefetch[Fetched]:
-        return Prefetch(lambda step: self.trainer.layout.fetch(partial(batches.row, step), batches.size), steps)
+        return Prefetch(lambda step: self.stepper.layout.fetch(partial(batches.row, step), batches.size), steps)
 
     def _model(self, state: State) -> LanguageModel:
         """The loaded model chooses its strategy and kernels anew, so after a fault in one it takes only plain JAX.
 
         It does not take the policy that `train.remat=auto` chose, which was only known to fit the trainer's own step.
         """
-        model = self.trainer.model
-        layout = self.trainer.layout
+        model = self.stepper.model
+        layout = self.stepper.layout
         for_training = {"strategy", "ulysses_size", "quantize", "quantize_linear", "gradient_dtype"}
         kept = self.config.execution.model_dump(exclude=for_training)
         plain = {"implementation": "xla"} if layout.kernels.has_replacement else {}

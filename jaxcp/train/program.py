@@ -33,7 +33,7 @@ from jaxcp.parallel.batch import Batch
 from jaxcp.parallel.mesh import lack_of_memory
 from jaxcp.train.config import Config
 from jaxcp.train.remat import automatic_policies, memory_stats
-from jaxcp.train.step import State, Trainer
+from jaxcp.train.step import State, Stepper
 
 _COMPILED_SHARE = 0.95  # of the limit; a policy that keeps more than `layer` must leave the rest free
 _MIB = 2**20
@@ -46,9 +46,9 @@ class StateLostError(Exception):
 class StepProgram:
     """The compiled step, on devices that have `limit` bytes each if that is known."""
 
-    def __init__(self, config: Config, trainer: Trainer, hosts: Hosts, limit: float | None) -> None:
+    def __init__(self, config: Config, stepper: Stepper, hosts: Hosts, limit: float | None) -> None:
         self._config = config
-        self._trainer = trainer
+        self._stepper = stepper
         self._hosts = hosts
         self._limit = limit
         self._compiled: Compiled | None = None
@@ -74,7 +74,7 @@ class StepProgram:
     def lack_of_room(self) -> str | None:
         """Says in words if the compiled step does not fit beside the arrays that this process holds now."""
         assert self._limit
-        needed = max(memory_stats(self._trainer.layout.mesh, "bytes_in_use")) + self._temporary + self._results
+        needed = max(memory_stats(self._stepper.layout.mesh, "bytes_in_use")) + self._temporary + self._results
         share = _COMPILED_SHARE if self._remat in KEEPING_PRODUCTS else 1
         if needed <= share * self._limit:
             return None
@@ -99,18 +99,18 @@ class StepProgram:
 
     @property
     def _remat(self) -> Remat:
-        return self._trainer.layout.execution.remat
+        return self._stepper.layout.execution.remat
 
     @property
     def _next(self) -> Remat | None:
         if self._config.train.remat != "auto":
             return None
-        return dict(pairwise(automatic_policies(self._trainer.layout.execution))).get(self._remat)
+        return dict(pairwise(automatic_policies(self._stepper.layout.execution))).get(self._remat)
 
     def _take_next(self, fault: str) -> None:
         assert self._next
         self._hosts.say(f"note: the step does not fit with remat {self._remat} ({fault}), so auto takes {self._next}.")
-        self._trainer = Trainer(self._config, self._trainer.sharded.under(self._next))
+        self._stepper = Stepper(self._config, self._stepper.sharded.under(self._next))
         self._compiled = None
 
     def _fault(self, state: State, batch: Batch, base: Weights | None) -> str | None:
@@ -121,7 +121,7 @@ class StepProgram:
                 return None
             if fault := self.lack_of_room():
                 return fault
-            _allocate_on_trial(self._trainer.layout.mesh, self._temporary)
+            _allocate_on_trial(self._stepper.layout.mesh, self._temporary)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             # Processes share XLA's autotuning, so the others may be waiting for this one inside their compiles.
             is_awaited = self._compiled is None and self._hosts.count > 1
@@ -131,7 +131,7 @@ class StepProgram:
         return None
 
     def _compile(self, state: State, batch: Batch, base: Weights | None) -> None:
-        self._compiled = self._trainer.step.lower(state, batch, base).compile()
+        self._compiled = self._stepper.step.lower(state, batch, base).compile()
         analysis: Any = self._compiled.memory_analysis()  # JAX gives None where a back end has no such count
         self._temporary = analysis.temp_size_in_bytes if analysis else 0
         self._results = analysis.output_size_in_bytes - analysis.alias_size_in_bytes if analysis else 0

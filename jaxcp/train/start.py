@@ -41,7 +41,7 @@ from jaxcp.train.layouts import sharded_model_of
 from jaxcp.train.loop import Loop
 from jaxcp.train.program import StateLostError, StepProgram
 from jaxcp.train.remat import describe_remat, limit_of_devices, with_first_remat
-from jaxcp.train.step import State, Trainer
+from jaxcp.train.step import State, Stepper
 from jaxcp.train.stop import Signals
 from jaxcp.train.watch import check_installed
 
@@ -56,7 +56,7 @@ class _Job(NamedTuple):
     config: Config  # with `train.dtype=auto` and `train.epochs` resolved
     source: Source
     dataset: Dataset
-    trainer: Trainer
+    stepper: Stepper
     settings: Settings
     memory_limit: float | None  # the bytes that JAX has on each device, if they report it
 
@@ -118,16 +118,16 @@ def _prepared(config: Config, objective: Objective | None, hosts: Hosts, signals
     layout = replace(layout, kernels=checked_kernels(layout, hosts))
     limit = limit_of_devices(mesh, hosts)
     with hosts.together(), signals.at_once():
-        trainer = Trainer(config, with_first_remat(config, replace(sharded, layout=layout), limit))
-        check_host_memory(trainer, config.data.batch_size, hosts.machines)
+        stepper = Stepper(config, with_first_remat(config, replace(sharded, layout=layout), limit))
+        check_host_memory(stepper, config.data.batch_size, hosts.machines)
     settings = settings_of(config, source.architecture, dataset, objective)
     hosts.check_same(settings)
-    return _Job(config, source, dataset, trainer, settings, limit)
+    return _Job(config, source, dataset, stepper, settings, limit)
 
 
 def _train(job: _Job, callbacks: Sequence[Callback], hosts: Hosts, signals: Signals) -> Result:
-    program = StepProgram(job.config, job.trainer, hosts, job.memory_limit)
-    with claim(job.config.output_dir, hosts, signals.at_once) as run, jax.set_mesh(job.trainer.layout.mesh):
+    program = StepProgram(job.config, job.stepper, hosts, job.memory_limit)
+    with claim(job.config.output_dir, hosts, signals.at_once) as run, jax.set_mesh(job.stepper.layout.mesh):
         hosts.say("\n".join(_describe(job)))
         while True:
             with suppress(StateLostError):
@@ -141,16 +141,16 @@ def _train(job: _Job, callbacks: Sequence[Callback], hosts: Hosts, signals: Sign
 def _from_newest_state(
     job: _Job, program: StepProgram, run: RunFolder, callbacks: Sequence[Callback], hosts: Hosts, signals: Signals
 ) -> Result:
-    config, source, dataset, trainer, settings, _ = job
+    config, source, dataset, stepper, settings, _ = job
     accept = partial(accepted_changes, config=config, present=settings, dataset=dataset)
-    restored = restore(run.checkpoints, trainer.abstract_state, accept, hosts)
+    restored = restore(run.checkpoints, stepper.abstract_state, accept, hosts)
     done = restored.checkpoint.step if restored else 0
     if restored and done < dataset.start.step:
         raise RunError(f"the data was arranged to follow step {dataset.start.step}, which is damaged; run again.")
     if done >= (config.train.stop_after or config.train.last_step):
         hosts.say(f"{run.stored} is at step {done} already; raise train.steps, or set output_dir to a new folder.")
         return Result("finished" if done >= config.train.last_step else "stopped", done)
-    state, base = _resumed(restored, trainer, hosts) if restored else _begun(job, run, hosts)
+    state, base = _resumed(restored, stepper, hosts) if restored else _begun(job, run, hosts)
 
     metadata = {"settings": settings, "config": config.model_dump(mode="json")} | base_metadata(base)
     with hosts.together():
@@ -158,7 +158,7 @@ def _from_newest_state(
         if hosts.is_first:
             record_inputs(run.stored, source, dataset, is_new=not restored)
         held_out_set = _held_out_set(dataset, settings, saver.standings) if hosts.is_first else None
-    loop = Loop(config, trainer, program, dataset, hosts, run.logs, saver, signals, callbacks, held_out_set, base)
+    loop = Loop(config, stepper, program, dataset, hosts, run.logs, saver, signals, callbacks, held_out_set, base)
     result = loop.run(state, done)
     if config.checkpoint.keep_best and (best := best_step(saver.standings)):
         loss = saver.standings[best].held_out_loss
@@ -167,9 +167,9 @@ def _from_newest_state(
     return result
 
 
-def _resumed(restored: Restored[State], trainer: Trainer, hosts: Hosts) -> tuple[State, Weights | None]:
+def _resumed(restored: Restored[State], stepper: Stepper, hosts: Hosts) -> tuple[State, Weights | None]:
     with hosts.together():
-        base = trainer.sharded.base_shapes and restored.checkpoint.base(trainer.sharded.base_shapes)
+        base = stepper.sharded.base_shapes and restored.checkpoint.base(stepper.sharded.base_shapes)
     changes = ", ".join(restored.changes)
     hosts.say(f"resuming from step {restored.checkpoint.step}" + (f", now with {changes}" if changes else ""))
     return restored.state, base
@@ -179,10 +179,10 @@ def _begun(job: _Job, run: RunFolder, hosts: Hosts) -> tuple[State, Weights | No
     """Returns the first state, and the frozen base if there is one, which it also saves."""
     source = job.source
     with hosts.together():
-        weights = source.read_weights(job.trainer.source_shapes) if source.read_weights else None
+        weights = source.read_weights(job.stepper.source_shapes) if source.read_weights else None
     if weights and (fresh := source.architecture.mtp_depth - len(weights.get("mtp", {}))):
         hosts.say(f"note: {source.name} has no weights for {fresh} of the MTP modules; they start fresh.")
-    state, base = job.trainer.start(weights)
+    state, base = job.stepper.start(weights)
     if base:
         save_base(run, base, job.config.checkpoint, hosts)
     return state, base
@@ -207,11 +207,11 @@ def _with_epochs_as_steps(config: Config, dataset: Dataset, hosts: Hosts) -> Con
 
 
 def _describe(job: _Job) -> list[str]:
-    config, source, dataset, trainer, _, memory_limit = job
+    config, source, dataset, stepper, _, memory_limit = job
     architecture = source.architecture
-    layout = trainer.layout
-    count = sum(x.size for x in jax.tree.leaves(trainer.source_shapes))
-    trained = sum(x.size for x in jax.tree.leaves(trainer.sharded.shapes))
+    layout = stepper.layout
+    count = sum(x.size for x in jax.tree.leaves(stepper.source_shapes))
+    trained = sum(x.size for x in jax.tree.leaves(stepper.sharded.shapes))
     weights = f"{count:,} weights of {source.name}" if source.files else f"{count:,} fresh weights"
     rope = f", RoPE {architecture.scaling.as_json()}" if architecture.scaling else ""
     layers = f"{architecture.num_hidden_layers} layers"
@@ -221,10 +221,10 @@ def _describe(job: _Job) -> list[str]:
         f"mesh:     {describe(layout.mesh)}",
         f"strategy: {layout.describe_strategy()}",
         f"kernel:   {layout.kernels.describe()}" + (", with FP8" if layout.execution.quantize else ""),
-        f"remat:    {describe_remat(config, trainer.sharded, memory_limit)}",
-        f"model:    {architecture.model_type}, {weights}, {layers}, {trainer.model.dtype}{rope}",
+        f"remat:    {describe_remat(config, stepper.sharded, memory_limit)}",
+        f"model:    {architecture.model_type}, {weights}, {layers}, {stepper.model.dtype}{rope}",
         *(["linear:   the linear layers multiply in FP8"] if layout.execution.quantize_linear else []),
-        *([f"LoRA:     rank {lora.rank}, with {trained:,} weights to train"] if (lora := trainer.model.lora) else []),
+        *([f"LoRA:     rank {lora.rank}, with {trained:,} weights to train"] if (lora := stepper.model.lora) else []),
         *dataset.describe(),
         *([f"note: {difference}"] if (difference := difference_in_vllm(architecture)) else []),
     ]

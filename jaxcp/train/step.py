@@ -1,10 +1,10 @@
 """One training step, as a pure function of the state and a batch.
 
-`Trainer._step` takes the gradients from the `ShardedModel`, lets the optimizer update the weights, and updates the MoE
+`Stepper._step` takes the gradients from the `ShardedModel`, lets the optimizer update the weights, and updates the MoE
 routers. If any result is not finite, it returns the state that it was given.
 
 With the usual settings, the loss and the gradient's norm decide that before the update, which then passes over the
-state once. That rests on a state that starts finite, which `Trainer.start` checks.
+state once. That rests on a state that starts finite, which `Stepper.start` checks.
 """
 
 from typing import Any, NamedTuple
@@ -84,7 +84,7 @@ class Score(NamedTuple):
     targets: Array
 
 
-class Trainer:
+class Stepper:
     """`State.weights` are those that are trained. Its functions take the frozen base, if any, as a third argument."""
 
     def __init__(self, config: Config, sharded: ShardedModel) -> None:

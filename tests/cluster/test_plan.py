@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from jaxcp.cli import app
 from jaxcp.models.parsing import read_architecture
 from jaxcp.parallel.hardware import CARDS
-from jaxcp.tools.plan import trainer_for
+from jaxcp.tools.plan import stepper_for
 from jaxcp.train.config import load_config
 from jaxcp.train.remat import usable_gib
 from jaxcp.train.step import compiler_options
@@ -38,9 +38,9 @@ def test_layouts_are_ranked_fit_and_can_be_pasted():
         assert layout["estimated_memory_bytes"] < found["usable_gib"] * 2**30
         config = load_config(LLAMA[0], [*given, *layout["overrides"]])
         assert config.parallel.given == layout["parallel"]
-        trainer = trainer_for(config, read_architecture("models/llama3_8b.yaml"), CARDS["h100"])
-        assert trainer.layout.microbatches == layout["train"]["microbatches"]
-        assert trainer.layout.execution.remat == layout["train"]["remat"]
+        stepper = stepper_for(config, read_architecture("models/llama3_8b.yaml"), CARDS["h100"])
+        assert stepper.layout.microbatches == layout["train"]["microbatches"]
+        assert stepper.layout.execution.remat == layout["train"]["remat"]
 
 
 def test_the_table_says_that_its_times_are_estimates():

@@ -187,10 +187,10 @@ jax.config.update("jax_num_cpu_devices", 2)
 address = f"127.0.0.1:{port}"
 jax.distributed.initialize(address, 2, host, cluster_detection_method="deactivate", coordinator_bind_address=address)
 
-from tests.training.helpers import batches_of, make_trainer
+from tests.training.helpers import batches_of, make_stepper
 
 batches, asked = batches_of([range(200)], 8, 4), []
-layout = make_trainer("data={seq_len: 8, batch_size: 4}", "parallel={data: 2, context: 2}")[0].layout
+layout = make_stepper("data={seq_len: 8, batch_size: 4}", "parallel={data: 2, context: 2}")[0].layout
 batch = layout.fetch(lambda row: (asked.append(row), batches.row(9, row))[1], 4).batch
 whole = layout.reorder(batches.read(9))
 pairs = zip(jax.tree.leaves(batch), jax.tree.leaves(whole), strict=True)

@@ -16,7 +16,7 @@ from jaxcp.data.packing import pack
 from jaxcp.data.prefetch import Prefetch
 from jaxcp.parallel.batch import Batch
 from tests.data.helpers import dataset
-from tests.training.helpers import make_trainer
+from tests.training.helpers import make_stepper
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 
@@ -102,7 +102,7 @@ def test_best_fit_pads_under_one_percent_of_the_standard_library():
     [([range(1, 9)], [2, 3, 4, 5, 6, 7, 8, -1]), ([[1, 2, 3], range(4, 9)], [2, 3, -1, 5, 6, 7, 8, -1])],
 )
 def test_targets_are_shifted_before_the_tokens_are_dealt_out(documents, targets):
-    layout = make_trainer("data.seq_len=8", "parallel.context=2")[0].layout
+    layout = make_stepper("data.seq_len=8", "parallel.context=2")[0].layout
     batch = layout.reorder(Batches([rows_of(documents, 8)], [1], 1, seed=0).read(1))
     assert batch.tokens.array.tolist() == [[1, 2, 7, 8, 3, 4, 5, 6]]
     assert batch.targets.array[0].tolist() == [targets[token - 1] for token in batch.tokens.array[0]]

@@ -17,7 +17,7 @@ from tests.instruments.absent import CARDS, absent_mesh
 from tests.instruments.experts import RUNS, compile_run
 from tests.instruments.launches import launches
 from tests.instruments.usage import kernel_usage
-from tests.training.helpers import make_trainer
+from tests.training.helpers import make_stepper
 
 
 @pytest.mark.every_jax
@@ -59,8 +59,8 @@ def test_a_layer_of_experts_is_eleven_launches_in_a_train_step():
         layer_types=["full_attention"],
     )
     overrides = "data.seq_len=1024", "train.dtype=bfloat16", "parallel={expert: 4, strategy: auto}", "train.remat=layer"
-    trainer, _ = make_trainer(*overrides, architecture=architecture, devices=list(absent_mesh("h100", 4).devices))
-    program = compile_step(trainer, 2, 1024).as_text()
+    stepper, _ = make_stepper(*overrides, architecture=architecture, devices=list(absent_mesh("h100", 4).devices))
+    program = compile_step(stepper, 2, 1024).as_text()
     assert len(re.findall(r"custom-call\(.*jaxcp_grouped", program)) == 11
     assert "[8,128,192]" in program and "[32,128,192]" not in program
 
@@ -79,8 +79,8 @@ def launches_of_a_layer(model, remat, devices=1):
     architecture = whole.changed(**whole.keys_for_layers(whole.layers[:1]) | _SMALL | _CHANGES[model])
     parallel = f"parallel={{context: 1, fsdp: {devices}, expert: {devices}, strategy: auto}}"
     overrides = f"data={{seq_len: 1024, batch_size: {devices}}}", f"train={{dtype: bfloat16, remat: {remat}}}", parallel
-    trainer, _ = make_trainer(*overrides, architecture=architecture, devices=list(absent_mesh("h100", devices).devices))
-    return launches(compile_step(trainer, devices, 1024).as_text())
+    stepper, _ = make_stepper(*overrides, architecture=architecture, devices=list(absent_mesh("h100", devices).devices))
+    return launches(compile_step(stepper, devices, 1024).as_text())
 
 
 @pytest.mark.slow

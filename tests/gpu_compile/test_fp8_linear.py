@@ -11,7 +11,7 @@ from jaxcp.tools.plan import compile_step
 from tests.grids import grid
 from tests.instruments.absent import absent_mesh
 from tests.instruments.launches import launches
-from tests.training.helpers import SIZES, make_trainer
+from tests.training.helpers import SIZES, make_stepper
 
 FP8_CALL = 'custom_call_target="__cublas$lt$matmul$f8"'
 TOKENS = 512
@@ -59,8 +59,8 @@ def test_every_linear_layer_of_a_train_step_takes_them(overrides, devices, passe
     architecture = Llama(**SIZES | biases | {"hidden_size": width, "intermediate_size": size})
     settings = f"data.seq_len={TOKENS}", "parallel.context=1", "train={dtype: bfloat16, quantize_linear: fp8}"
     cards = list(absent_mesh("h100", devices).devices)
-    trainer, _ = make_trainer(*settings, *overrides.split(), architecture=architecture, devices=cards)
-    program = compile_step(trainer, 2, TOKENS).as_text()
+    stepper, _ = make_stepper(*settings, *overrides.split(), architecture=architecture, devices=cards)
+    program = compile_step(stepper, 2, TOKENS).as_text()
     products = [each for each in launches(program) if each.flops and each.operands[0].dtype.startswith("f8")]
     assert len(products) == program.count(FP8_CALL)
 

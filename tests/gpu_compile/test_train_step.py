@@ -19,7 +19,7 @@ from tests.instruments.absent import absent_mesh
 from tests.instruments.long_rows import CASES, MILLION, temporary_gib
 from tests.instruments.overlap import exchanges, kernel_calls, weight_transfers
 from tests.instruments.step_memory import compile_run, whole_rows_gathered
-from tests.training.helpers import SIZES, make_trainer
+from tests.training.helpers import SIZES, make_stepper
 
 WIDE = Llama(**SIZES | {"hidden_size": 1024, "num_attention_heads": 8, "intermediate_size": 4096})
 TINY = read_architecture("models/llama_tiny.yaml")
@@ -35,8 +35,8 @@ TINY = read_architecture("models/llama_tiny.yaml")
 )
 def test_the_train_step_compiles_for_four_h100s(architecture, length, dtype):
     overrides = f"data.seq_len={length}", f"train.dtype={dtype}"
-    trainer, _ = make_trainer(*overrides, architecture=architecture, devices=list(absent_mesh("h100", 4).devices))
-    program = compile_step(trainer, 2, length).as_text()
+    stepper, _ = make_stepper(*overrides, architecture=architecture, devices=list(absent_mesh("h100", 4).devices))
+    program = compile_step(stepper, 2, length).as_text()
 
     # These layers fit with no remat, so they are unrolled. The ring of four has no loop left, or one turn of it.
     calls = Counter(re.search(r"jaxcp_([a-z_]+)", line)[1] for line in kernel_calls(program))
@@ -54,8 +54,8 @@ def test_gemma_4s_window_layers_and_its_global_layers_take_mosaic():
     kinds = ["sliding_attention", "full_attention"]
     gemma = Gemma4(**SIZES, layer_types=kinds, hidden_size_per_layer_input=0)
     overrides = "parallel.context=1", "train.dtype=bfloat16"
-    trainer, _ = make_trainer(*overrides, architecture=gemma, devices=list(absent_mesh("h100").devices))
-    calls = kernel_calls(compile_step(trainer, 2, 1024).as_text())
+    stepper, _ = make_stepper(*overrides, architecture=gemma, devices=list(absent_mesh("h100").devices))
+    calls = kernel_calls(compile_step(stepper, 2, 1024).as_text())
     # A call's first result in bfloat16 has the head dim of its layer as its last axis.
     found = {(int(re.search(r"bf16\[[\d,]*,(\d+)\]", line)[1]), "mosaic_gpu" in line) for line in calls}
     assert found == {(256, True), (512, True)}
@@ -65,8 +65,8 @@ def test_gemma_4s_window_layers_and_its_global_layers_take_mosaic():
 @pytest.mark.every_jax
 def test_dynamic_groups_swap_beside_the_kernel():
     overrides = "data.seq_len=131072", "train.dtype=bfloat16", "parallel.dynamic=true"
-    trainer, _ = make_trainer(*overrides, architecture=WIDE, devices=list(absent_mesh("h100", 4).devices))
-    found = exchanges(compile_step(trainer, 2, 131_072).as_text())
+    stepper, _ = make_stepper(*overrides, architecture=WIDE, devices=list(absent_mesh("h100", 4).devices))
+    found = exchanges(compile_step(stepper, 2, 131_072).as_text())
     hidden = {(exchange.name, exchange.is_backward, exchange.spans_kernel) for exchange in found}
     assert hidden == {("keys", False, True), ("block", True, True), ("sums", True, True), ("home", True, False)}
 
@@ -106,8 +106,8 @@ def test_at_128k_tokens_the_weights_and_the_keys_travel_beside_the_computation(s
 def test_unrolled_layers_stack_no_activations_and_their_weights_travel_beside_the_computation():
     overrides = "data.seq_len=16384", "train.dtype=bfloat16", "train.remat=products", "parallel.context=2"
     three_layers = WIDE.changed(num_hidden_layers=3)
-    trainer, _ = make_trainer(*overrides, architecture=three_layers, devices=list(absent_mesh("h100", 2).devices))
-    program = compile_step(trainer, 2, 16_384).as_text()
+    stepper, _ = make_stepper(*overrides, architecture=three_layers, devices=list(absent_mesh("h100", 2).devices))
+    program = compile_step(stepper, 2, 16_384).as_text()
     assert "bf16[2,8192,4096]" in program
     assert "bf16[3,2,8192," not in program
     # Only the first gather of each pass and the last reduce-scatter have no layer to run beside.

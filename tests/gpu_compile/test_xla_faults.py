@@ -22,7 +22,7 @@ from tests.grids import grid
 from tests.instruments.absent import absent_mesh
 from tests.instruments.overlap import kernel_calls
 from tests.skips import skip_unless_it_compiles
-from tests.training.helpers import make_trainer
+from tests.training.helpers import make_stepper
 
 KERNELS = ["mosaic_fused", "mosaic", "pallas", "triton"]
 FUSING = {"xla_gpu_enable_dynamic_slice_fusion": True}
@@ -156,8 +156,8 @@ def test_a_train_step_has_none_of_the_faults(remat, forwards, backwards, monkeyp
     """`none` unrolls the model's two layers, and `full` computes attention again by design."""
     monkeypatch.setattr(plan, "compile_for", partial(compile_for, **FUSING))
     overrides = f"train.remat={remat}", "parallel.context=1", "data.seq_len=1024", "train.dtype=auto"
-    trainer, _ = make_trainer(*overrides, architecture=TINY, devices=list(absent_mesh("h100").devices))
-    program = plan.compile_step(trainer, 2, 1024).as_text()
+    stepper, _ = make_stepper(*overrides, architecture=TINY, devices=list(absent_mesh("h100").devices))
+    program = plan.compile_step(stepper, 2, 1024).as_text()
     assert (forward_calls(program), len(kernel_calls(program))) == (forwards, forwards + backwards)
     assert not losing_their_starts(program) + sharing_memory(program)
 

@@ -22,7 +22,7 @@ from tests.grids import grid
 from tests.hf.helpers import VARIANTS, from_folder, logits_of, random_tokens, tiny_model
 from tests.hf.test_adapters import train_lora
 from tests.post_training.helpers import saved_model
-from tests.training.helpers import make_trainer
+from tests.training.helpers import make_stepper
 
 # Neither the 3 rows nor their 27 tokens can be shared out evenly.
 TOKENS = random_tokens(3, 27).astype(np.int32)
@@ -79,10 +79,10 @@ def test_gradients_are_the_trainers_and_one_devices_on_a_mesh_with_other_names(v
     assert_same(found, on_one_device(model))
 
     sizes = "data={seq_len: 27, batch_size: 3}", "parallel={context: 3, strategy: auto}"
-    trainer, _ = make_trainer(*sizes, architecture=model.architecture)
-    sharded = ShardedModel(trainer.model, trainer.layout)
+    stepper, _ = make_stepper(*sizes, architecture=model.architecture)
+    sharded = ShardedModel(stepper.model, stepper.layout)
     _, gradients = jax.jit(sharded.metrics_and_gradients)(
-        jax.device_get(model.weights()), trainer.layout.distribute(as_batch())
+        jax.device_get(model.weights()), stepper.layout.distribute(as_batch())
     )
     assert_same(found, jax.device_get(gradients))
 

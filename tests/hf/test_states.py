@@ -15,7 +15,7 @@ from jaxcp.models.decoder import Decoder
 from jaxcp.models.execution import Execution
 from jaxcp.models.layers.stack import find_pattern
 from tests.hf.helpers import random_tokens, tiny_model
-from tests.training.helpers import batches_of, make_trainer
+from tests.training.helpers import batches_of, make_stepper
 
 LENGTH = 13
 
@@ -76,19 +76,19 @@ def test_sharded_layers_return_one_devices_states(order):
     loaded = jaxcp.hf.from_torch(tiny_model("qwen3_5", num_hidden_layers=4))
     model = Decoder.blank(loaded.architecture).with_weights(loaded.weights())
     parallel = f"parallel={{context: 2, tensor: 2, strategy: ring, order: {order}}}"
-    trainer, mesh = make_trainer(parallel, "data={seq_len: 20, batch_size: 1}", architecture=model.architecture)
+    stepper, mesh = make_stepper(parallel, "data={seq_len: 20, batch_size: 1}", architecture=model.architecture)
     batch = batches_of([range(LENGTH)], 20, 1).read(1)
     expected = states_by_depth(model, batch.tokens[:, :LENGTH], keeps_states=True)
 
     def last_states(weights, batch, _):
-        output, _ = trainer.sharded.forward(trainer.model, weights, batch, keeps_states=True)
+        output, _ = stepper.sharded.forward(stepper.model, weights, batch, keeps_states=True)
         return output.states[0]["recurrent"][-1], output.states[0]["v_tail"][-1], output.states[1]["k"][-1]
 
     specs = jax.P(None, "tensor"), jax.P(None, None, "tensor"), jax.P(None, "sequence", "tensor")
     with jax.set_mesh(mesh):
-        weights = jax.device_put(model.weights(), jax.tree.map(lambda x: x.sharding, trainer.sharded.shapes))
-        ordered = trainer.layout.distribute(batch)
-        recurrent, tail, k = jax.jit(partial(trainer.sharded.on_each_device, last_states, specs))(
+        weights = jax.device_put(model.weights(), jax.tree.map(lambda x: x.sharding, stepper.sharded.shapes))
+        ordered = stepper.layout.distribute(batch)
+        recurrent, tail, k = jax.jit(partial(stepper.sharded.on_each_device, last_states, specs))(
             weights, ordered, None
         )
         k = ordered.tokens.with_array(k).restore()

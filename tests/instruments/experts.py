@@ -17,7 +17,7 @@ from jaxcp.models.parsing import read_architecture
 from jaxcp.ops.expert_parallel import ExpertGroup, in_rounds
 from jaxcp.ops.grouped_matmul import GroupedKernel, _block_size, _blocks, in_groups
 from jaxcp.parallel.hardware import CARDS
-from jaxcp.tools.plan import compile_step, memory_of, trainer_for
+from jaxcp.tools.plan import compile_step, memory_of, stepper_for
 from jaxcp.train.config import load_config
 
 RUNS = {"qwen3_30b_a3b_256k": "qwen3_30b_a3b", "gpt_oss_20b_256k": "gpt_oss_20b"}
@@ -74,10 +74,10 @@ def covered(size: int, wanted: int) -> int:
 def compile_run(name: str, *overrides: str) -> Compiled:
     config = load_config(f"configs/{name}.yaml", overrides)
     architecture = rescaled(read_architecture(f"models/{RUNS[name]}.yaml"), config.model)
-    trainer, moe, devices = trainer_for(config, architecture, CARDS["h100"]), architecture.moe, config.parallel.context
-    compiled, kernel = compile_step(trainer, 1, config.data.seq_len), trainer.layout.kernels.grouped
+    stepper, moe, devices = stepper_for(config, architecture, CARDS["h100"]), architecture.moe, config.parallel.context
+    compiled, kernel = compile_step(stepper, 1, config.data.seq_len), stepper.layout.kernels.grouped
     program, width, size = compiled.as_text(), architecture.hidden_size, moe.intermediate_size
-    layers, launches, products = len(trainer.model.layers.members), Counter(), 0.0
+    layers, launches, products = len(stepper.model.layers.members), Counter(), 0.0
     for *_, inner, columns, program_name in re.findall(
         r"\[(\d+,)?(\d+),(\d+)\].* custom-call\(.*jaxcp_grouped_(\w+)", program
     ):

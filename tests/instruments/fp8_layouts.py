@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from tests.training.helpers import batches_of, make_trainer
+from tests.training.helpers import batches_of, make_stepper
 
 _ROWS, _LENGTH = 4, 61
 FP8 = "train.quantize_linear=fp8"
@@ -35,18 +35,18 @@ class Distance(NamedTuple):
 
 @cache
 def step_with(*overrides: str) -> Step:
-    trainer, mesh = make_trainer(f"data={{seq_len: {_LENGTH}, batch_size: {_ROWS}}}", "parallel.context=1", *overrides)
+    stepper, mesh = make_stepper(f"data={{seq_len: {_LENGTH}, batch_size: {_ROWS}}}", "parallel.context=1", *overrides)
     rng = np.random.default_rng(0)
     batch = batches_of([rng.bytes(size) for size in rng.integers(2, 70, 20)], _LENGTH, _ROWS).read(1)
 
     @jax.jit
     def run(weights, batch):
-        return trainer.sharded.scores(weights, batch).losses, trainer.sharded.metrics_and_gradients(weights, batch)[1]
+        return stepper.sharded.scores(weights, batch).losses, stepper.sharded.metrics_and_gradients(weights, batch)[1]
 
     with jax.set_mesh(mesh):
-        losses, gradients = jax.device_get(run(trainer.start()[0].weights, trainer.layout.distribute(batch)))
+        losses, gradients = jax.device_get(run(stepper.start()[0].weights, stepper.layout.distribute(batch)))
     numbers = np.where(batch.targets >= 0, 1 + np.arange(_ROWS * _LENGTH).reshape(_ROWS, _LENGTH), 0)
-    places = np.asarray(trainer.layout.reorder(batch._replace(tokens=numbers)).tokens.array).ravel()
+    places = np.asarray(stepper.layout.reorder(batch._replace(tokens=numbers)).tokens.array).ravel()
     return Step(losses.ravel()[places.argsort()][-np.count_nonzero(numbers) :], np.asarray(ravel_pytree(gradients)[0]))
 
 

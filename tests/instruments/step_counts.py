@@ -20,10 +20,10 @@ from jaxcp.models.mixers.attention import AttentionConfig
 from jaxcp.parallel.counts import ModelCounts
 from jaxcp.parallel.dynamic.layout import DynamicLayout
 from jaxcp.parallel.hardware import CARDS
-from jaxcp.tools.plan import compile_step, memory_of, trainer_for
+from jaxcp.tools.plan import compile_step, memory_of, stepper_for
 from jaxcp.train.config import Config, load_config
 from jaxcp.train.inputs import source_of
-from jaxcp.train.step import Trainer
+from jaxcp.train.step import Stepper
 from tests.instruments.launches import Launch, launches
 
 
@@ -148,17 +148,17 @@ class Bounds(NamedTuple):
 
 def count_on_an_absent_h100(case: Case) -> StepCounts:
     data = case.config.data
-    trainer = trainer_for(case.config, case.architecture, CARDS["h100"])
-    compiled = compile_step(trainer, data.batch_size, data.seq_len)
-    return count_step(trainer, compiled, data.batch_size, data.seq_len)
+    stepper = stepper_for(case.config, case.architecture, CARDS["h100"])
+    compiled = compile_step(stepper, data.batch_size, data.seq_len)
+    return count_step(stepper, compiled, data.batch_size, data.seq_len)
 
 
-def count_step(trainer: Trainer, compiled: Compiled, rows: int, length: int) -> StepCounts:
+def count_step(stepper: Stepper, compiled: Compiled, rows: int, length: int) -> StepCounts:
     """Counts a step in which each row is one document."""
-    layout = trainer.layout
+    layout = stepper.layout
     if layout.mesh.size > 1 or isinstance(layout, DynamicLayout):
         raise InputError("steps are counted only for one card and a static layout; remove the keys under `parallel`.")
-    model = trainer.counts
+    model = stepper.counts
     tokens = rows * length // layout.microbatches
     operations = launches(compiled.as_text())
     products = [each for each in operations if each.kind == "product"]
@@ -166,7 +166,7 @@ def count_step(trainer: Trainer, compiled: Compiled, rows: int, length: int) -> 
 
     forward_runs = sum(each.runs for each in operations if each.kernel_name == "forward")
     attention_runs = forward_runs / layout.microbatches / max(sum(model.attention.values()), 1)
-    in_kernels = grouped_flops / GROUPED_RATE + rows * _attention_seconds(trainer, length, attention_runs)
+    in_kernels = grouped_flops / GROUPED_RATE + rows * _attention_seconds(stepper, length, attention_runs)
     in_kernels += sum(seconds_of(each) for each in operations if each.kind == "kernel" and not _has_a_rate(each))
 
     all_flops = float(model.flops(jnp.arange(length), jnp.ones(length, bool)))
@@ -227,10 +227,10 @@ def _score_flops(mixer: AttentionConfig, length: int) -> float:
     return mixer.pair_flops * float(pairs)
 
 
-def _attention_seconds(trainer: Trainer, length: int, forward_runs: float) -> float:
+def _attention_seconds(stepper: Stepper, length: int, forward_runs: float) -> float:
     seconds = 0.0
-    for mixer, count in trainer.counts.attention.items():
-        kernel = trainer.layout.kernels.attention(mixer.kind).name
+    for mixer, count in stepper.counts.attention.items():
+        kernel = stepper.layout.kernels.attention(mixer.kind).name
         if kernel == "xla":  # its work is among the products and the other operations
             continue
         rates = ATTENTION_RATES.get((kernel, mixer.dim), OTHER_ATTENTION_RATES)

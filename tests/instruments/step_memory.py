@@ -14,7 +14,7 @@ from jaxcp.parallel.hardware import CARDS
 from jaxcp.parallel.sharding import AXES
 from jaxcp.runtime.model import LanguageModel
 from jaxcp.tools.estimate import Estimate
-from jaxcp.tools.plan import compile_step, memory_of, trainer_for
+from jaxcp.tools.plan import compile_step, memory_of, stepper_for
 from jaxcp.train.config import load_config, with_dtype_for
 from jaxcp.train.memory import Memory
 
@@ -38,13 +38,13 @@ def whole_rows_gathered(program: str, length: int) -> list[str]:
 
 def compile_run(name: str, sizes: str, *overrides: str) -> Compiled:
     config = with_dtype_for(load_config(f"configs/{name}.yaml", overrides), CARDS["h100"].device)
-    trainer = trainer_for(config, rescaled(read_architecture(f"models/{sizes}.yaml"), config.model), CARDS["h100"])
-    compiled = compile_step(trainer, config.data.batch_size, config.data.seq_len)
-    estimate = Estimate(config, trainer.counts, CARDS["h100"], 8, trainer.layout.mesh.abstract_mesh)
+    stepper = stepper_for(config, rescaled(read_architecture(f"models/{sizes}.yaml"), config.model), CARDS["h100"])
+    compiled = compile_step(stepper, config.data.batch_size, config.data.seq_len)
+    estimate = Estimate(config, stepper.counts, CARDS["h100"], 8, stepper.layout.mesh.abstract_mesh)
     estimated, program = estimate.memory().gib, compiled.as_text()
     gib = (size / 2**30 for size in (*memory_of(compiled), compiled.memory_analysis().host_temp_size_in_bytes))
     gathered = whole_rows_gathered(program, config.data.seq_len)
-    return Compiled(trainer.layout.describe_strategy(), *gib, estimated, program, gathered)
+    return Compiled(stepper.layout.describe_strategy(), *gib, estimated, program, gathered)
 
 
 def estimate_of(sizes: str, length: int, rows: int, parallel: str, train: str, lora: str = "null") -> Estimate:
@@ -57,8 +57,8 @@ def estimate_of(sizes: str, length: int, rows: int, parallel: str, train: str, l
 
 def estimated_and_compiled(*layout: Any) -> tuple[Memory, Memory]:
     estimate = estimate_of(*layout)
-    config, trainer = estimate.config, trainer_for(estimate.config, estimate.counts.architecture, estimate.card)
-    compiled = compile_step(trainer, config.data.batch_size, config.data.seq_len)
+    config, stepper = estimate.config, stepper_for(estimate.config, estimate.counts.architecture, estimate.card)
+    compiled = compile_step(stepper, config.data.batch_size, config.data.seq_len)
     return estimate.memory(), memory_of(compiled)
 
 

@@ -36,7 +36,7 @@ from tests.post_training.helpers import (
     write,
 )
 from tests.test_docs import examples
-from tests.training.helpers import column, make_trainer, read_metrics, train_command
+from tests.training.helpers import column, make_stepper, read_metrics, train_command
 
 DPO, SHARED = "objective={name: dpo, beta: 0.5}", "data.share_prefixes=true"
 LAYOUTS = {
@@ -233,12 +233,12 @@ def test_an_adapter_whose_trained_norms_peft_cannot_load_is_refused():
 
 
 def test_frozen_weights_are_in_the_compute_type_and_have_no_optimizer_state():
-    trainer, _ = make_trainer("lora={rank: 2, targets: [q_proj, mlp.down_proj]}", "train.dtype=bfloat16")
-    names = {jax.tree_util.keystr(path[-2:]) for path, _ in jax.tree.leaves_with_path(trainer.abstract_state)}
+    stepper, _ = make_stepper("lora={rank: 2, targets: [q_proj, mlp.down_proj]}", "train.dtype=bfloat16")
+    names = {jax.tree_util.keystr(path[-2:]) for path, _ in jax.tree.leaves_with_path(stepper.abstract_state)}
     assert {name for name in names if "count" not in name} == {
         f"['{module}']['lora_{part}']" for module in ("q_proj", "down_proj") for part in "ab"
     }
-    assert {x.dtype.name for x in jax.tree.leaves(trainer.sharded.base_shapes) if x.size > 64} == {"bfloat16"}
+    assert {x.dtype.name for x in jax.tree.leaves(stepper.sharded.base_shapes) if x.size > 64} == {"bfloat16"}
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from jaxcp.models.families.llama import Llama
 from jaxcp.parallel.mesh import mesh_of
 from jaxcp.train.config import load_config
 from jaxcp.train.layouts import sharded_model_of
-from jaxcp.train.step import Trainer
+from jaxcp.train.step import Stepper
 
 SIZES = {
     "vocab_size": 256,
@@ -26,10 +26,10 @@ SIZES = {
 OF_TESTS = "XLA_FLAGS", "JAX_COMPILATION_CACHE_DIR", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "TESTS_START_QUICKLY"
 
 
-def make_trainer(*overrides, architecture=None, devices=None):
+def make_stepper(*overrides, architecture=None, devices=None):
     config = load_config("configs/llama_cp4.yaml", overrides)
     mesh = mesh_of(config.parallel, devices or jax.devices("cpu"))
-    return Trainer(config, sharded_model_of(config, architecture or Llama(**SIZES), mesh)), mesh
+    return Stepper(config, sharded_model_of(config, architecture or Llama(**SIZES), mesh)), mesh
 
 
 def batches_of(documents, seq_len, batch_size):

@@ -13,7 +13,7 @@ import jaxcp
 from jaxcp._errors import RunError
 from jaxcp.models.parsing import read_architecture
 from jaxcp.parallel.hardware import CARDS
-from jaxcp.tools.plan import trainer_for
+from jaxcp.tools.plan import stepper_for
 from jaxcp.train import program, remat
 from jaxcp.train.config import load_config
 from jaxcp.train.loop import Loop
@@ -38,7 +38,7 @@ OUT_OF_MEMORY = "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1GiB
 
 def on_h100s(model, length, *overrides):
     config = load_config(CONFIG, [f"data={{seq_len: {length}, batch_size: 1}}", "parallel.context=1", *overrides])
-    return trainer_for(config, read_architecture(f"models/{model}.yaml"), CARDS["h100"]).layout.execution.remat
+    return stepper_for(config, read_architecture(f"models/{model}.yaml"), CARDS["h100"]).layout.execution.remat
 
 
 def test_longer_rows_repeat_more_and_a_named_policy_stays():

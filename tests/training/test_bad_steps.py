@@ -149,7 +149,7 @@ def test_a_held_out_loss_that_is_not_finite_loses_no_step(monkeypatch):
     shutil.copy("records.jsonl", "held.jsonl")
     Path("records.jsonl").write_text(json.dumps({"text": "a record with no bad byte"}))
     score = Score({"loss": np.float32("nan")}, np.int32(1), np.int32(1))
-    monkeypatch.setattr("jaxcp.train.step.Trainer._score", lambda *_: score)
+    monkeypatch.setattr("jaxcp.train.step.Stepper._score", lambda *_: score)
     with pytest.raises(RuntimeError, match=r"held-out loss after step 3 is nan. Step 3 is saved"):
         jaxcp.train.run(CONFIG, [*RUN, "data.held_out={files: held.jsonl, every: 3}"])
     assert (saved_steps("."), read_metrics(Path("run"))[-1]["held_out_loss"]) == ([2, 3], None)

@@ -14,7 +14,7 @@ from jaxcp.runs.checkpoint import Checkpoint, checkpoints_in, restore
 from jaxcp.runs.config import CheckpointConfig
 from jaxcp.runs.export import export
 from jaxcp.runs.saver import Saver
-from tests.training.helpers import column, make_trainer, read_metrics
+from tests.training.helpers import column, make_stepper, read_metrics
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 
@@ -22,18 +22,18 @@ FORMAT_1 = Path(__file__).parent / "format_1"
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     """Steps 1 and 2, of random numbers, from a mesh of 8."""
-    trainer, _ = make_trainer("parallel={fsdp: 2, context: 4}")
+    stepper, _ = make_stepper("parallel={fsdp: 2, context: 4}")
     rng, folder = np.random.default_rng(0), tmp_path_factory.mktemp("saved")
-    state = jax.tree.map(lambda x: (100 * rng.standard_normal(x.shape)).astype(x.dtype), trainer.abstract_state)
+    state = jax.tree.map(lambda x: (100 * rng.standard_normal(x.shape)).astype(x.dtype), stepper.abstract_state)
     saver = Saver(folder, CheckpointConfig(), metadata={"settings": {}})
     for step in (1, 2):
-        saver.save(step, jax.device_put(state, jax.tree.map(lambda x: x.sharding, trainer.abstract_state)))
+        saver.save(step, jax.device_put(state, jax.tree.map(lambda x: x.sharding, stepper.abstract_state)))
     saver.wait()
     return folder, state
 
 
 def restored(folder, parallel="{context: 1}"):
-    return restore(folder, make_trainer(f"parallel={parallel}")[0].abstract_state, lambda _: [], Hosts())
+    return restore(folder, make_stepper(f"parallel={parallel}")[0].abstract_state, lambda _: [], Hosts())
 
 
 @pytest.mark.parametrize("parallel", ["{context: 8}", "{context: 1}", "{pipeline: 2, tensor: 2, context: 2}"])

@@ -17,7 +17,7 @@ from jaxcp.train import inputs, start
 from jaxcp.train.config import load_config, with_dtype_for
 from tests.cases import cpu_mesh
 from tests.instruments.absent import absent_mesh
-from tests.training.helpers import column, make_trainer, read_metrics
+from tests.training.helpers import column, make_stepper, read_metrics
 
 FLOAT32_RUN = Path(__file__).parent / "format_1"  # its run.yaml names no type, and its run stands at step 2 of 4
 H100 = CARDS["h100"].device
@@ -63,8 +63,8 @@ def test_auto_follows_the_device_and_a_named_type_stays(device, dtype):
 
 
 def test_a_trainer_takes_the_type_of_its_mesh():
-    on_cpus, _ = make_trainer()
-    on_h100s, _ = make_trainer(devices=list(absent_mesh("h100", 4).devices))
+    on_cpus, _ = make_stepper()
+    on_h100s, _ = make_stepper(devices=list(absent_mesh("h100", 4).devices))
     assert (on_cpus.model.dtype, on_h100s.model.dtype) == ("float32", "bfloat16")
 
 

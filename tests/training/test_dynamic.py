@@ -9,14 +9,14 @@ from jaxcp._errors import InputError
 from jaxcp.cli import app
 from jaxcp.parallel.batch import Batch
 from tests.grids import grid
-from tests.training.helpers import SIZES, batches_of, make_trainer
+from tests.training.helpers import SIZES, batches_of, make_stepper
 from tests.training.test_step import (
     BATCHES,
     LENGTH,
     assert_is_plain_step,
     count_exchanges,
     plain_step,
-    trainer_on,
+    stepper_on,
     with_uneven_targets,
 )
 
@@ -27,7 +27,7 @@ LONG_TAILED = batches_of([rng.bytes(2 + int(size)) for size in rng.lognormal(1.5
 
 
 def figures_of(layout, step):
-    return trainer_on(*layout)[0].layout.fetch(lambda index: LONG_TAILED.row(step, index), 8).metrics
+    return stepper_on(*layout)[0].layout.fetch(lambda index: LONG_TAILED.row(step, index), 8).metrics
 
 
 @pytest.mark.parametrize(
@@ -73,22 +73,22 @@ def test_unusual_steps_make_one_devices_update(rows):
 
 @pytest.mark.slow
 def test_every_token_has_the_loss_that_it_has_on_one_device():
-    (trainer, _), batch = trainer_on(*EIGHT), BATCHES.read(2)
-    losses = jax.jit(trainer.sharded.scores)(trainer.start()[0].weights, trainer.layout.distribute(batch)).losses
-    expected = trainer.layout.reorder(batch._replace(tokens=np.asarray(plain_step(batch)[0][1]))).tokens.array
+    (stepper, _), batch = stepper_on(*EIGHT), BATCHES.read(2)
+    losses = jax.jit(stepper.sharded.scores)(stepper.start()[0].weights, stepper.layout.distribute(batch)).losses
+    expected = stepper.layout.reorder(batch._replace(tokens=np.asarray(plain_step(batch)[0][1]))).tokens.array
     np.testing.assert_allclose(losses, expected, atol=1e-4)
     assert np.count_nonzero(losses) == (batch.targets >= 0).sum()
 
 
 @pytest.mark.parametrize("steps", grid([15, 100], in_ci=[15]))
 def test_many_steps_compile_one_program(steps):
-    (trainer, mesh), counts = trainer_on(*EIGHT), set()
+    (stepper, mesh), counts = stepper_on(*EIGHT), set()
     with jax.set_mesh(mesh):
-        state, _ = trainer.step(trainer.start()[0], trainer.layout.distribute(LONG_TAILED.read(1)))
+        state, _ = stepper.step(stepper.start()[0], stepper.layout.distribute(LONG_TAILED.read(1)))
         with jax.no_tracing():
             for step in range(2, steps + 1):
-                batch, figures = trainer.layout.fetch(lambda index, step=step: LONG_TAILED.row(step, index), 8)
-                state, outcome = trainer.step(state, batch)
+                batch, figures = stepper.layout.fetch(lambda index, step=step: LONG_TAILED.row(step, index), 8)
+                state, outcome = stepper.step(state, batch)
                 assert jax.device_get(outcome).tokens == (LONG_TAILED.read(step).targets >= 0).sum()
                 counts.add(figures["microbatches"])
     assert len(counts) > 1
@@ -97,13 +97,13 @@ def test_many_steps_compile_one_program(steps):
 @pytest.mark.parametrize(("budget", "microbatches"), [(256, 6), (767, 3), (768, 2), (10**6, 1)])
 def test_a_static_layout_keeps_to_the_budget_too(budget, microbatches):
     assert (
-        make_trainer("data.batch_size=6", f"parallel.tokens_per_device={budget}")[0].layout.microbatches == microbatches
+        make_stepper("data.batch_size=6", f"parallel.tokens_per_device={budget}")[0].layout.microbatches == microbatches
     )
 
 
 def test_remat_does_not_run_the_xor_ring_again():
-    trainer, _ = trainer_on(*EIGHT)
-    traced = trainer.step.trace(trainer.abstract_state, trainer.layout.distribute(BATCHES.read(1)))
+    stepper, _ = stepper_on(*EIGHT)
+    traced = stepper.step.trace(stepper.abstract_state, stepper.layout.distribute(BATCHES.read(1)))
     # Every branch counts. The backward pass has a first and a last step, and four kinds of step with two swaps.
     forward, backward, home = 3, 2 + 4 * 2, 3
     assert count_exchanges(traced.jaxpr.jaxpr) == SIZES["num_hidden_layers"] * (forward + backward + home)
@@ -127,7 +127,7 @@ def test_remat_does_not_run_the_xor_ring_again():
 )
 def test_what_cannot_be_is_refused(overrides, message):
     with pytest.raises(InputError, match=message):
-        make_trainer("parallel.dynamic=true", *overrides)
+        make_stepper("parallel.dynamic=true", *overrides)
 
 
 def test_the_schedule_command_predicts_a_gain_where_replicas_would_wait(tmp_path, monkeypatch):

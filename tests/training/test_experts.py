@@ -22,7 +22,7 @@ from tests.cluster.test_plan import plan
 from tests.hf.helpers import tiny_model
 from tests.instruments.experts import routed
 from tests.post_training.helpers import saved_model, train, write
-from tests.training.helpers import column, make_trainer
+from tests.training.helpers import column, make_stepper
 from tests.training.test_dynamic import LENGTH
 from tests.training.test_families import BATCH, assert_close
 from tests.training.test_step import PLAIN_SGD
@@ -35,11 +35,11 @@ def stepper(variant, *overrides):
     """Returns the variant's weights, and a function from weights to what a step takes off them, with its outcome."""
     model = jaxcp.hf.from_torch(tiny_model(variant))
     sizes = f"data={{seq_len: {LENGTH}, batch_size: 8}}", "parallel={context: 1, strategy: auto}"
-    trainer, _ = make_trainer(PLAIN_SGD, *sizes, *overrides, architecture=model.architecture)
+    stepper, _ = make_stepper(PLAIN_SGD, *sizes, *overrides, architecture=model.architecture)
 
     def step(weights):
-        state, _ = trainer.start(jax.device_put(weights, jax.tree.map(lambda x: x.sharding, trainer.sharded.shapes)))
-        state, outcome = jax.device_get(trainer.step(state, trainer.layout.distribute(BATCH)))
+        state, _ = stepper.start(jax.device_put(weights, jax.tree.map(lambda x: x.sharding, stepper.sharded.shapes)))
+        state, outcome = jax.device_get(stepper.step(state, stepper.layout.distribute(BATCH)))
         return jax.tree.map(np.subtract, weights, state.weights), outcome
 
     return jax.device_get(model.weights()), step
@@ -126,7 +126,7 @@ def test_even_routing_sends_little_more_than_the_routed_tokens():
 )
 def test_a_size_that_does_not_fit_names_those_that_do(model, sizes, message):
     with pytest.raises(InputError, match=message):
-        make_trainer(f"parallel={{{sizes}}}", architecture=read_architecture(f"models/{model}_tiny.yaml"))
+        make_stepper(f"parallel={{{sizes}}}", architecture=read_architecture(f"models/{model}_tiny.yaml"))
 
 
 def test_plan_shares_out_the_experts():

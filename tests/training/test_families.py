@@ -19,7 +19,7 @@ from jaxcp.models.decoder import Decoder
 from jaxcp.models.parsing import read_architecture
 from jaxcp.parallel.batch import Row
 from tests.hf.helpers import tiny_model
-from tests.training.helpers import make_trainer
+from tests.training.helpers import make_stepper
 from tests.training.test_dynamic import LENGTH, batch_of
 from tests.training.test_step import PLAIN_SGD
 
@@ -63,11 +63,11 @@ def step_of(variant, *overrides):
         "parallel={context: 1, strategy: auto}",
         "train.mtp_weight=0.6",
     )
-    trainer, mesh = make_trainer(PLAIN_SGD, *sizes, *balancing, *overrides, architecture=architecture)
+    stepper, mesh = make_stepper(PLAIN_SGD, *sizes, *balancing, *overrides, architecture=architecture)
     with jax.set_mesh(mesh):
-        state, _ = trainer.start(jax.device_put(weights, jax.tree.map(lambda x: x.sharding, trainer.sharded.shapes)))
-        state, outcome = jax.device_get(trainer.step(state, trainer.layout.distribute(BATCH)))
-    return jax.tree.map(np.subtract, weights, state.weights), outcome, trainer.layout.describe_strategy()
+        state, _ = stepper.start(jax.device_put(weights, jax.tree.map(lambda x: x.sharding, stepper.sharded.shapes)))
+        state, outcome = jax.device_get(stepper.step(state, stepper.layout.distribute(BATCH)))
+    return jax.tree.map(np.subtract, weights, state.weights), outcome, stepper.layout.describe_strategy()
 
 
 def assert_close(found, expected, name, tolerance=1e-5):
@@ -215,8 +215,8 @@ def test_later_tokens_stay_inside_their_documents(document_mask):
 )
 def test_full_size_models_get_the_strategy_and_order_that_suit_them(model, overrides, description):
     sizes = "parallel={context: 8, strategy: auto}", "data.seq_len=131072"
-    trainer, _ = make_trainer(*sizes, *overrides, architecture=read_architecture(f"models/{model}.yaml"))
-    assert trainer.layout.describe_strategy() == description
+    stepper, _ = make_stepper(*sizes, *overrides, architecture=read_architecture(f"models/{model}.yaml"))
+    assert stepper.layout.describe_strategy() == description
 
 
 @pytest.mark.parametrize(
@@ -232,4 +232,4 @@ def test_full_size_models_get_the_strategy_and_order_that_suit_them(model, overr
 )
 def test_what_cannot_be_is_refused(model, overrides, message):
     with pytest.raises(InputError, match=message):
-        make_trainer(*overrides, architecture=read_architecture(f"models/{model}_tiny.yaml"))
+        make_stepper(*overrides, architecture=read_architecture(f"models/{model}_tiny.yaml"))

@@ -17,7 +17,7 @@ for package in ("flax", "grain", "optax", "pydantic"):  # a machine that runs th
 
 from jaxcp.models.families.llama import Llama  # noqa: E402
 from jaxcp.parallel import kernels  # noqa: E402
-from tests.training.helpers import SIZES, batches_of, make_trainer  # noqa: E402
+from tests.training.helpers import SIZES, batches_of, make_stepper  # noqa: E402
 
 PLAIN_SGD = "optimizer={name: sgd, learning_rate: 1, warmup_steps: 0, clip_norm: null, weight_decay: 0}"
 
@@ -25,11 +25,11 @@ PLAIN_SGD = "optimizer={name: sgd, learning_rate: 1, warmup_steps: 0, clip_norm:
 def weights_around_a_step(length, *overrides, **options):
     rng = np.random.default_rng(0)
     batch = batches_of([rng.bytes(size) for size in rng.integers(2, length, 20)], length, 4).read(1)
-    trainer, mesh = make_trainer(PLAIN_SGD, f"data={{seq_len: {length}, batch_size: 4}}", *overrides, **options)
+    stepper, mesh = make_stepper(PLAIN_SGD, f"data={{seq_len: {length}, batch_size: 4}}", *overrides, **options)
     with jax.set_mesh(mesh):
-        state = trainer.start()[0]
+        state = stepper.start()[0]
         before = jax.tree.map(np.array, state.weights)
-        return before, trainer.step(state, trainer.layout.distribute(batch))[0].weights
+        return before, stepper.step(state, stepper.layout.distribute(batch))[0].weights
 
 
 class DiffersByDevice(XlaKernel):

@@ -33,7 +33,7 @@ from jaxcp.train.config import load_config
 from jaxcp.train.kernel_check import checked_kernels
 from tests.attention.adding_kernel import AddingKernel
 from tests.instruments.absent import absent_mesh
-from tests.training.helpers import SIZES, make_trainer, read_metrics
+from tests.training.helpers import SIZES, make_stepper, read_metrics
 
 H100 = CARDS["h100"].device
 TREES = "data.share_prefixes=true"
@@ -139,7 +139,7 @@ def kernels(monkeypatch):
 
 def on_h100s(*overrides, architecture=None):
     devices = list(absent_mesh("h100", 4).devices)
-    return make_trainer("train.dtype=bfloat16", *overrides, architecture=architecture, devices=devices)[0]
+    return make_stepper("train.dtype=bfloat16", *overrides, architecture=architecture, devices=devices)[0]
 
 
 def checked(*overrides, architecture=None, hosts=None):
@@ -206,12 +206,12 @@ def test_a_fault_in_one_mask_moves_only_the_layers_that_have_it(kernels, fault, 
 )
 def test_the_check_makes_the_calls_that_the_step_makes(kernels, monkeypatch, architecture, overrides):
     kernels["mosaic_fused"] = kernels["mosaic"] = recording = Recording()
-    trainer = on_h100s(*overrides, architecture=architecture)
-    checked_kernels(trainer.layout, Hosts())
+    stepper = on_h100s(*overrides, architecture=architecture)
+    checked_kernels(stepper.layout, Hosts())
     in_the_check = set(recording.calls)
     recording.calls.clear()
     monkeypatch.setattr(plan, "compile_for", lambda _, step, *shapes: step.trace(*shapes))
-    plan.compile_step(trainer, 2, 1024)
+    plan.compile_step(stepper, 2, 1024)
     assert (len(in_the_check), in_the_check) == (2, recording.calls)
 
 

@@ -16,7 +16,7 @@ from jaxcp.models.families.llama import Llama
 from jaxcp.parallel.config import ParallelConfig
 from jaxcp.parallel.mesh import make_mesh
 from jaxcp.train.config import load_config
-from tests.training.helpers import SIZES, make_trainer
+from tests.training.helpers import SIZES, make_stepper
 
 TRAIN = Path(__file__).parents[2] / "train"
 EIGHT = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
@@ -125,8 +125,8 @@ def test_an_all_to_all_stays_on_one_machine_unless_it_is_asked_for(monkeypatch):
     monkeypatch.setattr("jaxcp.train.layouts.neighbours_along", lambda *_: 2)
     wide = Llama(**SIZES | {"num_attention_heads": 8, "num_key_value_heads": 8})
     for strategy, chosen in [("auto", "hierarchical in groups of 2,"), ("ulysses", "ulysses,")]:
-        trainer, _ = make_trainer(f"parallel={{context: 8, strategy: {strategy}}}", architecture=wide)
-        assert trainer.layout.describe_strategy().startswith(chosen)
+        stepper, _ = make_stepper(f"parallel={{context: 8, strategy: {strategy}}}", architecture=wide)
+        assert stepper.layout.describe_strategy().startswith(chosen)
 
 
 @pytest.mark.parametrize(
@@ -146,4 +146,4 @@ def test_an_all_to_all_stays_on_one_machine_unless_it_is_asked_for(monkeypatch):
 )
 def test_sizes_that_do_not_fit_the_model_or_the_batch_name_those_that_do(overrides, message):
     with pytest.raises(InputError, match=message):
-        make_trainer(*overrides, architecture=Gemma3(**SIZES | {"num_hidden_layers": 7}, sliding_window_pattern=2))
+        make_stepper(*overrides, architecture=Gemma3(**SIZES | {"num_hidden_layers": 7}, sliding_window_pattern=2))

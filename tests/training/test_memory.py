@@ -15,7 +15,7 @@ from jaxcp.train import host_memory
 from jaxcp.train.config import TrainConfig
 from tests.post_training.helpers import random_pairs, saved_model, train, write
 from tests.training import test_step
-from tests.training.helpers import column, make_trainer
+from tests.training.helpers import column, make_stepper
 from tests.training.test_experts import assert_same_step, stepper
 from tests.training.test_step import BATCHES, assert_is_plain_step, with_uneven_targets
 
@@ -58,7 +58,7 @@ def test_each_option_gives_the_plain_models_loss_and_gradients(overrides):
 )
 def test_layers_that_are_unrolled_as_on_a_gpu_give_the_plain_models_loss_and_gradients(overrides, monkeypatch):
     monkeypatch.setattr(Layout, "unrolls_layers", True)
-    monkeypatch.setattr(test_step, "trainer_on", test_step.trainer_on.__wrapped__)  # no other test may share these
+    monkeypatch.setattr(test_step, "stepper_on", test_step.stepper_on.__wrapped__)  # no other test may share these
     assert_is_plain_step((1, 1, *overrides), with_uneven_targets(BATCHES.read(1)))
 
 
@@ -114,19 +114,19 @@ def test_a_run_of_dpo_with_lora_resumes_with_the_options_on_or_off(tmp_path):
 @slow
 def test_an_offloaded_optimizer_stays_on_the_host_and_has_the_same_state_and_checksums():
     def after_a_step(*overrides):
-        trainer, _ = make_trainer("parallel.context=1", "data={seq_len: 61, batch_size: 8}", *overrides)
-        return trainer, trainer.step(trainer.start()[0], trainer.layout.distribute(BATCHES.read(1)))[0]
+        stepper, _ = make_stepper("parallel.context=1", "data={seq_len: 61, batch_size: 8}", *overrides)
+        return stepper, stepper.step(stepper.start()[0], stepper.layout.distribute(BATCHES.read(1)))[0]
 
-    (trainer, state), (_, plain) = after_a_step("train.offload_optimizer=true"), after_a_step()
+    (stepper, state), (_, plain) = after_a_step("train.offload_optimizer=true"), after_a_step()
     assert {x.sharding.memory_kind for x in jax.tree.leaves(state.optimizer) if x.ndim} == {"pinned_host"}
-    assert host_memory.on_host(trainer, 8) == 2 * sum(x.nbytes for x in jax.tree.leaves(state.weights))
+    assert host_memory.on_host(stepper, 8) == 2 * sum(x.nbytes for x in jax.tree.leaves(state.weights))
     jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-12), state, plain)
     assert [*map(checksum, state)] == [*map(checksum, jax.device_get(state))]
 
 
 def test_an_optimizer_with_nothing_to_offload_is_refused():
     with pytest.raises(InputError, match="offload_optimizer=true has no effect, since sgd keeps no moments"):
-        make_trainer("train.offload_optimizer=true", "optimizer.name=sgd")
+        make_stepper("train.offload_optimizer=true", "optimizer.name=sgd")
 
 
 @pytest.mark.parametrize(
@@ -143,15 +143,15 @@ def test_each_card_gets_an_equal_share_of_the_host(monkeypatch, remat, gib, limi
 @pytest.mark.parametrize(("remat", "gib"), [("offload_inputs", 192), ("offload", 384), ("full", 0)])
 def test_the_hosts_memory_is_counted_for_all_its_devices(monkeypatch, remat, gib):
     sizes = "data={seq_len: 6291456, batch_size: 1}", "parallel={context: 8, strategy: auto}", "train.dtype=bfloat16"
-    trainer, _ = make_trainer(*sizes, f"train.remat={remat}", architecture=read_architecture("models/llama3_8b.yaml"))
-    assert host_memory.on_host(trainer, 1) == gib * 2**30
+    stepper, _ = make_stepper(*sizes, f"train.remat={remat}", architecture=read_architecture("models/llama3_8b.yaml"))
+    assert host_memory.on_host(stepper, 1) == gib * 2**30
 
     # A save copies the weights and two moments, in float32.
-    assert host_memory.during_a_save(trainer, 8) == pytest.approx(12 * 8_030_261_248)
+    assert host_memory.during_a_save(stepper, 8) == pytest.approx(12 * 8_030_261_248)
 
     def check(machine_gib):
         monkeypatch.setattr(host_memory, "machine_memory", lambda: int(machine_gib * 2**30))
-        host_memory.check_host_memory(trainer, 1, ["here"])
+        host_memory.check_host_memory(stepper, 1, ["here"])
 
     check(gib / 192 * 1.8 * 1024)
     if gib:
@@ -163,9 +163,9 @@ def test_the_hosts_memory_is_counted_for_all_its_devices(monkeypatch, remat, gib
 
 
 def test_a_save_takes_one_replica_of_the_weights_and_all_replicas_of_offloaded_moments():
-    trainer, _ = make_trainer("parallel={data: 4, context: 1}", "data.batch_size=4", "train.offload_optimizer=true")
-    weights = sum(4 * x.size for x in jax.tree.leaves(trainer.abstract_state.weights))
-    assert host_memory.during_a_save(trainer, 4) == pytest.approx((1 + 4 * 2) * weights, abs=16)
+    stepper, _ = make_stepper("parallel={data: 4, context: 1}", "data.batch_size=4", "train.offload_optimizer=true")
+    weights = sum(4 * x.size for x in jax.tree.leaves(stepper.abstract_state.weights))
+    assert host_memory.during_a_save(stepper, 4) == pytest.approx((1 + 4 * 2) * weights, abs=16)
 
 
 def test_a_run_that_the_host_cannot_hold_is_refused_before_it_writes_anything(tmp_path, monkeypatch):
@@ -180,4 +180,4 @@ def test_a_run_that_the_host_cannot_hold_is_refused_before_it_writes_anything(tm
 @pytest.mark.parametrize(("tile", "tensor", "sizes"), [(3, 1, "1, 2 or 4"), (4, 2, "1 or 2")])
 def test_a_tile_of_heads_that_does_not_fit_names_those_that_do(tile, tensor, sizes):
     with pytest.raises(InputError, match=f"train.head_tile={tile} must divide .*; use {sizes}"):
-        make_trainer(f"train.head_tile={tile}", f"parallel.tensor={tensor}")
+        make_stepper(f"train.head_tile={tile}", f"parallel.tensor={tensor}")

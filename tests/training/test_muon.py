@@ -7,7 +7,7 @@ from jaxcp._errors import InputError
 from jaxcp.models.layers.basic import ParamSpec
 from jaxcp.train.config import OptimizerConfig
 from jaxcp.train.optimizer import make_optimizer
-from tests.training.helpers import make_trainer
+from tests.training.helpers import make_stepper
 
 
 @pytest.mark.parametrize(("options", "sign"), [({}, -1), ({"momentum": 0.5}, 1)])
@@ -33,9 +33,9 @@ def test_the_matrices_follow_the_momentum(options, sign):
 )
 def test_a_constant_with_no_effect_is_refused(overrides, message):
     with pytest.raises(InputError, match=message):
-        make_trainer(*overrides)
+        make_stepper(*overrides)
 
 
 def test_the_betas_serve_the_norms_that_lora_trains_too():
-    trainer, _ = make_trainer("optimizer={name: muon, beta1: 0.8}", "lora={rank: 2, also_train: [norms]}")
-    assert "norm" in trainer.abstract_state.weights
+    stepper, _ = make_stepper("optimizer={name: muon, beta1: 0.8}", "lora={rank: 2, also_train: [norms]}")
+    assert "norm" in stepper.abstract_state.weights

@@ -13,7 +13,7 @@ from jaxcp.models.families.llama import Llama  # noqa: E402
 from jaxcp.runs.checkpoint import Checkpoint  # noqa: E402
 from jaxcp.runs.config import CheckpointConfig  # noqa: E402
 from jaxcp.runs.saver import Saver  # noqa: E402
-from tests.training.helpers import SIZES, batches_of, make_trainer  # noqa: E402
+from tests.training.helpers import SIZES, batches_of, make_stepper  # noqa: E402
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_a_step_follows_a_save_that_is_still_being_written(platform, tmp_path, m
         return arrays
 
     monkeypatch.setattr(replica_slices, "transfer_arrays_to_host", transfer_and_hold)
-    trainer, mesh = make_trainer(
+    stepper, mesh = make_stepper(
         "parallel.context=1",
         "data={seq_len: 16, batch_size: 1}",
         "train={offload_optimizer: true, implementation: xla}",
@@ -37,17 +37,17 @@ def test_a_step_follows_a_save_that_is_still_being_written(platform, tmp_path, m
         devices=jax.devices(platform)[:1],
     )
     with jax.set_mesh(mesh):
-        batch = trainer.layout.distribute(batches_of([bytes(range(40))], 16, 1).read(1))
-        state, _ = trainer.step(trainer.start()[0], batch)
+        batch = stepper.layout.distribute(batches_of([bytes(range(40))], 16, 1).read(1))
+        state, _ = stepper.step(stepper.start()[0], batch)
         saved = jax.tree.map(np.array, state)
         moments = {x.unsafe_buffer_pointer() for x in jax.tree.leaves(state) if x.sharding.memory_kind == "pinned_host"}
         saver = Saver(tmp_path, CheckpointConfig(), {})
         saver.save(1, state)
-        state, outcome = trainer.step(state, batch)
+        state, outcome = stepper.step(state, batch)
         saver.wait()
-        restored = Checkpoint(tmp_path / "1").state(trainer.abstract_state)
+        restored = Checkpoint(tmp_path / "1").state(stepper.abstract_state)
         jax.tree.map(np.testing.assert_array_equal, jax.tree.map(np.array, restored), saved)
-        _, resumed = trainer.step(restored, batch)
+        _, resumed = stepper.step(restored, batch)
     assert outcome.is_finite
     assert resumed.loss == outcome.loss
     assert moments

@@ -11,14 +11,14 @@ from jaxcp._errors import InputError
 from jaxcp.models.layers.basic import ParamSpec
 from jaxcp.train.config import OptimizerConfig
 from jaxcp.train.optimizer import MAX_GRADIENT_NORM, make_optimizer, stays_finite
-from tests.training.helpers import batches_of, make_trainer
+from tests.training.helpers import batches_of, make_stepper
 
 LARGEST = np.finfo(np.float32).max
 BATCH = batches_of([b"some text"], 16, 1).read(1)
 
 
-def small_trainer(*overrides):
-    return make_trainer("data={seq_len: 16, batch_size: 1}", "parallel.context=1", *overrides)[0]
+def small_stepper(*overrides):
+    return make_stepper("data={seq_len: 16, batch_size: 1}", "parallel.context=1", *overrides)[0]
 
 
 def worst_updates(config):
@@ -82,18 +82,18 @@ def test_settings_that_can_overflow_are_outside_the_bounds(settings):
     ["{beta2: 0.999999999}", pytest.param("{name: muon, learning_rate: 1e39}", marks=pytest.mark.exhaustive)],
 )
 def test_an_update_that_overflows_from_a_finite_gradient_changes_nothing(optimizer):
-    trainer = small_trainer(f"optimizer={optimizer}")
-    state, _ = trainer.start()
+    stepper = small_stepper(f"optimizer={optimizer}")
+    state, _ = stepper.start()
     before = jax.tree.map(np.array, state)
-    after, outcome = trainer.step(state, trainer.layout.distribute(BATCH))
+    after, outcome = stepper.step(state, stepper.layout.distribute(BATCH))
     assert np.isfinite([outcome.loss, outcome.grad_norm]).all()
     assert not outcome.is_finite
     jax.tree.map(np.testing.assert_array_equal, before, after)
 
 
 def test_a_weight_that_no_token_reads_must_be_finite_too():
-    trainer = small_trainer()
-    weights = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), trainer.source_shapes)
+    stepper = small_stepper()
+    weights = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), stepper.source_shapes)
     weights["embed_tokens"]["embedding"][255, 3] = np.nan
     with pytest.raises(InputError, match=r"embed_tokens\.embedding holds NaN or infinity"):
-        trainer.start(weights)
+        stepper.start(weights)

@@ -19,7 +19,7 @@ from jaxcp.runtime.model import LanguageModel
 from jaxcp.train.config import OptimizerConfig
 from jaxcp.train.optimizer import learning_rate_schedule, make_optimizer
 from tests.cases import relative_rms
-from tests.training.helpers import SIZES, batches_of, make_trainer
+from tests.training.helpers import SIZES, batches_of, make_stepper
 
 LENGTH = 61
 # Adam would hide a gradient that is off by a factor, and so would clipping.
@@ -29,18 +29,18 @@ BATCHES = batches_of([rng.bytes(size) for size in rng.integers(2, 70, 20)], LENG
 
 
 @cache
-def trainer_on(data, context, *overrides):
+def stepper_on(data, context, *overrides):
     sizes = f"data={{seq_len: {LENGTH}, batch_size: 8}}", f"parallel={{data: {data}, context: {context}}}"
-    return make_trainer(PLAIN_SGD, *sizes, *overrides)
+    return make_stepper(PLAIN_SGD, *sizes, *overrides)
 
 
 def one_step(layout, batch, edit_weights=lambda weights: weights):
-    trainer, mesh = trainer_on(*layout)
+    stepper, mesh = stepper_on(*layout)
     with jax.set_mesh(mesh):
-        state = trainer.start()[0]
+        state = stepper.start()[0]
         state = state._replace(weights=edit_weights(state.weights))
         before = jax.tree.map(np.array, state)
-        return before, *jax.device_get(trainer.step(state, trainer.layout.distribute(batch)))
+        return before, *jax.device_get(stepper.step(state, stepper.layout.distribute(batch)))
 
 
 @jax.jit
@@ -102,7 +102,7 @@ def test_every_strategy_and_order_makes_the_same_update(parallel):
     ],
 )
 def test_the_order_follows_the_strategy_and_the_length(overrides, description):
-    assert make_trainer(*overrides)[0].layout.describe_strategy() == description
+    assert make_stepper(*overrides)[0].layout.describe_strategy() == description
 
 
 @pytest.mark.slow
@@ -112,10 +112,10 @@ def test_auto_gives_windowed_layers_the_halo_and_one_order_serves_all():
     )
 
     def update(*overrides):
-        trainer, mesh = make_trainer(PLAIN_SGD, f"data.seq_len={LENGTH}", *overrides, architecture=mixed)
+        stepper, mesh = make_stepper(PLAIN_SGD, f"data.seq_len={LENGTH}", *overrides, architecture=mixed)
         with jax.set_mesh(mesh):
-            state, _ = trainer.step(trainer.start()[0], trainer.layout.distribute(BATCHES.read(1)))
-        return trainer.layout.describe_strategy(), jax.device_get(state.weights)
+            state, _ = stepper.step(stepper.start()[0], stepper.layout.distribute(BATCHES.read(1)))
+        return stepper.layout.describe_strategy(), jax.device_get(state.weights)
 
     description, weights = update("parallel={context: 3, strategy: auto}")
     assert description == "halo for sliding_attention and ring for full_attention, in zigzag order"
@@ -133,7 +133,7 @@ def test_auto_gives_windowed_layers_the_halo_and_one_order_serves_all():
 )
 def test_a_strategy_that_cannot_be_is_refused_in_the_configs_terms(parallel, message):
     with pytest.raises(InputError, match=message):
-        make_trainer(f"parallel={parallel}")
+        make_stepper(f"parallel={parallel}")
 
 
 def with_uneven_targets(batch):
@@ -169,8 +169,8 @@ def test_every_axis_and_way_to_save_memory_makes_the_same_update(overrides):
 
 
 def test_the_state_is_split_over_all_devices_but_replicas():
-    trainer, _ = trainer_on(1, 2, "parallel={pipeline: 2, fsdp: 2, tensor: 2}")
-    for path, x in jax.tree.leaves_with_path(trainer.abstract_state):
+    stepper, _ = stepper_on(1, 2, "parallel={pipeline: 2, fsdp: 2, tensor: 2}")
+    for path, x in jax.tree.leaves_with_path(stepper.abstract_state):
         parts = {"kernel": 16, "embedding": 8}.get(getattr(path[-1], "key", None))
         assert parts is None or np.prod(x.sharding.shard_shape(x.shape)) * parts == x.size
 
@@ -181,7 +181,7 @@ def test_matrices_split_over_the_devices_get_the_same_update(monkeypatch, layout
     monkeypatch.setattr(sharding, "SMALLEST_SPLIT_MATRIX", 1)
     layout = *layout, "seed=0"  # not the cached trainer, whose matrices are whole
     assert_is_plain_step(layout, BATCHES.read(1))
-    mlp = trainer_on(*layout)[0].abstract_state.weights["layers"]["pattern"][0]["mlp"]
+    mlp = stepper_on(*layout)[0].abstract_state.weights["layers"]["pattern"][0]["mlp"]
     for kernel in jax.tree.leaves(mlp):
         assert np.prod(kernel.sharding.shard_shape(kernel.shape)) * layout[1] == kernel.size
 
@@ -193,9 +193,9 @@ def test_bfloat16_activations_train_float32_weights():
 
 @pytest.mark.parametrize("layout", [(2, 4), (1, 2, "parallel={tensor: 2, pipeline: 2}", "train.microbatches=4")])
 def test_every_token_has_the_loss_that_it_has_on_one_device(layout):
-    trainer, _ = trainer_on(*layout)
-    batch = trainer.layout.distribute(BATCHES.read(2))
-    losses = jax.jit(trainer.sharded.scores)(trainer.start()[0].weights, batch).losses
+    stepper, _ = stepper_on(*layout)
+    batch = stepper.layout.distribute(BATCHES.read(2))
+    losses = jax.jit(stepper.sharded.scores)(stepper.start()[0].weights, batch).losses
     restored = np.asarray(losses)[:, np.argsort(zigzag_order(LENGTH, layout[1]))]
     np.testing.assert_allclose(restored, np.pad(plain_step(BATCHES.read(2))[0][1], [(0, 0), (0, 3)]), atol=1e-4)
 
@@ -226,12 +226,12 @@ def test_a_step_that_is_not_finite_leaves_the_state_alone():
 
 @pytest.mark.parametrize("overrides", [(), ("parallel={strategy: hierarchical, ulysses_size: 2, order: dealt}",)])
 def test_new_document_boundaries_cause_no_compile(overrides):
-    trainer, mesh = trainer_on(2, 4, *overrides)
+    stepper, mesh = stepper_on(2, 4, *overrides)
     with jax.set_mesh(mesh):
-        state, _ = trainer.step(trainer.start()[0], trainer.layout.distribute(BATCHES.read(1)))
+        state, _ = stepper.step(stepper.start()[0], stepper.layout.distribute(BATCHES.read(1)))
         with jax.no_tracing():
             for step in range(1, 20):
-                state, outcome = trainer.step(state, trainer.layout.distribute(BATCHES.read(step + 1)))
+                state, outcome = stepper.step(state, stepper.layout.distribute(BATCHES.read(step + 1)))
                 assert jax.device_get(outcome).tokens == (BATCHES.read(step + 1).targets >= 0).sum()
 
 
@@ -246,17 +246,17 @@ def count_exchanges(jaxpr):
 
 @pytest.mark.parametrize(("remat", "forward_rings"), [("layer", 1), ("offload", 1), ("full", 2)])
 def test_only_full_remat_runs_the_ring_again(remat, forward_rings):
-    trainer, _ = trainer_on(1, 4, f"train.remat={remat}")
-    traced = trainer.step.trace(trainer.abstract_state, trainer.layout.distribute(BATCHES.read(1)))
+    stepper, _ = stepper_on(1, 4, f"train.remat={remat}")
+    traced = stepper.step.trace(stepper.abstract_state, stepper.layout.distribute(BATCHES.read(1)))
     forward, backward = 3, 5  # on 4 devices: 3 hops of keys each way, and 2 more for their gradients
     assert count_exchanges(traced.jaxpr.jaxpr) / SIZES["num_hidden_layers"] == forward_rings * forward + backward
 
 
 def test_activations_stay_split_along_the_sequence():
-    trainer, mesh = make_trainer("data={seq_len: 1000, batch_size: 1}")
+    stepper, mesh = make_stepper("data={seq_len: 1000, batch_size: 1}")
     batch = batches_of([bytes(2000)], 1000, 1).read(1)
     with jax.set_mesh(mesh):
-        program = trainer.step.lower(trainer.abstract_state, trainer.layout.distribute(batch)).compile().as_text()
+        program = stepper.step.lower(stepper.abstract_state, stepper.layout.distribute(batch)).compile().as_text()
     sizes = {size for shape in re.findall(r"\b[a-z]\w*\[([\d,]+)\]", program) for size in shape.split(",")}
     assert "250" in sizes
     assert "1000" not in sizes
@@ -299,7 +299,7 @@ def test_weight_decay_reaches_the_matrices_alone():
 
 def test_in_bfloat16_no_product_is_in_float32():
     """A float32 result has a float32 gradient, which would take both backward products to a third of a GPU's rate."""
-    trainer, mesh = make_trainer(
+    stepper, mesh = make_stepper(
         "parallel.context=1", "train={dtype: bfloat16, implementation: pallas}", "data.seq_len=61"
     )
 
@@ -310,5 +310,5 @@ def test_in_bfloat16_no_product_is_in_float32():
             yield from types(inner)
 
     with jax.set_mesh(mesh):
-        traced = trainer.step.trace(trainer.abstract_state, trainer.layout.distribute(BATCHES.read(1)))
+        traced = stepper.step.trace(stepper.abstract_state, stepper.layout.distribute(BATCHES.read(1)))
     assert set(types(traced.jaxpr.jaxpr)) == {"bfloat16"}

@@ -11,7 +11,7 @@ import pytest
 from jaxcp.distributed.hosts import Hosts
 from jaxcp.train import watchdog
 from jaxcp.train.watchdog import Patience, Watchdog
-from tests.training.helpers import batches_of, column, make_trainer, read_metrics
+from tests.training.helpers import batches_of, column, make_stepper, read_metrics
 from tests.training.test_hosts import SMALL, ends, processes, with_text
 
 
@@ -34,11 +34,11 @@ def test_patience_before_the_first_step_and_with_short_steps():
 
 
 def test_no_batch_has_more_flops_than_the_bound():
-    trainer, mesh = make_trainer("parallel.context=1", "data={seq_len: 512, batch_size: 2}")
+    stepper, mesh = make_stepper("parallel.context=1", "data={seq_len: 512, batch_size: 2}")
     with jax.set_mesh(mesh):
-        batch = trainer.layout.distribute(batches_of([bytes(512)] * 2, 512, 2).read(1))
-        flops = trainer.counts.flops(batch.positions.array, batch.segment_ids.array >= 0)
-    assert flops < trainer.counts.most_flops(2, 512) < 1.5 * flops
+        batch = stepper.layout.distribute(batches_of([bytes(512)] * 2, 512, 2).read(1))
+        flops = stepper.counts.flops(batch.positions.array, batch.segment_ids.array >= 0)
+    assert flops < stepper.counts.most_flops(2, 512) < 1.5 * flops
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import jaxcp
 from jaxcp.models.families.gemma import Gemma2
 from jaxcp.train.config import load_config
 from jaxcp.train.watch import dashboards
-from tests.training.helpers import SIZES, batches_of, column, make_trainer, read_metrics, run_trainer
+from tests.training.helpers import SIZES, batches_of, column, make_stepper, read_metrics, run_trainer
 
 TEXT = "the one row"
 SMALL = "output_dir=run", "data={files: book.txt, seq_len: 16, batch_size: 1}", "train.steps=6", "parallel.context=2"
@@ -71,14 +71,14 @@ def test_a_dashboard_on_a_full_disk_is_given_up(monkeypatch, tmp_path):
 
 
 def test_flops_count_real_documents_and_windows():
-    trainer, _ = make_trainer(
+    stepper, _ = make_stepper(
         "data={seq_len: 12, batch_size: 1}", architecture=Gemma2(**SIZES, head_dim=8, sliding_window=3)
     )
-    batch = trainer.layout.distribute(batches_of([range(6), range(4)], 12, 1).read(1))
+    batch = stepper.layout.distribute(batches_of([range(6), range(4)], 12, 1).read(1))
     weights = 2 * (32 * 32 * 2 + 32 * 16 * 2 + 32 * 48 * 3) + 256 * 32
     pairs = (21 + 10) + (15 + 9)  # in the full layer, and in the one that sees 3 tokens
     assert (
-        trainer.counts.flops(batch.positions.array, batch.segment_ids.array >= 0)
+        stepper.counts.flops(batch.positions.array, batch.segment_ids.array >= 0)
         == 6 * weights * 10 + 12 * 4 * 8 * pairs
     )
 
