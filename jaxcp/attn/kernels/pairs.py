@@ -34,7 +34,7 @@ def distance(query_index: Array, key_index: Array) -> Array:
     return jnp.abs(query_index - key_index).astype(jnp.float32)
 
 
-def _scramble(x: Array) -> Array:
+def scramble(x: Array) -> Array:
     """The finaliser of MurmurHash3: a bijection of uint32 in which each input bit flips about half of the output."""
     x = (x ^ (x >> np.uint32(16))) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> np.uint32(13))) * np.uint32(0xC2B2AE35)
@@ -48,9 +48,9 @@ def dropout_seeds(key: Array, rows: Int[Array, " batch"], heads: Int[Array, " he
         return jax.random.bits(jax.random.fold_in(jax.random.fold_in(key, row), head), (2,), jnp.uint32)
 
     table = jax.vmap(jax.vmap(words, (None, 0)), (0, None))(rows, heads)[:, None]
-    return _scramble(_scramble(table[..., :1] + token_index[..., None, None].astype(jnp.uint32)) ^ table[..., 1:])
+    return scramble(scramble(table[..., :1] + token_index[..., None, None].astype(jnp.uint32)) ^ table[..., 1:])
 
 
 def is_kept(seed: Array, key_index: Array, rate: float) -> Array:
     """Decides dropout for each pair, by hashing the query's seed with the key's index."""
-    return _scramble(seed + _scramble(key_index.astype(jnp.uint32))) >= np.uint32(rate * 2**32)
+    return scramble(seed + scramble(key_index.astype(jnp.uint32))) >= np.uint32(rate * 2**32)
