@@ -37,6 +37,8 @@ Hidden = Float[Array, "batch seq width"]
 RunLayer = Callable[[Any, Any, dict[str, Any]], tuple[Array, Any, dict[str, Any]]]
 # From an input and `gated_deltanet` to an output and a state.
 RecurrentBlock = Callable[[Array, Callable[..., Any]], tuple[Array, dict[str, Array]]]
+# From a mixer's config and its state to the form in which the state leaves the layer, such as only its window.
+KeepState = Callable[[Any, dict[str, Array]], dict[str, Array]]
 
 _LAYER_INPUT = "layer_input"
 
@@ -52,7 +54,7 @@ class Context:
     copies: Array | None = None  # [batch, seq]; where prefixes are shared, how many documents each token stands for
     execution: Execution = field(default_factory=Execution)
     unrolls_layers: bool = False  # whether the scan over the layers is unrolled
-    keeps_states: bool = False  # whether the mixers return their states
+    keep_state: KeepState | None = None  # without it, the mixers return no states
     # Arrays of [batch, ...] that later layers read, such as shared K and V. A layer that repeats must not add any.
     shared: dict[str, Any] = field(default_factory=dict)
 

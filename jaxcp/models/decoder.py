@@ -32,7 +32,7 @@ class Output(NamedTuple):
     hidden: list[Array]  # what the head reads: first for the next token, and then for each MTP module
     head: Head
     router_stats: list[RouterStats]
-    # With `Context.keeps_states`, the state of each of `LayerStack.members`, stacked as its weights are.
+    # With `Context.keep_state`, the state of each of `LayerStack.members`, stacked as its weights are.
     states: list[MixerState]
 
 

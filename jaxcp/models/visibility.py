@@ -75,3 +75,10 @@ class Visibility:
             start = oldest if start is None else jnp.maximum(start, oldest)
         key_range = Range(start, self.key_range.stop)
         return LayerMask(self.kind.is_causal, self.kind.window(window), key_range, self.query_range)
+
+
+def oldest_seen(positions: Array, kind: LayerKind, window: Window | None) -> Array:
+    """Returns the position of the oldest key that a causal query at each of these positions sees in its document."""
+    mask = Visibility(indices=positions, depths=positions).of_layer(kind, window)
+    oldest = jnp.zeros_like(positions) if mask.key_range.start is None else mask.key_range.start
+    return jnp.maximum(oldest, positions - mask.local_window_size[0]) if mask.local_window_size else oldest

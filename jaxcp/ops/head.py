@@ -38,6 +38,10 @@ class Head:
     def logits(self, hidden: Float[Array, "*tokens width"]) -> Float[Array, "*tokens vocab"]:
         return self.logits_from(self.products(hidden))
 
+    def whole_logits(self, hidden: Float[Array, "tokens width"]) -> Array:
+        """Returns the logits of the whole vocabulary, even if it is split."""
+        return lax.all_gather(self.logits(hidden), self.axis, axis=1, tiled=True)
+
     def products(self, hidden: Float[Array, "*tokens width"]) -> Float[Array, "*tokens vocab"]:
         return _in_float32("...w,vw->...v", hidden, self.matrix.astype(hidden.dtype))
 

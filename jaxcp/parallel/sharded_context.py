@@ -16,6 +16,7 @@ from jaxcp._arrays import Tree, ceil_div, pad_to_multiple
 from jaxcp.attn.checks import Options, checked_scoring
 from jaxcp.attn.kernels.wrappers import Latent
 from jaxcp.attn.orders import CHUNKS_PER_DEVICE, Ordered, TokenOrder
+from jaxcp.attn.placement import Names
 from jaxcp.attn.plan import Plan
 from jaxcp.attn.reshard import Reshard
 from jaxcp.attn.run import Operands, TokenInfo, run, schedules_for
@@ -74,6 +75,16 @@ class LayerAttention:
         shapes = (heads, config.dim), (kv_heads, config.dim), (kv_heads, config.value_dim)
         q, k, v = (jnp.zeros((*segment_ids.shape, *shape), dtype) for shape in shapes)
         return replace(layer, schedules=schedules_for(layer.plan, Operands(q, k, v, layer.queries, layer.keys)))
+
+
+def local_rows(table: Array, ids: Array, axes: Names) -> Array:
+    """Looks up `ids` in a table that `axes` may split. A device gives zeros for the rows that another holds.
+
+    If the table is replicated, only the first device returns rows, so that the sum which follows counts each once.
+    """
+    first_row = lax.axis_index(axes) * len(table)
+    is_local = (ids >= first_row) & (ids < first_row + len(table))
+    return jnp.where(is_local[..., None], table.take(ids - first_row, axis=0, mode="clip"), 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,13 +146,7 @@ class ShardedContext(Context):
         return lax.pmean(x, self.layout.axes.tensor)
 
     def look_up(self, table: Array, ids: Array, rows: int) -> Array:
-        """A device gives zeros for the rows that another holds.
-
-        If the table is replicated, only the first device returns rows, so that the sum which follows counts each once.
-        """
-        first_row = lax.axis_index(self.layout.axes.tensor) * len(table)
-        is_local = (ids >= first_row) & (ids < first_row + len(table))
-        return jnp.where(is_local[..., None], table.take(ids - first_row, axis=0, mode="clip"), 0)
+        return local_rows(table, ids, self.layout.axes.tensor)
 
     def head(self, table: Array, rows: int, soft_cap: float | None) -> Head:
         return Head(table, soft_cap, self.layout.axes.tensor if len(table) < rows else ())
@@ -205,7 +210,7 @@ class ShardedContext(Context):
         axis = self.layout.axes.pipeline
         if lax.axis_size(axis) == 1:
             return self._scan_local_layers(x, layers)
-        assert not self.keeps_states, "a pipeline sums its layers' byproducts over the microbatches"
+        assert not self.keep_state, "a pipeline sums its layers' byproducts over the microbatches"
 
         def run_stage(x: Array, labels: tuple[Batch, dict[str, Any]]) -> tuple[Array, Any]:
             rows, shared = labels

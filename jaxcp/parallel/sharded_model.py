@@ -20,6 +20,7 @@ from jax import Array, P, lax
 
 from jaxcp._arrays import Tree, added, ceil_div
 from jaxcp.attn.orders import Ordered
+from jaxcp.models.context import KeepState
 from jaxcp.models.decoder import Decoder, Output, Weights
 from jaxcp.models.execution import Remat
 from jaxcp.models.lora import like, overlaid
@@ -108,12 +109,12 @@ class ShardedModel:
         )(weights, batch, base)
 
     def forward(
-        self, model: Decoder, weights: Weights, part: Batch, keeps_states: bool = False
+        self, model: Decoder, weights: Weights, part: Batch, keep_state: KeepState | None = None
     ) -> tuple[Output, Batch]:
         """Runs on one device. It returns the model's output for this pipeline stage's rows, and those rows."""
         shards = as_shards(model, weights, self._specs(weights), self.layout)
         rows = rows_of_stage(part, self.layout.axes.pipeline)
-        context = replace(ShardedContext.of(self.layout, rows, part, model.dtype), keeps_states=keeps_states)
+        context = replace(ShardedContext.of(self.layout, rows, part, model.dtype), keep_state=keep_state)
         rows = without_order(rows)
         later_tokens = [each.tokens for each in rows.ahead]
         return model.with_weights(shards).forward(context, rows.tokens, rows.positions, later_tokens), rows

@@ -5,7 +5,7 @@ the trainer's collectives too.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -23,6 +23,8 @@ from jaxcp.attn.orders import Ordered, TokenOrder
 from jaxcp.attn.placement import find_mesh
 from jaxcp.attn.reshard import from_zigzag
 from jaxcp.attn.trees import follow, indices_like
+from jaxcp.generation.engine import Answer, Progress, generate
+from jaxcp.generation.request import checked_request
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder, Output, Weights
 from jaxcp.models.layers.basic import Buffer
@@ -38,8 +40,8 @@ from jaxcp.runtime.inputs import Inputs, checked_inputs
 class LanguageModel(Decoder):
     """With no `mesh` of its own, it runs on the mesh in context, or else on one device.
 
-    Its three methods take the same arguments. `tokens` is `[batch, seq]` integers. If it is `Ordered`, the result is in
-    the same order.
+    A call of the model, `hidden_states` and `log_probs` take the same arguments. `tokens` is `[batch, seq]` integers.
+    If it is `Ordered`, the result is in the same order.
 
     Either of `segment_ids` and `positions` follows from the other. Positions restart at each document, and a new
     document starts wherever the positions stop rising. A position that jumps ahead stays in its document.
@@ -88,6 +90,50 @@ class LanguageModel(Decoder):
         """
         function = partial(_log_probs, temperature=checked_temperature(temperature))
         return self._run(function, tokens, segment_ids, positions, mask)
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_new_tokens: int,
+        *,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        key: Array | None = None,
+        stop_tokens: Sequence[int] | None = None,
+        samples: int = 1,
+        progress: Progress | None = None,
+    ) -> list[Answer]:
+        """Continues each prompt, with its cache split over the mesh. The answers come prompt by prompt.
+
+        With several processes, all must make the same call, and all get all answers.
+
+        Args:
+            prompts: Lists of token ids, of any lengths.
+            max_new_tokens: The most tokens of an answer.
+            temperature: It divides the logits. 0 is greedy.
+            top_k: Only this many of the likeliest tokens can be drawn.
+            top_p: Of those, only the likeliest that together have this probability can be drawn.
+            key: A JAX random key. With it, a sample depends only on its prompt, that prompt's index and its own number.
+                Without it, each call draws anew.
+            stop_tokens: The ids that end an answer. None takes the model's `stop_tokens`, and `[]` means none.
+            samples: How many answers each prompt gets. They share its cache.
+            progress: It is called every few tokens, with the number of tokens that are done and their total.
+        """
+        request = checked_request(
+            self.architecture,
+            prompts,
+            max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            key=key,
+            stop_tokens=self.stop_tokens if stop_tokens is None else stop_tokens,
+            samples=samples,
+        )
+        if not (progress is None or callable(progress)):
+            raise TypeError(f"progress={progress!r} must be a function of (done, total); pass one, or leave it out.")
+        return generate(self, self.parallelism, request, progress)
 
     def trained_weights(self) -> Weights:
         """Returns the weights that get a gradient, in nested dicts. With adapters, the other weights are frozen."""

@@ -35,6 +35,10 @@ def states_by_depth(model, tokens, **options):
     return states[:start] + repeated + states[start + period :]
 
 
+def unchanged(config, state):
+    return state
+
+
 def assert_close(found, expected):
     np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
 
@@ -51,7 +55,7 @@ def test_states_have_their_stated_shapes_and_equal_transformers_cache(variant, h
     loaded = jaxcp.hf.from_torch(oracle)
     architecture = loaded.architecture
     model = Decoder.blank(architecture).with_weights(loaded.weights())
-    states = states_by_depth(model, tokens, keeps_states=True, execution=Execution(head_tile=head_tile))
+    states = states_by_depth(model, tokens, keep_state=unchanged, execution=Execution(head_tile=head_tile))
 
     stated = [architecture.mixer_of(layer).state_shapes for layer in architecture.layers]
     for state, shapes in zip(states, stated, strict=True):
@@ -78,10 +82,10 @@ def test_sharded_layers_return_one_devices_states(order):
     parallel = f"parallel={{context: 2, tensor: 2, strategy: ring, order: {order}}}"
     stepper, mesh = make_stepper(parallel, "data={seq_len: 20, batch_size: 1}", architecture=model.architecture)
     batch = batches_of([range(LENGTH)], 20, 1).read(1)
-    expected = states_by_depth(model, batch.tokens[:, :LENGTH], keeps_states=True)
+    expected = states_by_depth(model, batch.tokens[:, :LENGTH], keep_state=unchanged)
 
     def last_states(weights, batch, _):
-        output, _ = stepper.sharded.forward(stepper.model, weights, batch, keeps_states=True)
+        output, _ = stepper.sharded.forward(stepper.model, weights, batch, keep_state=unchanged)
         return output.states[0]["recurrent"][-1], output.states[0]["v_tail"][-1], output.states[1]["k"][-1]
 
     specs = jax.P(None, "tensor"), jax.P(None, None, "tensor"), jax.P(None, "sequence", "tensor")

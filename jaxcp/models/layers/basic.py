@@ -97,6 +97,7 @@ class Linear(nnx.Module):
 
     lora_scale: float | None = None
     is_in_fp8: bool = False
+    column_axes: tuple[str, ...] = ()  # in decoding, the mesh axes over which the kernel's columns stay split
 
     def __init__(
         self, kernel: Float[Array, "*experts inputs outputs"], axes: Axes, has_bias: bool, takes_fp8: bool
@@ -118,6 +119,8 @@ class Linear(nnx.Module):
 
         kernel = self.kernel[...]
         y = project_in_fp8(x, kernel.astype(x.dtype)) if self.is_in_fp8 else times(x, kernel)
+        if self.column_axes:
+            y = lax.all_gather(y, self.column_axes, axis=y.ndim - 1, tiled=True)
         if self.lora_scale:
             y += times(times(x, self.lora_a[...]) * self.lora_scale, self.lora_b[...])
             y = checkpoint_name(y, PRODUCT)  # a policy then keeps the sum, and not both of its terms

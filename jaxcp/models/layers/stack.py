@@ -7,6 +7,7 @@ giving the answers that it gives now.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -111,6 +112,15 @@ class Pattern(NamedTuple):
             return range(self.start + index, self.stop, self.period)
         return index if part == "prefix" else self.stop + index
 
+    def place(self, depth: int) -> tuple[int, int]:
+        """Returns the index in `LayerStack.members` of the layer at this depth, and the number of its repeat."""
+        if depth < self.start:
+            return depth, 0
+        if depth >= self.stop:
+            return self.start + self.period + depth - self.stop, 0
+        repeat, index = divmod(depth - self.start, self.period)
+        return self.start + index, repeat
+
 
 def find_pattern(kinds: Sequence[Any]) -> Pattern:
     """Finds the pattern that leaves the fewest layers to compile."""
@@ -147,6 +157,14 @@ class LayerStack(nnx.Module):
         x, repeated = context.scan_layers(x, list(self.pattern))
         x, last = context.run_layers(x, list(self.remainder))
         return x, first + repeated + last
+
+    def unroll(self) -> None:
+        """Takes the repeats apart, and leaves every layer in `prefix` with weights of its own."""
+        repeats = len(jax.tree.leaves(self.pattern)[0])
+        repeated = [jax.tree.map(itemgetter(repeat), layer) for repeat in range(repeats) for layer in self.pattern]
+        self.prefix = nnx.List([*self.prefix, *repeated, *self.remainder])
+        self.pattern = nnx.List()
+        self.remainder = nnx.List()
 
     @property
     def members(self) -> list[DecoderLayer]:

@@ -190,7 +190,8 @@ class TiledMixer(Mixer):
         raise NotImplementedError
 
     def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, MixerState]:
-        return self._sum_over_tiles(x, context), self.state(x, context) if context.keeps_states else {}
+        out = self._sum_over_tiles(x, context)
+        return out, context.keep_state(self.config, self.state(x, context)) if context.keep_state else {}
 
     def _sum_over_tiles(self, x: Hidden, context: Context) -> Hidden:
         config = self.config

@@ -79,5 +79,5 @@ class MixerConfig(ABC):
 
 class Mixer(nnx.Module):
     def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, MixerState]:
-        """Returns the output and the state. The state is empty unless `context.keeps_states`."""
+        """Returns the output, and what `context.keep_state` makes of the state. Without that, the state is empty."""
         raise NotImplementedError

@@ -124,7 +124,8 @@ class GatedDeltaNet(Mixer):
         return Projected(q, k, v, gate, write, forget)
 
     def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, MixerState]:
-        return context.recurrence(partial(self._block, keeps_state=context.keeps_states), x)
+        out, state = context.recurrence(partial(self._block, keeps_state=context.keep_state is not None), x)
+        return out, context.keep_state(self.config, state) if context.keep_state else {}
 
     def _block(self, x: Hidden, gated_deltanet: Callable[..., Any], keeps_state: bool) -> tuple[Hidden, MixerState]:
         tokens = x.shape[:2]

@@ -31,7 +31,7 @@ class CachedKeys(NamedTuple):
     """The keys that each row's queries see: those with an index from `start` up to, and not including, `stop`.
 
     The slots are a circular buffer, in which the key with index i lies in slot `i % slots`. So `stop` may exceed the
-    number of slots, but `stop - start` does not. `start` is never negative, and a row with `start >= stop` sees nothing.
+    number of slots, but `stop - start` does not. `start` is never negative. A row with `start >= stop` sees nothing.
     The slots outside the range hold finite values.
 
     The arrays hold several layers, because taking one out would copy it.
