@@ -116,7 +116,7 @@ def refuse_passing_over(record: Fields, unread: Iterable[str], content: Content,
             if not stands_alone:
                 raise RecordError(f"the record may depend on the column {name!r}, but only text is trained. {remedy}")
         elif usual in PROMPT_LIKE:
-            if not stands_alone and not _is_held_by(value, content.documents):
+            if not stands_alone and not is_held_by(value, content.documents):
                 raise RecordError(
                     f"the column {name!r} may be a prompt or a part of one, but a record of {content.form} would be "
                     f"trained without it. Join it to the prompt, or name it in data.prompt_column. {remedy}"
@@ -151,7 +151,7 @@ def _may_mask(name: str, value: Any) -> bool:
     return -100 in value if name == "labels" else any(each != 1 for each in value)
 
 
-def _is_held_by(prompt: Any, documents: Iterable[Document]) -> bool:
+def is_held_by(prompt: Any, documents: Iterable[Document]) -> bool:
     """Returns whether the documents' prompts contain this one already, as in data sets that repeat it in a column."""
     texts: list[str] = []
     for document in documents:

@@ -89,6 +89,26 @@ class Drafter:
         mended = [draft._replace(text=_HALF_A_CHARACTER.sub("\ufffd", draft.text)) for draft in drafts]
         return drafted._replace(drafts=mended, remarks={*drafted.remarks, "mended"})
 
+    def draft_prompt(self, document: Completion | Conversation) -> Draft:
+        """Returns what a model is shown before it writes the document's last answer, which is left out."""
+        if isinstance(document, Conversation):
+            asked = document._replace(messages=document.messages[:-1])
+            draft = Draft(self._template_for(asked).generation_prompt(asked))
+        else:
+            draft = self._draft_text_prompt(document)
+        return draft._replace(text=_HALF_A_CHARACTER.sub("\ufffd", draft.text))
+
+    def _draft_text_prompt(self, document: Completion) -> Draft:
+        prompt = document.prompt
+        markers = self._markers_if_rendered(prompt)
+        if not markers and self._takes_the_template(document):
+            return self.draft_prompt(_as_conversation(document, ""))
+        _refuse_what_has_no_place(document, is_rendered=bool(markers))
+        if markers and self._parses is not False:
+            return Draft(prompt if prompt.lstrip().startswith(markers.bos) else markers.bos + prompt)
+        self._refuse_if_unclear(self._special_at_an_edge(prompt))
+        return Draft(prompt, is_rendered=False)
+
     def _draft_text(self, text: str) -> Drafted:
         special = self._special_at_an_edge(text)
         if special and (markers := self._markers_if_rendered(text)):
@@ -98,18 +118,13 @@ class Drafter:
 
     def _draft_completion(self, document: Completion) -> Drafted:
         """The prompt decides what is done, so that both answers of a pair are treated alike."""
-        prompt, completion, conversation = document
+        prompt, completion, _ = document
         text = prompt + completion
         _check_length(text)
         markers = self._markers_if_rendered(text)
         if not markers and self._takes_the_template(document):
             return self._in_the_template(document)
-        if conversation and not (markers and _adds_nothing(conversation, prompt)):
-            how = "is rendered already" if markers else "gets no chat template"
-            raise RecordError(
-                f"the prompt {how}, so it has no place for the record's system prompt, history or tools; put them "
-                "into it, or name their column in data.ignore_columns."
-            )
+        _refuse_what_has_no_place(document, is_rendered=bool(markers))
         has_answer = bool(completion.strip())
         if markers and self._parses is not False:
             text = self._completed(text.rstrip(), markers)
@@ -142,17 +157,12 @@ class Drafter:
         special = self._special_at_an_edge(answer)
         if special and answer.rstrip().endswith(special):
             answer = answer.rstrip().removesuffix(special)
-        last = {"role": "assistant", "content": answer}
-        if document.conversation:
-            conversation = document.conversation._replace(messages=[*document.conversation.messages[:-1], last])
-        else:
-            conversation = Conversation([{"role": "user", "content": document.prompt}, last])
-        return self._draft_conversation(conversation)._replace(treatment=IN_TEMPLATE)
+        return self._draft_conversation(_as_conversation(document, answer))._replace(treatment=IN_TEMPLATE)
 
     def _special_at_an_edge(self, text: str) -> str | None:
         return None if self._parses is False else self._specials.at_an_edge(text)
 
-    def _draft_conversation(self, conversation: Conversation) -> Drafted:
+    def _template_for(self, conversation: Conversation) -> ChatTemplate:
         templates = self._tokenizer.chat_templates
         name = "tool_use" if conversation.tools and "tool_use" in templates else "default"
         if name not in templates:
@@ -160,10 +170,14 @@ class Drafter:
                 f"a conversation, but there is no chat template in {self._tokenizer.name}; set data.chat_template to "
                 "a Jinja file, or data.tokenizer to the model's instruction-tuned sibling."
             )
-        _check_length(*(str(message.get("content")) for message in conversation.messages))
         template = self._template(name, "{}")
         if conversation.variables:
             template = self._template(name, _taken_variables(conversation.variables, template))
+        return template
+
+    def _draft_conversation(self, conversation: Conversation) -> Drafted:
+        template = self._template_for(conversation)
+        _check_length(*(str(message.get("content")) for message in conversation.messages))
         turns = Turns(template, self._tokenizer, conversation)
         texts = turns.texts()
         _check_length(texts[-1].text if texts else "")
@@ -196,6 +210,23 @@ class Drafter:
                 f"the text starts or ends with {special!r}, which spells a special token. If it means that token, set "
                 "data.parse_special_tokens=true. If it is ordinary text, set that to false."
             )
+
+
+def _as_conversation(document: Completion, answer: str) -> Conversation:
+    last = {"role": "assistant", "content": answer}
+    if document.conversation:
+        return document.conversation._replace(messages=[*document.conversation.messages[:-1], last])
+    return Conversation([{"role": "user", "content": document.prompt}, last])
+
+
+def _refuse_what_has_no_place(document: Completion, is_rendered: bool) -> None:
+    """Refuses a system prompt, a history or tools beside a prompt that the chat template does not render."""
+    if document.conversation and not (is_rendered and _adds_nothing(document.conversation, document.prompt)):
+        how = "is rendered already" if is_rendered else "gets no chat template"
+        raise RecordError(
+            f"the prompt {how}, so it has no place for the record's system prompt, history or tools; put them "
+            "into it, or name their column in data.ignore_columns."
+        )
 
 
 def _adds_nothing(conversation: Conversation, prompt: str) -> bool:
@@ -252,6 +283,14 @@ class Encoder:
         documents = list(map(parts_of, drafts))
         tokens = np.concatenate([part for parts in documents for part in parts], dtype=TOKEN)
         return tokens, np.array([sum(map(len, parts)) for parts in documents])
+
+    def encode_prompt(self, draft: Draft) -> np.ndarray:
+        """Returns the ids of a text that the model goes on from, and so gets no closing token."""
+        (ids,) = self._plain([draft], draft.is_rendered or self._parses)
+        if draft.is_rendered:
+            return ids
+        opening, _, _ = self._framed(ids, ends_with_target=False)
+        return np.append(ids_of(opening), ids)
 
     def _plain(self, drafts: Sequence[Draft], parses: bool) -> Iterator[np.ndarray]:
         texts = [draft.text for draft in drafts if draft.spans is None]

@@ -33,6 +33,7 @@ _OVERLAP = 256
 _TRIES = 8
 _NEAR_A_BOUNDARY = 64  # characters; a special token's spelling fits
 _LEADS = "\n", "0", "a"
+_LEAD_TOKENS = 8  # of a prompt, which are decoded with its answer
 _WORD_END = re.compile(r"(?<=\w)\W")
 
 _CLASS_IN_BOTH_VERSIONS = "PreTrainedTokenizerFast"
@@ -80,7 +81,19 @@ class Tokenizer(ABC):
         return ids[len(lead_ids) :], offsets[len(lead_ids) :] - len(lead)
 
     @abstractmethod
-    def decode(self, ids: np.ndarray) -> str: ...
+    def decode(self, ids: np.ndarray) -> str:
+        """An id that the tokenizer lacks has no text, and bytes that make no whole character become U+FFFD."""
+
+    def decode_answer(self, ids: Sequence[int], after: Sequence[int] = (), special_tokens: bool = False) -> str:
+        """Returns the text of generated ids. By default it is that of transformers with `skip_special_tokens=True`.
+
+        Some tokenizers drop the space at the start of a text. It is kept if `after` gives the ids of the prompt.
+        """
+        kept = [each for each in ids if special_tokens or each not in self.spelled_out]
+        lead = list(after[-_LEAD_TOKENS:])
+        before = self.decode(np.array(lead, int))
+        joined = self.decode(np.array(lead + kept, int))
+        return joined[len(before) :] if joined.startswith(before) else self.decode(np.array(kept, int))
 
     @abstractmethod
     def _save_files(self, folder: Path) -> dict[str, Any]:
@@ -124,7 +137,7 @@ class Bytes(Tokenizer):
         return [(ids.astype(np.int32), offsets(ids)) for ids in self.encode(texts)]
 
     def decode(self, ids: np.ndarray) -> str:
-        return bytes(ids.tolist()).decode(errors="replace")
+        return bytes(each for each in ids.tolist() if each < self.size).decode(errors="replace")
 
     def _save_files(self, folder: Path) -> dict[str, Any]:
         _bytes_for_transformers().save(str(folder / "tokenizer.json"))

@@ -108,6 +108,14 @@ class ChatTemplate:
         located = _answers(trained_turns, blocks, answers)
         return Rendered(text, located, remarks, conversation._replace(messages=list(messages)))
 
+    def generation_prompt(self, conversation: Conversation) -> str:
+        """Returns the text that a model is shown when it is to write the conversation's next answer."""
+        messages: Sequence[Fields] = list(map(self._with_wanted_arguments, conversation.messages))
+        if any(message.get("tool_calls") for message in messages):
+            messages, _, _ = self._render_twice(list(messages), conversation.tools)
+        pieces = self._template.render(messages, conversation.tools, opens_answer=True)
+        return "".join(self._template.untagged(pieces))
+
     def text_of(self, conversation: Conversation, length: int, opens_answer: bool = False) -> str | None:
         """Renders the first `length` messages of a `Rendered.conversation`. It returns None if the template refuses."""
         if length:
