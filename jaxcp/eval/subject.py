@@ -85,7 +85,8 @@ class Subject:
             jax.default_matmul_precision("highest" if self._dtype == "float32" else "default"),
             explaining_lack_of_memory("take fewer tokens, raise --context"),
         ):
-            model = LanguageModel.blank(self.architecture, self._dtype)
+            stop_tokens = self.source.stop_tokens(self.tokenizer)
+            model = LanguageModel.blank(self.architecture, self._dtype, stop_tokens=stop_tokens)
             yield model.with_weights(self.source.weights(placed(model, self._mesh)))
 
     def scorer(self, model: LanguageModel) -> Scorer:

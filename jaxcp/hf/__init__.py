@@ -4,6 +4,7 @@ A model flows through the modules in this order:
 
 1. `repository` finds its files in a folder, in a bucket or on the hub. `hub` talks to the hub.
 2. `config` reads `config.json` as an `Architecture`, and `tokenizer` reads the tokenizer and the chat templates.
+   `stops` finds the tokens that end an answer.
 3. `tensors` opens the weight files, and reads one tensor at a time. `quantization` turns FP8 and MXFP4 into floats.
 4. `weights` maps those named tensors to the model's weight tree, and back.
 5. `export` writes a trained model as a Hugging Face folder again, or LoRA's weights for PEFT. `vllm` finds what vLLM

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxcp._errors import InputError
 from jaxcp.hf.quantization import check_quantization, modelopt_quantization
-from jaxcp.hf.repository import ADAPTER_CONFIG, Repository
+from jaxcp.hf.repository import ADAPTER_CONFIG, GENERATION_CONFIG, Repository
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.families import TEXT_TOWERS
 from jaxcp.models.parsing import family_of, in_usual_spelling, parse_architecture
@@ -64,6 +64,11 @@ def read_config(repository: Repository) -> HfConfig:
     is_run = (repository.folder / "checkpoints").is_dir()
     remedy = "it is a run, so `jaxcp export` it first" if is_run else "give a folder that save_pretrained wrote"
     raise InputError(f"{repository.name!r} has no config.json; {remedy}.")
+
+
+def read_generation_config(repository: Repository) -> HfConfig:
+    found = repository.fetch([GENERATION_CONFIG])
+    return read_json(found[0]) if found else {}
 
 
 def text_config(config: HfConfig) -> HfConfig:

@@ -22,8 +22,9 @@ import safetensors.numpy
 from huggingface_hub import split_state_dict_into_shards_factory
 
 from jaxcp._errors import InputError, RunError, UnreachableError
-from jaxcp.hf.config import HfConfig, architecture_of, config_of, read_config
+from jaxcp.hf.config import HfConfig, architecture_of, config_of, read_config, read_generation_config
 from jaxcp.hf.repository import ADAPTER_CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, Repository
+from jaxcp.hf.stops import stop_tokens_of
 from jaxcp.hf.tensors import SAFETENSORS
 from jaxcp.hf.tokenizer import Tokenizer
 from jaxcp.hf.weights import HEAD, TensorMap, named_arrays, named_tensors, stored_type
@@ -38,7 +39,6 @@ from jaxcp.storage.files import (
     is_local,
     location,
     reaching,
-    read_json,
     whole_or_nothing,
     write_json,
 )
@@ -70,8 +70,8 @@ class Description(NamedTuple):
     @classmethod
     def read(cls, repository: Repository) -> "Description":
         config = read_config(repository)
-        generation = repository.fetch([GENERATION_CONFIG])  # without it, an export would lose the model's stop tokens
-        return cls(architecture_of(config, repository.name), config, read_json(generation[0]) if generation else {})
+        generation = read_generation_config(repository)  # without it, an export would lose the model's stop tokens
+        return cls(architecture_of(config, repository.name), config, generation)
 
     def as_exported(self) -> "Description":
         """Replaces `mtp_depth`, which only a run's config has, with the family's own key for its MTP modules."""
@@ -80,20 +80,26 @@ class Description(NamedTuple):
             config[count_key] = sum(bool(self.architecture.mtp_prefix(n)) for n in range(self.architecture.mtp_depth))
         return self._replace(architecture=self.architecture.as_exported(), config=config)
 
-    def write(self, folder: Path, tokenizer: Tokenizer | None, dtype: str = "float32") -> None:
+    def write(
+        self, folder: Path, tokenizer: Tokenizer | None, dtype: str = "float32", stop_tokens: Iterable[int] = ()
+    ) -> None:
         architecture = self.architecture
         if tokenizer and architecture.eos_token_id is None:
             architecture = architecture.model_copy(update={"eos_token_id": tokenizer.end_of_text})
-        write_json(folder / "config.json", config_of(architecture, self.config, dtype))
-        write_json(folder / GENERATION_CONFIG, self._replace(architecture=architecture).generation_config(tokenizer))
+        config = config_of(architecture, self.config, dtype)
+        generation = self._replace(architecture=architecture).generation_config(tokenizer)
+        write_json(folder / "config.json", config)
+        write_json(folder / GENERATION_CONFIG, with_stops(generation, stop_tokens, config))
         if tokenizer:
             tokenizer.save(folder, architecture.max_position_embeddings)
 
     def generation_config(self, tokenizer: Tokenizer | None) -> HfConfig:
-        """Returns the source's generation config, with the tokenizer's end token and the model's present length."""
+        """Returns the source's generation config, with all stop tokens and the model's present length."""
         config = config_of(self.architecture, self.config, "float32")
         ids = {key: config[key] for key in _TOKEN_IDS if config.get(key) is not None}
-        generation = with_stops(self.generation or ids, [tokenizer.end_of_text] if tokenizer else [], config)
+        stated = stop_tokens_of(self.config, {}, self.architecture.vocab_size)
+        end_of_text = tokenizer.end_of_text if tokenizer else None
+        generation = with_stops(self.generation or ids, [*stated, end_of_text], config)
         if "max_length" in generation and generation["max_length"] == self.config.get("max_position_embeddings"):
             generation["max_length"] = self.architecture.max_position_embeddings
         return generation

@@ -7,6 +7,7 @@ The `tokenizers` library gives each text one core and about 100 bytes for each c
 `text_slices` cuts a long text into slices that give the same tokens separately as they would together.
 """
 
+import contextlib
 import hashlib
 import itertools
 import json
@@ -35,6 +36,7 @@ _NEAR_A_BOUNDARY = 64  # characters; a special token's spelling fits
 _LEADS = "\n", "0", "a"
 _LEAD_TOKENS = 8  # of a prompt, which are decoded with its answer
 _WORD_END = re.compile(r"(?<=\w)\W")
+_ADDED_TOKENS_START = re.compile(r'"added_tokens"\s*:\s*(?=\[)')
 
 _CLASS_IN_BOTH_VERSIONS = "PreTrainedTokenizerFast"
 _TEMPLATE, _MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
@@ -156,7 +158,7 @@ class Pretrained(Tokenizer):
     def __init__(self, repository: Repository) -> None:
         self.name = f"the tokenizer of {repository.name}"
         self._folder = repository.folder
-        settings = self._settings("tokenizer_config.json")
+        settings = _settings(self._folder)
         self._json = as_transformers_reads(read_text(self._folder / "tokenizer.json"), settings)
         self.digest = hashlib.sha256(self._json.encode()).hexdigest()[:16]
         self._literal = self._load(parse=False)
@@ -166,7 +168,7 @@ class Pretrained(Tokenizer):
         self.spelled_out = {index: token.content for index, token in added if token.special and token.content.strip()}
 
         self.chat_templates = _chat_templates(self._folder, settings)
-        self.special_tokens = _special_tokens(self._settings("special_tokens_map.json")) | _special_tokens(settings)
+        self.special_tokens = _special_tokens(self._folder, settings)
         if "eos_token" in self.special_tokens:
             self.end_of_text = self._literal.token_to_id(self.special_tokens["eos_token"])
         framed = self._literal.encode("a")
@@ -188,9 +190,6 @@ class Pretrained(Tokenizer):
     @cached_property
     def _parsing(self) -> tokenizers.Tokenizer:
         return self._load(parse=True)
-
-    def _settings(self, name: str) -> dict[str, Any]:
-        return read_json(self._folder / name) if (self._folder / name).is_file() else {}
 
     def encode(self, texts: Sequence[str], special_tokens: bool = True, parse: bool = False) -> list[np.ndarray]:
         tokenizer = self._parsing if parse else self._literal
@@ -252,7 +251,7 @@ class Pretrained(Tokenizer):
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)
         (folder / "tokenizer.json").write_text(self._json, encoding="utf-8")
-        settings = self._settings("tokenizer_config.json")
+        settings = _settings(self._folder)
         # transformers 5 writes a class name and a list that transformers 4 cannot read.
         if settings.pop("auto_map", None) or settings.get("tokenizer_class") == "TokenizersBackend":
             settings["tokenizer_class"] = _CLASS_IN_BOTH_VERSIONS
@@ -270,7 +269,15 @@ def _encode_in_turn(tokenizer: tokenizers.Tokenizer, texts: list[str]) -> list[l
     return [tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
 
 
-def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+def _settings(folder: Path, name: str = "tokenizer_config.json") -> dict[str, Any]:
+    return read_json(folder / name) if (folder / name).is_file() else {}
+
+
+def _special_tokens(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+    return _tokens_by_role(_settings(folder, "special_tokens_map.json")) | _tokens_by_role(settings)
+
+
+def _tokens_by_role(settings: dict[str, Any]) -> dict[str, str]:
     spelled = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
     return {key: value for key, value in spelled.items() if key.endswith("_token") and isinstance(value, str)}
 
@@ -299,6 +306,24 @@ def tokenizer_in(repository: Repository) -> Tokenizer | None:
             "with transformers' AutoTokenizer and call save_pretrained, which writes one."
         )
     return None
+
+
+def end_of_text_in(repository: Repository) -> int | None:
+    """Returns the id of the tokenizer's end token. That is nearly always an added token, so no vocabulary is parsed."""
+    repository.fetch(["tokenizer_config.json", "special_tokens_map.json"])
+    settings = _settings(repository.folder)
+    if (token := _special_tokens(repository.folder, settings).get("eos_token")) is None:
+        return None
+    found = repository.fetch(["tokenizer.json"])
+    text = read_text(found[0]) if found else ""
+    start = _ADDED_TOKENS_START.search(text)
+    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):  # `tokenizer_in` reports a broken file
+        added = json.JSONDecoder().raw_decode(text, start.end())[0] if start else []
+        added += _listed_tokens(settings)
+        if ids := [each["id"] for each in added if each["content"] == token]:
+            return ids[0]
+    tokenizer = tokenizer_in(repository)
+    return tokenizer.end_of_text if tokenizer else None
 
 
 def open_tokenizer(name: str) -> Tokenizer:
@@ -340,9 +365,14 @@ def _pipeline(content: dict[str, Any], settings: dict[str, Any]) -> dict[str, An
 
 def _added_tokens(content: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
     known = {token["content"] for token in content["added_tokens"]}
-    listed = sorted((int(number), token) for number, token in settings.get("added_tokens_decoder", {}).items())
-    new = [_ADDED_TOKEN | token | {"id": number} for number, token in listed if token["content"] not in known]
+    new = [token for token in _listed_tokens(settings) if token["content"] not in known]
     return {"added_tokens": content["added_tokens"] + new} if new else {}
+
+
+def _listed_tokens(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the added tokens of `tokenizer_config.json`, in the form of those of `tokenizer.json`."""
+    listed = sorted((int(number), token) for number, token in settings.get("added_tokens_decoder", {}).items())
+    return [_ADDED_TOKEN | token | {"id": number} for number, token in listed]
 
 
 class TextSlice(NamedTuple):

@@ -1,7 +1,7 @@
 """Where a model comes from: a YAML file of sizes, a Hugging Face model, or a run."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -15,6 +15,7 @@ from jaxcp._errors import InputError, RunError
 from jaxcp.data.dataset import Dataset
 from jaxcp.hf.export import Description, with_stops
 from jaxcp.hf.repository import GENERATION_CONFIG, Repository, is_run, open_repository, refuse_revision
+from jaxcp.hf.stops import stop_tokens_of
 from jaxcp.hf.tokenizer import Bytes, Tokenizer, open_tokenizer, tokenizer_in
 from jaxcp.hf.weights import read_weights, stored_tensors
 from jaxcp.models.architecture import Architecture
@@ -55,6 +56,12 @@ class Source:
         if chat_template is not None:
             tokenizer.use_chat_template(chat_template)
         return tokenizer
+
+    def stop_tokens(self, tokenizer: Tokenizer, trained: Iterable[int] = ()) -> tuple[int, ...]:
+        """Returns the tokens that end an answer. `trained` are those that a run's data adds: `Dataset.stop_tokens`."""
+        others = [tokenizer.end_of_text, *trained]
+        description = self.description
+        return stop_tokens_of(description.config, description.generation, self.architecture.vocab_size, others)
 
     def weights(self, shapes: Weights) -> Weights:
         if self.read_weights is None:

@@ -59,9 +59,11 @@ class LanguageModel(Decoder):
         key: Array,
         lora: LoraConfig | None = None,
         parallelism: Parallelism = Parallelism(),
+        stop_tokens: tuple[int, ...] = (),
     ) -> None:
         super().__init__(architecture, dtype, key, lora)
         self.parallelism = parallelism
+        self.stop_tokens = stop_tokens
         if lora:
             self._freeze_base(lora)
 
