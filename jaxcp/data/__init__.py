@@ -21,6 +21,8 @@ From a corpus to batches.
 8. `packing` assigns the documents to rows of `data.seq_len` tokens. `sharing` first groups those that stay together.
 9. `batches` picks and reads the rows of each step, and `prefetch` loads them while the devices work.
 
+`memory` runs stages 3 to 5 and 8 on the records of one step, which a program gives.
+
 `generation_prompts` reads a record that has no answer yet, as the ids that a model is to go on from.
 
 `train.loop` takes the batches from there. `inspection` prints a dataset for the `jaxcp data` commands.

@@ -178,10 +178,11 @@ class Start(NamedTuple):
 
     step: int = 0  # the last step before that
     row: int = 0  # how many rows of the data's order had been trained on by then
+    other_steps: int = 0  # how many steps since then have trained on records from memory, and so took none of its rows
 
     def position(self, step: int, batch_size: int) -> int:
         """Returns the place in the data's order of a step's first row."""
-        return self.row + (step - 1 - self.step) * batch_size
+        return self.row + (step - 1 - self.step - self.other_steps) * batch_size
 
 
 FROM_THE_BEGINNING = Start()
@@ -215,7 +216,7 @@ class Batches:
 
         A step before the start, which only an estimate asks for, gets the rows that it would have in a new run.
         """
-        start = self._start if step > self._start.step else FROM_THE_BEGINNING
+        start = self._start if step > self._start.step + self._start.other_steps else FROM_THE_BEGINNING
         return self._order[start.position(step, self.size) + index]
 
     def row(self, step: int, index: int) -> Row:

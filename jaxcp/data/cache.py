@@ -167,7 +167,7 @@ def _fill(folder: Path, listing: Listing, preparation: Preparation) -> None:
     with contextlib.ExitStack() as stack, byte_progress(f"tokenising {listing.key}", size) as show:
         outputs = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in names}
         records = stack.enter_context(contextlib.closing(read_files(listing.paths, preparation.columns, show)))
-        for part in preparation.parts(records, list(map(str, listing.paths))):
+        for part in preparation.parts(records, lambda origin: origin.among(listing.paths)):
             for name, output in outputs.items():
                 output.write(getattr(part, name).tobytes())
     hashes = {"checksums": list(map(file_digest, _arrays_in(folder))), "digest": _mapped(folder).digest()}

@@ -79,9 +79,6 @@ class DataConfig(Reading):
         for key in ("files", "column", "prompt_column"):
             if self.sources and getattr(self, key) is not None:
                 raise ValueError(f"data.{key} has no effect beside data.sources; move it into one of those.")
-        for key in ("column", "prompt_column"):
-            if self.files is None and (name := getattr(self, key)) is not None:
-                raise ValueError(f"data.{key}={name!r} has no effect without data.files; set them, or remove it.")
         if self.share_prefixes is True and not self.document_mask:
             raise ValueError("data.share_prefixes=true needs separate documents; set data.document_mask=true.")
         return self

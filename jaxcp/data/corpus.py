@@ -35,6 +35,11 @@ class Corpus(NamedTuple):
         table["targets"] = [(array >= 0).sum() for array in arrays]
         return cls(np.concatenate(arrays), table)
 
+    @classmethod
+    def joined(cls, parts: Sequence["Corpus"]) -> "Corpus":
+        """Joins the parts that `Preparation` yields."""
+        return cls._make(None if arrays[0] is None else np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+
     @property
     def lengths(self) -> np.ndarray:
         return np.diff(self.documents["end"], prepend=0)

@@ -1,16 +1,19 @@
 """Takes a config's data from files to batches, and reports everything that was left out on the way."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from jaxcp._errors import InputError
-from jaxcp.data.batches import FROM_THE_BEGINNING, PLAIN, Batches, HeldOutBatches, Purpose, Rows
+from jaxcp.data.batches import FROM_THE_BEGINNING, PLAIN, Batches, HeldOutBatches, Purpose, Rows, Start
 from jaxcp.data.cache import Cached, cached
 from jaxcp.data.chat import ChatTemplate
 from jaxcp.data.config import STANDARD_LIBRARY, DataConfig, Reading
+from jaxcp.data.corpus import Corpus
 from jaxcp.data.encode import IN_TEMPLATE, JOINED, RENDERED
-from jaxcp.data.fields import Origin
+from jaxcp.data.fields import NameOf, Origin
 from jaxcp.data.held_out import Split, split_by_files, split_by_share
 from jaxcp.data.listing import Listing, list_files
 from jaxcp.data.preparation import Extras
@@ -58,15 +61,20 @@ class Tokenised:
         return 1 + int(np.count_nonzero(origins[1:] != origins[:-1]))
 
     def notes(self) -> list[str]:
-        summary = self.cache.summary
-        notes = [f"files: {note}" for note in self.listing.notes]
-        if summary["unread"]:
-            notes.append(f"columns not read: {', '.join(summary['unread'])}")
-        if summary.get("unread_keys"):
-            notes.append(f"keys of messages not read: {', '.join(summary['unread_keys'])}")
-        for kind, (count, first) in summary["notes"].items():
-            notes.append(f"records: {count:,} {_NOTES[kind]}; the first is {Origin(*first).among(self.listing.paths)}")
-        return notes
+        on_records = notes_on_records(self.cache.summary, lambda origin: origin.among(self.listing.paths))
+        return [*(f"files: {note}" for note in self.listing.notes), *on_records.values()]
+
+
+def notes_on_records(summary: dict[str, Any], name_of: NameOf) -> dict[str, str]:
+    """Says, for each kind of note, what `Preparation` has left out or changed."""
+    notes = {}
+    if summary["unread"]:
+        notes["unread"] = f"columns not read: {', '.join(summary['unread'])}"
+    if summary.get("unread_keys"):
+        notes["unread_keys"] = f"keys of messages not read: {', '.join(summary['unread_keys'])}"
+    for kind, (count, first) in summary["notes"].items():
+        notes[kind] = f"records: {count:,} {_NOTES[kind]}; the first is {name_of(Origin(*first))}"
+    return notes
 
 
 def tokenised(
@@ -150,9 +158,36 @@ class Part(Tokenised):
         return notes
 
 
-def list_sources(config: DataConfig) -> Sources:
-    """Lists the files without tokenising them. Call it first, to report a wrong path before a model is fetched."""
+def packed(
+    corpus: Corpus, config: DataConfig, has_prompt: np.ndarray, purpose: Purpose, is_used: np.ndarray | bool = True
+) -> Rows:
+    config = _for_purpose(config, purpose)
+    unsplittable = None if config.long_documents == "split" else has_prompt
+    if purpose.objective:  # it would take each part for a sample
+        unsplittable = (corpus.lengths <= config.seq_len) | (config.long_documents == "truncate")
+    return Rows(corpus, config, unsplittable, purpose, is_used)
+
+
+def _for_purpose(config: DataConfig, purpose: Purpose) -> DataConfig:
+    if purpose.objective and config.long_documents == "auto":  # it would see a part as if it were the whole
+        return config.model_copy(update={"long_documents": "drop"})
+    return config
+
+
+def list_sources(config: DataConfig, has_default: bool = True) -> Sources:
+    """Lists the files without tokenising them. Call it first, to report a wrong path before a model is fetched.
+
+    Without `has_default`, a config that names no files has none to train on.
+    """
     readings = config.training
+    if config.files is None and not config.sources:
+        if not has_default:
+            readings = {}
+        elif keys := [key for key in ("column", "prompt_column") if getattr(config, key)]:
+            name = getattr(config, keys[0])
+            raise InputError(f"data.{keys[0]}={name!r} has no effect without data.files; set them, or remove it.")
+    if config.held_out and config.held_out.share and not readings:
+        raise InputError("data.held_out.share is a share of data.files, which is not set; set data.held_out.files.")
     if config.held_out and not config.held_out.share:
         readings[HELD_OUT] = config.held_out.under(config)
     return {
@@ -162,7 +197,7 @@ def list_sources(config: DataConfig) -> Sources:
 
 
 class Dataset:
-    """All sources of a config, tokenised and packed.
+    """All sources of a config, tokenised and packed. For a run on records from memory, `training` may be empty.
 
     Under `data.share_prefixes=auto`, `purpose.sharing` applies only if some conversation is split into turns.
     """
@@ -182,18 +217,16 @@ class Dataset:
         if config.share_prefixes == "auto" and purpose.sharing:
             sharing = purpose.sharing._replace(across_records=False) if self.has_turns else None
             purpose = purpose._replace(sharing=sharing)
-        if purpose.objective and config.long_documents == "auto":  # it would see a part as if it were the whole
-            config = config.model_copy(update={"long_documents": "drop"})
-        self.config = config
+        self.config = _for_purpose(config, purpose)
         self.tokenizer = tokenizer
         self.purpose = purpose
         self.start = FROM_THE_BEGINNING  # a resumed run replaces it
 
-        corpora = {key: data[key].cache.corpus for key in config.training}
+        corpora = {key: data[key].cache.corpus for key in data if key != HELD_OUT}
         self.split: Split | None = None
         if config.held_out and config.held_out.share:
             self.split = split_by_share(corpora, config.held_out.share)
-        elif config.held_out:
+        elif config.held_out and corpora:
             self.split = split_by_files(corpora, data[HELD_OUT].cache.corpus)
         self.parts: dict[str, Part] = {}
         for key, each in data.items():
@@ -205,17 +238,14 @@ class Dataset:
             if HELD_OUT not in data and is_held_out.any():
                 name = f"the held-out share of {key}"
                 self.parts[name] = self._packed(each, name, is_held_out)
-        self.training = [self.parts[key] for key in config.training]
-        self.held_out = [part for key, part in self.parts.items() if key not in config.training]
+        self.training = [self.parts[key] for key in corpora]
+        self.held_out = [part for key, part in self.parts.items() if key not in corpora]
 
     def _packed(self, data: Tokenised, name: str, is_used: np.ndarray | bool = True) -> Part:
         config = self.config
         corpus = data.cache.corpus
         has_prompt = corpus.has_prompt(len(self.tokenizer.opening))
-        unsplittable = None if config.long_documents == "split" else has_prompt
-        if self.purpose.objective:  # it would take each part for a sample
-            unsplittable = (corpus.lengths <= config.seq_len) | (config.long_documents == "truncate")
-        rows = Rows(corpus, config, unsplittable, self.purpose, is_used)
+        rows = packed(corpus, config, has_prompt, self.purpose, is_used)
         if not len(rows) and self.purpose.on_pairs:
             raise InputError(f"{name}: no pair fits a row of data.seq_len={config.seq_len}; raise that.")
         if not len(rows):
@@ -228,12 +258,14 @@ class Dataset:
     @property
     def stop_tokens(self) -> list[int]:
         """The ids of the tokens that end the trained answers."""
-        stops = {stop for part in self.training for stop in part.cache.summary.get("stops", ())}
+        return self.ids_of_stops({stop for part in self.training for stop in part.cache.summary.get("stops", ())})
+
+    def ids_of_stops(self, stops: Collection[str]) -> list[int]:
         return [index for index, token in self.tokenizer.added_tokens.items() if token in stops]
 
-    def batches(self, seed: int) -> Batches:
+    def batches(self, seed: int, start: Start | None = None) -> Batches:
         rows = [part.rows for part in self.training]
-        return Batches(rows, self.config.shares, self.config.batch_size, seed, self.start)
+        return Batches(rows, self.config.shares, self.config.batch_size, seed, start or self.start)
 
     def held_out_batches(self) -> HeldOutBatches | None:
         if self.config.held_out is None:
@@ -250,7 +282,7 @@ class Dataset:
 
     def describe(self) -> list[str]:
         lines = [f"tokens:   {self.tokenizer.name}"]
-        for part, share in zip(self.training, self.config.shares, strict=True):
+        for part, share in zip(self.training, self.config.shares, strict=False):
             lines += _lines("data:", (f"{share:.1%} from " if share < 1 else "") + part.describe(), *part.notes())
         for part in self.held_out if HELD_OUT not in self.parts else ():
             tokens = f"{part.rows.lengths.sum():,} tokens of {part.listing.key}"
@@ -279,11 +311,15 @@ def _check_choices(config: DataConfig, sources: Sources, data: dict[str, Tokenis
             f"apply_chat_template has no effect on {chosen[0]}, in which no prompt and answer are two texts; remove it."
         )
     for key, each in data.items():
-        if each.cache.corpus.has_turns and not config.document_mask:
-            raise InputError(
-                f"{key} has conversations that are trained turn by turn, and with data.document_mask=false one turn "
-                "could read its answer from another; set that to true."
-            )
+        refuse_turns_without_a_mask(key, each.cache.corpus, config)
+
+
+def refuse_turns_without_a_mask(name: str, corpus: Corpus, config: DataConfig) -> None:
+    if corpus.has_turns and not config.document_mask:
+        raise InputError(
+            f"{name} has conversations that are trained turn by turn, and with data.document_mask=false one turn "
+            "could read its answer from another; set that to true."
+        )
 
 
 def _lines(label: str, first: str, *notes: str) -> list[str]:

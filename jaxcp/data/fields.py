@@ -4,7 +4,7 @@ import ast
 import json
 import re
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jaxcp.storage.remote import File
@@ -43,6 +43,7 @@ class Origin(NamedTuple):
 
 
 Record = tuple[Place, Any]
+NameOf = Callable[[Origin], str]  # names a record in a message
 
 
 class RecordError(ValueError):

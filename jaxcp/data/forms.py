@@ -22,6 +22,7 @@ from jaxcp.data.token_records import TOKEN_COLUMNS, ids_in, token_documents
 
 MOST_UNREAD = 20  # so many of the columns that were not read are named
 
+_LARGEST_FLOAT32 = np.finfo(np.float32).max.item()
 _ANSWER_IDS = ("completion_ids", "response_ids")
 _USUAL_PAIRS = {"instruction": "output", "prompt": "completion"}.items()
 # A record is read as the first of these forms whose last column it fills.
@@ -217,7 +218,7 @@ def _values_in(record: Fields, names: Sequence[str], documents: Sequence[Documen
 def _numbers_in(value: Any, name: str, documents: Sequence[Document]) -> np.ndarray:
     given = decoded(value.lower() if isinstance(value, str) else value)  # a CSV holds numbers and booleans as text
     items = given if isinstance(given, list) else [given]
-    is_float32 = (isinstance(item, int | float) and abs(item) <= np.finfo(np.float32).max.item() for item in items)
+    is_float32 = (isinstance(item, int | float) and abs(item) <= _LARGEST_FLOAT32 for item in items)
     if not all(is_float32):
         raise RecordError(f"{name}={reprlib.repr(value)} must be a finite number, or a list of those; correct it.")
     numbers = np.array(items, np.float32)

@@ -25,6 +25,8 @@ def show(dataset: Dataset, seed: int, step: int) -> Iterator[str]:
             f"the run took up this data after step {dataset.start.step}, so --step={step} had another batch; choose a "
             "later step, or set output_dir to a new folder."
         )
+    if dataset.start.other_steps:
+        yield "note: some steps were made from records in memory, so this holds only after the newest checkpoint."
     batches = dataset.batches(seed)
     yield f"step {step}; targets are in ⟦ ⟧"
     for index in range(batches.size):

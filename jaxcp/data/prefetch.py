@@ -29,6 +29,9 @@ class Prefetch(Generic[Loaded]):
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
     def peek(self) -> Loaded:

@@ -17,7 +17,7 @@ from jaxcp.data.config import Reading
 from jaxcp.data.corpus import DOCUMENT, SAMPLE, VALUE, Corpus, ids_of
 from jaxcp.data.documents import Draft, TokenIds
 from jaxcp.data.encode import JOINED, RENDERED, Drafter, Encoder
-from jaxcp.data.fields import Fields, Origin, RecordError
+from jaxcp.data.fields import Fields, NameOf, Origin, RecordError
 from jaxcp.data.forms import MOST_UNREAD, RecordReader
 from jaxcp.data.held_out import split_key
 from jaxcp.data.sharing import common_length
@@ -58,11 +58,11 @@ class Preparation:
         self._forms: Counter[str] = Counter()
         self._notes: dict[str, tuple[int, Origin]] = {}  # each note's count, and its first occurrence
 
-    def parts(self, records: Iterable[tuple[Origin, Any]], names: Sequence[str]) -> Iterator[Corpus]:
-        """Yields the corpus in parts, whose arrays are to be joined. Messages give a record's file by `names`."""
+    def parts(self, records: Iterable[tuple[Origin, Any]], name_of: NameOf) -> Iterator[Corpus]:
+        """Yields the corpus in parts, whose arrays are to be joined. Messages name a record by `name_of`."""
         under_way: deque[tuple[list[_Sample], Future[tuple[np.ndarray, np.ndarray]]]] = deque()
         with ThreadPoolExecutor(1) as pool:
-            for samples in self._batches(records, names):
+            for samples in self._batches(records, name_of):
                 drafts = [draft for sample in samples for draft in sample.drafts]
                 under_way.append((samples, pool.submit(self._encoder.encode, drafts)))
                 if len(under_way) > 1:
@@ -83,7 +83,7 @@ class Preparation:
             "notes": self._notes,
         }
 
-    def _batches(self, records: Iterable[tuple[Origin, Any]], names: Sequence[str]) -> Iterator[list[_Sample]]:
+    def _batches(self, records: Iterable[tuple[Origin, Any]], name_of: NameOf) -> Iterator[list[_Sample]]:
         """A batch holds the samples of whole records."""
         batch: list[_Sample] = []
         size = 0
@@ -91,7 +91,7 @@ class Preparation:
             try:
                 samples = self._samples_of(record, origin)
             except RecordError as error:
-                raise InputError(f"{origin.among(names)}: {error}") from None
+                raise InputError(f"{name_of(origin)}: {error}") from None
             batch += samples
             for sample in samples:
                 for draft in sample.drafts:

@@ -24,7 +24,7 @@ from jaxcp.data.corpus import Corpus
 from jaxcp.parallel.batch import TreeLabels
 
 # Sharing puts similar records into the same step. That is done only for a prefix of at least this many tokens, which
-# is also at least this fraction of the document.
+# is also at least this fraction of the document. Within one step, the answers to a prompt share it at any length.
 _LEAST_TOKENS = 16
 _LEAST_FRACTION = 1 / 8
 
@@ -37,6 +37,7 @@ class Sharing(NamedTuple):
     only_prompts: bool = False  # whether every target must belong to one document alone
     has_chunks: bool = False  # whether the window starts again at each multiple of its size, and does not slide
     across_records: bool = True  # whether different records may share a prefix, or only the documents of one
+    is_one_step: bool = False  # whether all documents go into the same step anyway
 
 
 class Groups(NamedTuple):
@@ -97,8 +98,11 @@ def trees(corpus: Corpus, lengths: np.ndarray, seq_len: int, sharing: Sharing, f
     """
     everything = np.arange(len(lengths))
     fixed = fixed or Groups(everything, everything, np.zeros_like(lengths))
-    is_free = np.repeat(fixed.sizes == 1, fixed.sizes) & (lengths > _LEAST_TOKENS) & (lengths <= seq_len)
-    candidates = _with_a_common_start(corpus, corpus.documents["end"] - lengths, np.flatnonzero(is_free))
+    is_free = np.repeat(fixed.sizes == 1, fixed.sizes) & (lengths <= seq_len)
+    candidates = np.flatnonzero(is_free)
+    if not sharing.is_one_step:
+        long_enough = candidates[lengths[candidates] > _LEAST_TOKENS]
+        candidates = _with_a_common_start(corpus, corpus.documents["end"] - lengths, long_enough)
 
     key = partial(_shareable, corpus, lengths, sharing=sharing)
     in_order = sorted(candidates.tolist(), key=lambda index: key(index).tobytes())
@@ -108,9 +112,11 @@ def trees(corpus: Corpus, lengths: np.ndarray, seq_len: int, sharing: Sharing, f
     previous = corpus.tokens[:0]
     for index in in_order:
         common = common_length(previous, key(index))
+        is_same_prompt = sharing.is_one_step and sharing.only_prompts and common == len(previous) == len(key(index))
         previous = key(index)
         count = common - 1 - sharing.mtp_depth
-        if common >= max(_LEAST_TOKENS, _LEAST_FRACTION * lengths[index]) and used + lengths[index] - count <= seq_len:
+        is_long = common >= max(_LEAST_TOKENS, _LEAST_FRACTION * lengths[index])
+        if (is_long or is_same_prompt) and count > 0 and used + lengths[index] - count <= seq_len:
             shared[index] = count
             is_first[index] = False
             used += lengths[index] - count

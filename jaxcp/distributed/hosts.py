@@ -42,13 +42,16 @@ class Hosts:
         self.is_first = self.index == 0
         self.machines: list[str] = self.exchange(socket.gethostname())
 
-    def exchange(self, value: Any) -> list[Any]:
-        """Returns every process's value, which must be JSON. It goes through the coordinator, and needs no device."""
+    def exchange(self, value: Any, seconds: float | None = None) -> list[Any]:
+        """Returns every process's value, which must be JSON. It goes through the coordinator, and needs no device.
+
+        If the others do not call it within `seconds`, it fails, and the job cannot go on.
+        """
         if self.count == 1:
             return [value]
         name = f"jaxcp/{next(_exchanges)}/"
         self._client.key_value_set(f"{name}{self.index}", json.dumps(value))
-        _in_a_thread(self._client.wait_at_barrier, name, _WEEK_MS).result()
+        _in_a_thread(self._client.wait_at_barrier, name, round(1000 * seconds) if seconds else _WEEK_MS).result()
         found = dict(self._client.key_value_dir_get(name))
         return [json.loads(found[f"{name}{index}"]) for index in range(self.count)]
 

@@ -11,8 +11,9 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import NamedSharding, P
+from jax import Array, NamedSharding, P, lax
 from jax.sharding import Mesh
 
 from jaxcp.attn.placement import Names, device_of
@@ -45,6 +46,7 @@ class Layout(ABC):
     execution: Execution
     mask_kind: MaskKind = CAUSAL
     microbatches: int = 1  # into how many a device's rows are cut, where that number is fixed
+    capacity: int = 1  # a batch has this many times the usual rows, and as many times the microbatches
     is_in_train_step: bool = False  # whether the weights' gradients are being taken
 
     @property
@@ -151,3 +153,8 @@ class Layout(ABC):
     @abstractmethod
     def plan(self, kind: LayerKind, job: Job) -> Plan:
         """Returns the plan for this kind of layer, with the strategy that was chosen when the layout was built."""
+
+    def _count_used(self, parts: Batch) -> Array:
+        """Counts the parts up to the last that holds a token on any device."""
+        is_used = (parts.segment_ids.array >= 0).any((1, 2))
+        return lax.pmax(jnp.max(jnp.arange(len(is_used)) + 1, where=is_used, initial=0), self.axes.pool)

@@ -35,7 +35,7 @@ from jaxcp.parallel.sharding import placed
 
 Result = TypeVar("Result")
 OnDevice = Callable[[Weights, Batch, Weights | None], Result]  # it takes the trained weights, the batch and the base
-Count = int | Array  # a dynamic layout knows its number of microbatches only when the step runs
+Count = int | Array  # a layout may know its number of microbatches only when the step runs
 
 
 class LossWeights(NamedTuple):
@@ -54,6 +54,14 @@ class StepMetrics(NamedTuple):
     counts: list[Array]  # how many tokens chose each expert, in the order of `Output.router_stats`
     objective_metrics: dict[str, Array]
     samples: Array | None = None  # how many an `Objective` saw
+
+
+class LogProbs(NamedTuple):
+    """Flat arrays with an entry for each slot of a batch, in the order in which an `Objective` gets them."""
+
+    log_probs: Array
+    is_target: Array
+    columns: dict[str, Array]
 
 
 @dataclass(frozen=True)
@@ -142,6 +150,17 @@ class ShardedModel:
 
         return self.on_each_device(on_device, P(), weights, batch, base)
 
+    def log_probs(self, weights: Weights, batch: Batch, base: Weights | None = None) -> LogProbs:
+        """Returns what the `objective` would get, on every device."""
+
+        def on_device(weights: Weights, batch: Batch, base: Weights | None) -> LogProbs:
+            parts, count = self.layout.split(batch)
+            found = self._log_probs_of_parts(self.model, overlaid(base, weights), parts, count)
+            rows = self._scored_rows(parts)
+            return self._of_whole_step(LogProbs(found, rows.targets >= 0, rows.columns))
+
+        return self.on_each_device(on_device, P(), weights, batch, base)
+
     def metrics_and_gradients(
         self, weights: Weights, batch: Batch, base: Weights | None = None
     ) -> tuple[StepMetrics, Weights]:
@@ -227,10 +246,10 @@ class ShardedModel:
         if objective.uses_reference:
             plain = Decoder.blank(self.model.architecture, self.model.dtype)
             reference = self._log_probs_of_parts(plain, base or {}, parts, count)
-        rows = without_order(jax.vmap(partial(rows_of_stage, axis=self.layout.axes.pipeline))(parts))
+        rows = self._scored_rows(parts)
         columns = {name: rows.columns[name] for name in objective.columns}
         local = found, rows.targets >= 0, columns, reference, rows.samples
-        whole, *labels = jax.tree.map(lambda x: lax.all_gather(x.ravel(), self._scoring_axes, tiled=True), local)
+        whole, *labels = self._of_whole_step(local)
         slots = sample_slots(self.layout.seq_len) * ceil_div(whole.size, self.layout.seq_len)
         targets = Targets(*labels, slots)  # type: ignore[call-arg]
         (loss, metrics), slopes = jax.value_and_grad(partial(evaluate, objective), has_aux=True)(whole, targets)
@@ -244,6 +263,12 @@ class ShardedModel:
             samples=targets.is_sample.sum(),
         )
         return totals, by_device[lax.axis_index(self._scoring_axes)]
+
+    def _scored_rows(self, parts: Batch) -> Batch:
+        return without_order(jax.vmap(partial(rows_of_stage, axis=self.layout.axes.pipeline))(parts))
+
+    def _of_whole_step(self, local: Tree) -> Tree:
+        return jax.tree.map(lambda x: lax.all_gather(x.ravel(), self._scoring_axes, tiled=True), local)
 
     def _log_probs_of_parts(self, model: Decoder, weights: Weights, parts: Batch, count: Count) -> Array:
         return _stack_over(lambda part: self._log_probs(*self.forward(model, weights, part)), parts, count)

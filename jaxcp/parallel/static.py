@@ -118,6 +118,10 @@ class StaticLayout(Layout):
     def fetch(self, row: Callable[[int], Row], batch_size: int) -> Fetched:
         shards: Any = self.batch_sharding.addressable_devices_indices_map((batch_size, self.devices)).values()
         local = np.unique([np.arange(batch_size)[shard[0]] for shard in shards])
+        if self.capacity > 1:  # the replicas take the rows in turn, so that the blank ones fill the last microbatches
+            replicas = size_of(self.mesh, self.axes.batch)
+            replica, place = np.divmod(local, batch_size // replicas)
+            local = place * replicas + replica
         batch = self._arranged([row(index) for index in local.tolist()])
         return Fetched(self._on_devices(batch, (batch_size, batch.tokens.array.shape[1])), {})
 
@@ -170,7 +174,8 @@ class StaticLayout(Layout):
     def split(self, batch: Batch) -> tuple[Batch, Any]:
         # A pipeline takes all microbatches at once.
         count = 1 if lax.axis_size(self.axes.pipeline) > 1 else self.microbatches
-        return in_parts(batch, count), count
+        parts = in_parts(batch, count * self.capacity)
+        return parts, count if self.capacity == 1 else self._count_used(parts)
 
     def plan(self, kind: LayerKind, job: Job) -> Plan:
         choice = self.choices[kind]

@@ -140,7 +140,14 @@ class Saver:
         steps = _ranked(self.standings | {step: standing}, standing.held_out_set)
         return self._is_first and step in steps[: self._config.keep_best]
 
-    def save(self, step: int, state: NamedTuple, standing: Standing = UNSCORED, keep_all: bool = False) -> None:
+    def save(
+        self,
+        step: int,
+        state: NamedTuple,
+        standing: Standing = UNSCORED,
+        keep_all: bool = False,
+        step_metadata: Mapping[str, Any] = {},
+    ) -> None:
         """Returns once the state is copied off the devices. The writing goes on in the background.
 
         With `keep_all`, this save deletes no older checkpoint. A step that is saved already is left as it is.
@@ -154,7 +161,12 @@ class Saver:
             self._retention.steps = self.standings.keys() - kept
             self.standings = {each: self.standings[each] for each in kept}
         checksums = {name: checksum(tree) for name, tree in state._asdict().items()}
-        metadata = {"format": FORMAT, "standing": standing._asdict(), CHECKSUMS: checksums} | self._metadata
+        metadata = {
+            "format": FORMAT,
+            "standing": standing._asdict(),
+            CHECKSUMS: checksums,
+            **step_metadata,
+        } | self._metadata
         started = time.monotonic()
         try:
             self._check_claim()

@@ -42,7 +42,7 @@ def _in_words(key: str, value: Any) -> Any:
         case "data.tokenizer":
             return f"tokenizer.json with digest {value}" if value else "bytes"
         case "data.files":
-            return "; ".join(map(_counts_in_words, value))
+            return "records from memory" if value is None else "; ".join(map(_counts_in_words, value))
         case "held_out" | "data.held_out.records":
             return value and _counts_in_words(value)
     return value

@@ -1,7 +1,8 @@
 """Where a model comes from: a YAML file of sizes, a Hugging Face model, or a run."""
 
+import contextlib
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -172,7 +173,7 @@ def model_of_run(name: str) -> Source:
 def record_inputs(folder: Location, source: Source, dataset: Dataset, is_new: bool) -> None:
     """Writes what `model_of_run` reads, and the digests of the data files."""
     model = folder / MODEL
-    try:
+    with _writing_in(folder):
         if is_new:
             with whole_or_nothing(model, last="config.json") as new:
                 new.mkdir()
@@ -182,10 +183,24 @@ def record_inputs(folder: Location, source: Source, dataset: Dataset, is_new: bo
         length = source.architecture.max_position_embeddings
         if config.get("max_position_embeddings", length) < length:
             replace_json(model / "config.json", config | {"max_position_embeddings": length})
-        if dataset.stop_tokens:
-            generation = read_json(model / GENERATION_CONFIG)
-            replace_json(model / GENERATION_CONFIG, with_stops(generation, dataset.stop_tokens, config))
+        record_stop_tokens(folder, dataset.stop_tokens)
         replace_json(folder / DIGESTS, dataset.file_digests())
+
+
+def record_stop_tokens(folder: Location, stop_tokens: list[int]) -> None:
+    """Makes the run's model stop at these tokens too."""
+    if not stop_tokens:
+        return
+    model = folder / MODEL
+    with _writing_in(folder):
+        generation = with_stops(read_json(model / GENERATION_CONFIG), stop_tokens, read_json(model / "config.json"))
+        replace_json(model / GENERATION_CONFIG, generation)
+
+
+@contextlib.contextmanager
+def _writing_in(folder: Location) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise RunError(f"writing in {folder} failed ({error}). Make room or restore access, and run again.") from error
 

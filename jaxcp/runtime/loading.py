@@ -35,7 +35,7 @@ from jaxcp.ops.linear_fp8 import check_has_fp8
 from jaxcp.parallel.parallelism import Parallelism
 from jaxcp.parallel.sharded_model import ShardedModel
 from jaxcp.parallel.sharding import SEQUENCE
-from jaxcp.runtime.model import LanguageModel
+from jaxcp.runtime.model import LanguageModel, check_has_weights
 
 FLOAT_TYPES = ("float32", "bfloat16", "float16")
 
@@ -199,6 +199,7 @@ def _plain_model(model: LanguageModel, caller: str) -> tuple[Architecture, Weigh
     """Leaves out any MTP modules, and brings the weights to the host. An adapter is merged when its weight is read."""
     if not isinstance(model, LanguageModel):
         raise TypeError(f"{caller} got a {type(model).__name__}, but takes what jaxcp.hf.load or from_torch returns.")
+    check_has_weights(model)
     weights = select(model.weights(), lambda path: path[0] != "mtp")
     weights = jax.tree.map(lambda x: np.asarray(x) if is_known(x) else process_allgather(x, tiled=True), weights)
     return model.architecture.changed(mtp_depth=0), unflatten_dict(lazily_merged(weights, model.lora))

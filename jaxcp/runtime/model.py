@@ -122,6 +122,7 @@ class LanguageModel(Decoder):
             samples: How many answers each prompt gets. They share its cache.
             progress: It is called every few tokens, with the number of tokens that are done and their total.
         """
+        check_has_weights(self)
         request = checked_request(
             self.architecture,
             prompts,
@@ -156,6 +157,7 @@ class LanguageModel(Decoder):
 
     @explaining_other_devices()
     def _run(self, function: Callable[..., Array], tokens: Any, ids: Any, positions: Any, mask: dict[str, Any]) -> Any:
+        check_has_weights(self)
         inputs = checked_inputs(self.architecture, tokens, ids, positions, **mask)
         if any(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves((inputs, self))):
             raise ValueError(
@@ -170,6 +172,15 @@ class LanguageModel(Decoder):
         with jax.sharding.use_abstract_mesh(mesh):
             result = function(inputs, self)
         return tokens.with_array(result) if inputs.order else result
+
+
+def check_has_weights(model: LanguageModel) -> None:
+    arrays = [x for x in jax.tree.leaves(model) if isinstance(x, Array) and not isinstance(x, jax.core.Tracer)]
+    if any(x.is_deleted() for x in arrays):
+        raise RuntimeError(
+            "this model's weights were donated to a later step, which has overwritten them; take trainer.model anew "
+            "after each step, or keep a copy made with jax.tree.map(jnp.copy, model)."
+        )
 
 
 @jax.jit(static_argnames="as_logits")

@@ -1,6 +1,7 @@
 """The trainer. The names in `__all__` are public.
 
-`start` takes all processes from a config to the first step, `loop` runs the steps, and `step` is the compiled step.
+`start` takes all processes from a config to a `loop`, which makes one step at a time with the program in `step`.
+`running` drives that loop for `run`, and `trainer` hands it to the user's program.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,8 +11,17 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 if TYPE_CHECKING:
     from jaxcp.objectives import Objective
     from jaxcp.runtime.model import LanguageModel
+    from jaxcp.train.trainer import Trainer
 
-__all__ = ["Result", "Step", "run"]
+__all__ = ["Result", "Step", "Trainer", "run"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Trainer":
+        raise AttributeError(f"module 'jaxcp.train' has no attribute {name!r}")
+    from jaxcp.train.trainer import Trainer  # its imports take seconds, and `run` catches signals before them
+
+    return Trainer
 
 
 class Step:
@@ -70,17 +80,26 @@ def run(
     """
     from jaxcp.train.stop import Signals
 
-    if isinstance(overrides, str) or not all(isinstance(override, str) for override in overrides):
-        raise TypeError(f"overrides={overrides!r} must be a list of texts, such as ['train.steps=100'].")
+    check_overrides(overrides)
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise TypeError(f"callbacks={callbacks!r} must be a list of functions that take a Step.")
     with Signals().caught() as signals:  # before the imports, which take seconds
         from jaxcp.train.config import load_config
 
         settings = load_config(fspath(config), overrides)
-        from jaxcp.objectives import Objective
-        from jaxcp.train.start import train
+        from jaxcp.train.running import train
 
-        if objective is not None and not isinstance(objective, Objective):
-            raise TypeError(f"objective={objective!r} must be a jaxcp.objectives.Objective; wrap your function in one.")
+        check_objective(objective)
         return train(settings, callbacks, signals, objective)
+
+
+def check_overrides(overrides: Sequence[str]) -> None:
+    if isinstance(overrides, str) or not all(isinstance(override, str) for override in overrides):
+        raise TypeError(f"overrides={overrides!r} must be a list of texts, such as ['train.steps=100'].")
+
+
+def check_objective(objective: "Objective | None") -> None:
+    from jaxcp.objectives import Objective
+
+    if objective is not None and not isinstance(objective, Objective):
+        raise TypeError(f"objective={objective!r} must be a jaxcp.objectives.Objective; wrap your function in one.")

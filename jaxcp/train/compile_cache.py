@@ -2,6 +2,7 @@
 
 import contextlib
 import uuid
+from collections.abc import Iterator
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
@@ -9,6 +10,20 @@ from jax.experimental.compilation_cache import compilation_cache
 from jaxcp._errors import InputError
 from jaxcp.distributed.hosts import Hosts
 from jaxcp.storage.files import Location, cache_home, is_url, location, make_folder, reaching
+
+_OPTIONS = "jax_enable_compilation_cache", "jax_compilation_cache_dir", "jax_persistent_cache_enable_xla_caches"
+
+
+@contextlib.contextmanager
+def restoring_compile_cache() -> Iterator[None]:
+    """Undoes at its end what `use_compile_cache` has set."""
+    before = {name: jax.config.values[name] for name in _OPTIONS}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
 
 
 def use_compile_cache(choice: str | None, output_dir: str, hosts: Hosts) -> None:

@@ -91,7 +91,7 @@ def with_dtype_of_run(config: Config, device: Device) -> Config:
 
 def dataset_of(config: Config, source: Source, files: Sources, objective: Objective | None = None) -> Dataset:
     checkpoint = _newest_readable(config)
-    if checkpoint is None and _lacks_data(config):
+    if checkpoint is None and _lacks_data(config, files):
         raise _lack_of_data(config)
     tokenizer = source.tokenizer(config.data.tokenizer, config.data.chat_template)
     may_share = config.data.share_prefixes == "auto" and config.data.document_mask
@@ -100,21 +100,22 @@ def dataset_of(config: Config, source: Source, files: Sources, objective: Object
     if checkpoint is not None:
         saved = checkpoint.metadata()["settings"]
         changes = _changes(saved, _data_settings(config, dataset), dataset)
-        if "data.files" in changes and _lacks_data(config):
+        if "data.files" in changes and _lacks_data(config, files):
             raise _lack_of_data(config)
         dataset.start = _data_start(checkpoint.step, saved, changes, config)
     return dataset
 
 
-def _lacks_data(config: Config) -> bool:
+def _lacks_data(config: Config, files: Sources) -> bool:
     """The default data is only for fresh weights, and for a run that was itself trained on it."""
     name = config.model.source
-    if config.data.files is not None or config.data.sources or is_file_of_sizes(name):
+    if config.data.files is not None or "data.files" not in files or is_file_of_sizes(name):
         return False
     if not is_run(name):
         return True
-    data = checkpoint_of_run(name, None).metadata().get("config", {}).get("data", {})
-    return bool(data.get("files") or data.get("sources"))
+    metadata = checkpoint_of_run(name, None).metadata()
+    data = metadata.get("config", {}).get("data", {})
+    return bool(data.get("files") or data.get("sources")) or metadata["settings"]["data.files"] is None
 
 
 def _lack_of_data(config: Config) -> InputError:
@@ -181,7 +182,7 @@ def _data_settings(config: Config, dataset: Dataset) -> Settings:
     return {
         "seed": config.seed,
         **{f"data.{key}": getattr(data, key) for key in _SHAPE_BATCHES},
-        "data.files": [part.cache.fingerprint for part in dataset.training],
+        "data.files": [part.cache.fingerprint for part in dataset.training] or None,
         "data.weights": [float(f"{share:.9g}") for share in data.shares],
         "data.tokenizer": dataset.tokenizer.digest,
         "data.held_out.share": data.held_out and data.held_out.share,

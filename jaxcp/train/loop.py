@@ -1,25 +1,26 @@
-"""Runs steps until the run is finished or is asked to stop.
+"""Holds a run's state between its steps, and makes one step at a time. Both `run` and `Trainer` drive it.
 
-Each turn of the loop runs the compiled step on a prefetched batch, scores the held-out data if that is due, records the
-metrics, calls the callbacks, and starts a checkpoint if one is due or the held-out loss is among the lowest so far.
+`Loop.step` runs the compiled step on a prefetched batch or on records, scores the held-out data if that is due, and
+records the metrics. `Loop.save_if_due` then starts a checkpoint if one is due or the held-out loss is among the lowest.
 """
 
 import contextlib
 import math
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
-from pathlib import Path
-from typing import NoReturn
+from typing import Any, NamedTuple, NoReturn, Self
 
 import jax
+import numpy as np
 from jax.stages import Compiled
+from pydantic import JsonValue
 
 from jaxcp._arrays import to_host
 from jaxcp._errors import InputError, RunError
-from jaxcp.data.batches import Batches, HeldOutBatches
-from jaxcp.data.dataset import Dataset
+from jaxcp.data.batches import Batches, HeldOutBatches, Start
+from jaxcp.data.config import Reading
+from jaxcp.data.memory import PLACE, RecordPacker, RowsInOrder, StepRecords
 from jaxcp.data.prefetch import Prefetch
 from jaxcp.distributed.hosts import Hosts
 from jaxcp.models.decoder import Weights
@@ -27,16 +28,16 @@ from jaxcp.models.execution import Execution
 from jaxcp.models.lora import overlaid
 from jaxcp.parallel.layout import Fetched
 from jaxcp.parallel.parallelism import Parallelism
-from jaxcp.parallel.sharded_model import StepMetrics
+from jaxcp.runs.folder import RunFolder
 from jaxcp.runs.saver import Saver, Standing
+from jaxcp.runs.source import record_stop_tokens
 from jaxcp.runtime.model import LanguageModel
-from jaxcp.train import Callback, Result, Step
-from jaxcp.train.config import Config
+from jaxcp.train.job import Job
+from jaxcp.train.metrics import step_metrics, with_objective_metrics
 from jaxcp.train.optimizer import updates_made
-from jaxcp.train.program import StateLostError, StepProgram
-from jaxcp.train.step import State, Stepper
-from jaxcp.train.stop import Signals
-from jaxcp.train.watch import Metrics, Tracer, Write, peak_memory_bytes, peak_tflops, reporting
+from jaxcp.train.program import StateLostError, StepProgram, StepPrograms
+from jaxcp.train.step import State
+from jaxcp.train.watch import Metrics, Tracer, peak_tflops, reporting
 from jaxcp.train.watchdog import Patience, Watchdog
 
 _IF_DIVERGED = "move the newest checkpoint away, and lower optimizer.learning_rate with checkpoint.allow_changes=true."
@@ -45,183 +46,297 @@ _AFTER_A_BAD_SCORE = (
 )
 
 
-@dataclass(frozen=True)
+class Beginning(NamedTuple):
+    """What a loop begins with: a checkpoint's content, or the start of a run."""
+
+    state: State
+    base: Weights | None  # the frozen weights
+    data_start: Start
+    steps_done: int = 0
+    carry: JsonValue = None
+    stops: Sequence[str] = ()  # the tokens that have ended the answers in records from memory
+
+
+class Packed(NamedTuple):
+    """The records of a step, in rows."""
+
+    records: StepRecords
+    metrics: Metrics
+    carry: JsonValue
+
+
 class Loop:
-    config: Config
-    stepper: Stepper
-    program: StepProgram
-    dataset: Dataset
-    hosts: Hosts
-    folder: Path
-    saver: Saver
-    signals: Signals
-    callbacks: Sequence[Callback]
-    held_out_set: str | None  # the digest under which the checkpoints' held-out losses compare
-    base: Weights | None = None  # the frozen weights
+    """Its methods need the run's mesh in context, and all processes must call them in the same order."""
 
-    @cached_property
-    def watchdog(self) -> Watchdog:
-        watch = self.config.watch
-        flops = self.stepper.counts.most_flops(self.config.data.batch_size, self.config.data.seq_len)
-        patience = Patience(watch.stall_seconds or math.inf, flops, peak_tflops(watch, self.stepper.layout.mesh))
-        return Watchdog(patience, self.hosts, self.saver.wait)
+    def __init__(
+        self,
+        job: Job,
+        programs: StepPrograms,
+        hosts: Hosts,
+        run: RunFolder,
+        saver: Saver,
+        beginning: Beginning,
+        held_out_set: str | None,
+    ) -> None:
+        """`held_out_set` is the digest under which the checkpoints' held-out losses compare."""
+        self.job = job
+        self.config = job.config
+        self.programs = programs
+        self.hosts = hosts
+        self.folder = run.logs
+        self.saver = saver
+        self.state = beginning.state
+        self.steps_done = beginning.steps_done
+        self.carry = beginning.carry
+        self._run = run
+        self._base = beginning.base
+        self._data_start = beginning.data_start
+        self._stepper = job.stepper
+        self._layout = job.stepper.layout
+        self._skipped = self.steps_done - int(to_host(updates_made(self.state.optimizer)))
+        self._standing = Standing(held_out_set)  # of the last finished step
+        self._held_out = job.dataset.held_out_batches()
+        self._packer = RecordPacker(
+            job.config.data, job.dataset.tokenizer, job.source.architecture.vocab_size, job.dataset.purpose
+        )
+        self._noted: set[str] = set()
+        self._stops = set(beginning.stops)
+        self._prefetch: Prefetch[Fetched] | None = None
+        watch = job.config.watch
+        patience = Patience(watch.stall_seconds or math.inf, self._most_flops(1), peak_tflops(watch, self._layout.mesh))
+        self.watchdog = Watchdog(patience, hosts, saver.wait)
 
-    def run(self, state: State, done: int) -> Result:
-        config = self.config
-        held_out = self.dataset.held_out_batches()
-        steps = range(done + 1, (config.train.stop_after or config.train.last_step) + 1)
-        batches = self.dataset.batches(config.seed)
-        skipped = done - int(to_host(updates_made(state.optimizer)))
-        with (
-            self._reporting(done, steps[-1]) as report,
-            self._on_devices(batches, steps) as ready,
-            self._finishing_saves(),
-            self.watchdog,
-            Tracer(config.watch, self.folder) as tracer,
-        ):
-            program = self._fitted(state, ready)
-            initial = self._score(state, held_out, "initial_held_out") if held_out and not done else {}
-            for step in steps:
-                if self.program.is_watched and self._in_any_process(bool(self.program.lack_of_room())):
-                    program = self._fitted(state, ready)
-                with tracer.step(step):
-                    state, metrics = self._step(program, state, ready, step)
-                if metrics.get("skipped"):
-                    skipped += 1
-                    self._skip_or_fail(state, metrics, skipped)
-                metrics |= initial
-                initial = {}
-                if held_out and (step % held_out.every == 0 or step == config.train.last_step):
-                    metrics |= self._score(state, held_out, "held_out")
-                report(metrics)
-                if not math.isfinite(loss := metrics.get("held_out_loss", 0)):
-                    self._fail(state, step, f"the held-out loss after step {step} is {loss}", _AFTER_A_BAD_SCORE)
-                event = Step(metrics.copy(), partial(self._model, state))
-                for callback in self.callbacks:
-                    callback(event)
+    @contextlib.contextmanager
+    def running(self, has_bar: bool) -> Iterator[Self]:
+        """Opens the logs and starts the watchdog. Only process 0 reports the steps."""
+        with contextlib.ExitStack() as stack:
+            with self.hosts.together():
+                reports = reporting(self.config, self.folder, self.steps_done, self.job.last_step, has_bar)
+                self._report = stack.enter_context(reports) if self.hosts.is_first else lambda _: None
+            stack.callback(self._stop_prefetching)
+            stack.enter_context(self._finishing_saves())
+            stack.enter_context(self.watchdog)
+            self._tracer = stack.enter_context(Tracer(self.config.watch, self.folder))
+            yield self
 
-                self.saver.wait(seconds=0)
-                stops = self._in_any_process(self.signals.came or event._stops)
-                is_due = stops or step % config.checkpoint.every == 0 or step == steps[-1]
-                standing = Standing(self.held_out_set, metrics.get("held_out_loss"), is_extra=not is_due)
-                if is_due or self._is_among_best(step, standing):
-                    self.saver.save(step, state, standing)
-                if stops:
-                    break
-        if step == config.train.last_step:
-            return Result("finished", step)
-        is_preempted = step < steps[-1] and any(self.hosts.exchange(self.signals.came))
-        return Result("preempted" if is_preempted else "stopped", step)
+    @property
+    def model(self) -> LanguageModel:
+        """The present weights, with no copy. The next step overwrites them."""
+        dataset = self.job.dataset
+        model = self._blank_model.with_weights(overlaid(self._base, self.state.weights))
+        trained = [*dataset.stop_tokens, *dataset.ids_of_stops(self._stops)]
+        model.stop_tokens = self.job.source.stop_tokens(dataset.tokenizer, trained)
+        return model
 
-    def _fitted(self, state: State, ready: Prefetch[Fetched]) -> Compiled:
+    @property
+    def has_state(self) -> bool:
+        """A step that fails on the devices takes the state with it."""
+        return not any(x.is_deleted() for x in jax.tree.leaves(self.state))
+
+    def pack(self, records: Sequence[Any]) -> Packed:
+        """Packs a user's records. No other process takes part."""
+        return Packed(self._packer.pack(records, self.config.data), {}, self.carry)
+
+    def from_feed(self) -> Packed | None:
+        """Returns the records of the next step, or None if the run has no feed."""
+        if not self.job.feed:
+            return None
+        try:
+            supply = self.job.feed.supply(self)
+            with self.hosts.together():
+                records = self._packer.pack(supply.records, Reading())
+            self.hosts.check_same({"the digest of the step's records": records.digest()})
+        except (InputError, RunError) as error:
+            raise type(error)(f"{error} {self._save_after_a_fault()}") from error
+        return Packed(records, supply.metrics, supply.carry)
+
+    def step(self, packed: Packed | None) -> Metrics:
+        """Trains on the records, or else on the next batch of the config's data. It returns the step's metrics."""
+        step = self.steps_done + 1
+        program = self.programs.of(packed.records.capacity if packed else 1)
+        with self._records(packed, program) if packed else self._data() as ready:
+            compiled = self._fitted(program, ready)
+            initial = self._score(self._held_out, "initial_held_out") if self._held_out and step == 1 else {}
+            with self._tracer.step(step), program.recovering():
+                self.state, metrics = self._step(compiled, self.state, ready, step)
+            if metrics.get("skipped"):
+                self._skip_or_fail(metrics, is_of_data=not packed)
+        self.steps_done = step
+        self._standing = Standing(self._standing.held_out_set)
+        if packed:
+            self.carry = packed.carry
+            self._data_start = self._data_start._replace(other_steps=self._data_start.other_steps + 1)
+        metrics |= initial
+        if self._held_out and (step % self._held_out.every == 0 or step == self.config.train.last_step):
+            metrics |= self._score(self._held_out, "held_out")
+        self._report(metrics.copy())
+        if not math.isfinite(loss := metrics.get("held_out_loss", 0)):
+            self._fail(f"the held-out loss after step {step} is {loss}", _AFTER_A_BAD_SCORE)
+        self._standing = self._standing._replace(held_out_loss=metrics.get("held_out_loss"))
+        return metrics
+
+    def log_probs(self, records: Sequence[Any]) -> list[np.ndarray]:
+        """Returns the log-probabilities of each record's targets, as the objective would get them from these weights.
+
+        The records need none of the objective's columns.
+        """
         with self.hosts.together():
-            batch = ready.peek().batch
-        return self.program.fitted(state, batch, self.base)
+            packed = self._packer.pack_with_places(records, Reading())
+        batches = RowsInOrder(packed.rows, self.config.data.batch_size)
+        results = self._on_each_batch(self._stepper.log_probs, batches)
+        places = np.concatenate([each.columns[PLACE][each.is_target] for each in results])
+        return packed.by_record(places, np.concatenate([each.log_probs[each.is_target] for each in results]))
 
-    def _in_any_process(self, is_true: bool) -> bool:
-        with self.watchdog.waiting():
-            return self.hosts.any(is_true, self.stepper.layout.mesh)
+    def save_if_due(self, stops: bool = False) -> bool:
+        """Starts a checkpoint of the last step if one is due. It returns whether any process `stops` after it."""
+        step = self.steps_done
+        self.saver.wait(seconds=0)
+        stops = self._in_any_process(stops)
+        is_due = stops or step % self.config.checkpoint.every == 0 or step == self.job.last_step
+        standing = self._standing._replace(is_extra=not is_due)
+        if is_due or self._is_among_best(standing):
+            self._start_saving(standing)
+        return stops
 
-    def _is_among_best(self, step: int, standing: Standing) -> bool:
-        return standing.held_out_loss is not None and self._in_any_process(self.saver.is_among_best(step, standing))
+    def save(self, keep_all: bool = False) -> None:
+        """Returns once the last finished step is committed. With `keep_all`, it deletes no older checkpoint."""
+        if self.steps_done:
+            self._start_saving(self._standing, keep_all)
+        self.saver.wait()
 
-    def _skip_or_fail(self, state: State, metrics: Metrics, count: int) -> None:
-        """`count` is the number of steps in the run that were not finite, including this one."""
+    def _start_saving(self, standing: Standing, keep_all: bool = False) -> None:
+        settings = self.job.settings | {"data_start": self._data_start._asdict()}
+        metadata = {"settings": settings, "carry": self.carry, "stops": sorted(self._stops)}
+        self.saver.save(self.steps_done, self.state, standing, keep_all, metadata)
+
+    def _save_after_a_fault(self) -> str:
+        """Keeps older checkpoints, since this state may be diverging. It returns a sentence on what was kept."""
+        self.save(keep_all=True)
+        return f"Step {self.steps_done} is saved." if self.steps_done else "Nothing was trained."
+
+    def _fail(self, fault: str, remedy: str) -> NoReturn:
+        raise RunError(f"{fault}. {self._save_after_a_fault()} {remedy}")
+
+    def _skip_or_fail(self, metrics: Metrics, is_of_data: bool) -> None:
+        count = self._skipped + 1
         allowed = self.config.train.skip_bad_steps
         fault = "step {step} is not finite (loss {loss:.4g}, gradient norm {grad_norm:.4g})".format_map(metrics)
         if count > allowed:
             before = (
                 f"; the run has skipped {count - 1} already, and train.skip_bad_steps={allowed}" if count > 1 else ""
             )
+            show = f"`jaxcp data show --step {metrics['step']}`, with this config, prints its batch. "
             remedy = (
-                f"`jaxcp data show --step {metrics['step']}`, with this config, prints its batch. To go on without "
-                f"that batch, set train.skip_bad_steps={count} or more. If the loss had been rising, {_IF_DIVERGED}"
+                f"{show if is_of_data else ''}To go on without that batch, set train.skip_bad_steps={count} or more. "
+                f"If the loss had been rising, {_IF_DIVERGED}"
             )
-            self._fail(state, metrics["step"] - 1, f"{fault}, so its update was dropped{before}", remedy)
+            self._fail(f"{fault}, so its update was dropped{before}", remedy)
+        self._skipped = count
         self.hosts.say(f"note: {fault}, so it is skipped; that is {count} of train.skip_bad_steps={allowed}.")
 
-    def _fail(self, state: State, step: int, fault: str, remedy: str) -> NoReturn:
-        """Saves `state` as `step` and stops the run. It keeps older checkpoints, since this state may be diverging."""
-        if step:
-            self.saver.save(step, state, Standing(self.held_out_set), keep_all=True)
-        self.saver.wait()
-        kept = f"Step {step} is saved." if step else "Nothing was trained."
-        raise RunError(f"{fault}. {kept} {remedy}")
+    @contextlib.contextmanager
+    def _data(self) -> Iterator[Prefetch[Fetched]]:
+        """Yields the next batches of the config's data. After a step that fails, they start with its batch again."""
+        if self._prefetch is None:
+            batches = self.job.dataset.batches(self.config.seed, self._data_start)
+            self._prefetch = self._on_devices(batches, range(self.steps_done + 1, self.job.last_step + 1))
+            self._prefetch.top_up()
+        try:
+            yield self._prefetch
+        except BaseException:
+            self._stop_prefetching()
+            raise
 
-    def _step(self, program: Compiled, state: State, ready: Prefetch[Fetched], step: int) -> tuple[State, Metrics]:
+    def _stop_prefetching(self) -> None:
+        if self._prefetch:
+            self._prefetch.close()
+        self._prefetch = None
+
+    def _records(self, packed: Packed, program: StepProgram) -> Prefetch[Fetched]:
+        records = packed.records
+        for kind in sorted(records.notes.keys() - self._noted):
+            self.hosts.say(f"note: in step {self.steps_done + 1}, {records.notes[kind]}. This is said only once.")
+        self._noted.update(records.notes)
+        if not self._stops.issuperset(records.stops):
+            self._stops.update(records.stops)
+            with self.hosts.together():
+                if self.hosts.is_first:
+                    record_stop_tokens(self._run.stored, self.job.dataset.ids_of_stops(self._stops))
+        self.watchdog.patience.allow_for(self._most_flops(records.capacity))
+        batches = RowsInOrder(records.rows, records.capacity * self.config.data.batch_size)
+
+        def fetch(step: int) -> Fetched:
+            batch, metrics = program.layout.fetch(partial(batches.row, step), batches.size)
+            return Fetched(batch, metrics | records.metrics() | packed.metrics)
+
+        return Prefetch(fetch, batches.steps)
+
+    def _most_flops(self, capacity: int) -> float:
+        return self._stepper.counts.most_flops(capacity * self.config.data.batch_size, self.config.data.seq_len)
+
+    def _fitted(self, program: StepProgram, ready: Prefetch[Fetched]) -> Compiled:
+        if program.compiled and not (program.is_watched and self._in_any_process(bool(program.lack_of_room()))):
+            return program.compiled
+        with self.hosts.together():
+            batch = ready.peek().batch
+        return program.fitted(self.state, batch, self._base)
+
+    def _step(self, compiled: Compiled, state: State, ready: Prefetch[Fetched], step: int) -> tuple[State, Metrics]:
         started = time.perf_counter()
-        batch, layout_metrics = ready.take()
+        batch, batch_metrics = ready.take()
         waited = time.perf_counter() - started
-        with self.program.recovering(), self.watchdog.waiting():
-            state, outcome = program(state, batch, self.base)
+        with self.watchdog.waiting():
+            state, outcome = compiled(state, batch, self._base)
             ready.top_up()
             outcome = to_host(outcome)
         seconds = time.perf_counter() - started
         self.watchdog.patience.learn(seconds - waited, outcome.flops.item())
-        tflops = outcome.flops.item() / seconds / 1e12
-        peak = peak_tflops(self.config.watch, self.stepper.layout.mesh)
-        metrics = {
-            "step": step,
-            **({} if outcome.is_finite else {"skipped": True}),
-            "loss": outcome.loss.item(),
-            "grad_norm": outcome.grad_norm.item(),
-            "learning_rate": outcome.learning_rate.item(),
-            "tokens": outcome.tokens.item(),
-            "tokens_per_second": outcome.tokens.item() / seconds,
-            "processed_tokens": outcome.processed_tokens.item(),
-            "processed_tokens_per_second": outcome.processed_tokens.item() / seconds,
-            "seconds": seconds,
-            "data_wait_seconds": waited,
-            "tflops": tflops,
-            **({"mfu": tflops / peak} if peak else {}),
-            "peak_memory_bytes": peak_memory_bytes(self.stepper.layout.mesh),
-            **_mtp_and_moe_metrics(outcome.metrics),
-            **layout_metrics,
-        }
-        added = outcome.metrics.objective_metrics
-        if taken := [name for name in added if name in metrics or name == "skipped" or "held_out" in name]:
-            raise InputError(f"the objective has a metric {taken[0]!r}, which is a name of the trainer's; rename it.")
-        return state, metrics | {name: x.item() for name, x in added.items()}
+        metrics = step_metrics(outcome, seconds, waited, self.config.watch, self._layout.mesh)
+        return state, with_objective_metrics({"step": step} | metrics | batch_metrics, outcome)
 
-    def _score(self, state: State, batches: HeldOutBatches, prefix: str) -> Metrics:
-        scores = []
-        with self._on_devices(batches, batches.steps) as ready:
-            program = self.stepper.score.lower(state.weights, ready.peek().batch, self.base).compile()
-            for _ in batches.steps:
-                batch = ready.take().batch
-                with self.watchdog.waiting():
-                    score = program(state.weights, batch, self.base)
-                    ready.top_up()
-                    scores.append(jax.tree.map(lambda x: x.item(), to_host(score)))
+    def _score(self, batches: HeldOutBatches, prefix: str) -> Metrics:
+        scores = jax.tree.map(lambda x: x.item(), self._on_each_batch(self._stepper.score, batches))
         total = jax.tree.map(lambda *x: sum(x), *scores)
         means = {f"{prefix}_{name}": x / total.weight for name, x in total.sums.items()}
         return means | {f"{prefix}_tokens": total.targets}
 
-    def _on_devices(self, batches: Batches | HeldOutBatches, steps: range) -> Prefetch[Fetched]:
-        return Prefetch(lambda step: self.stepper.layout.fetch(partial(batches.row, step), batches.size), steps)
+    def _on_each_batch(self, function: jax.stages.Wrapped, batches: HeldOutBatches | RowsInOrder) -> list[Any]:
+        """Applies a function of the weights, a batch and the base, and brings its results to the host."""
+        results = []
+        with self._on_devices(batches, batches.steps) as ready:
+            compiled = function.lower(self.state.weights, ready.peek().batch, self._base).compile()
+            for _ in batches.steps:
+                batch = ready.take().batch
+                with self.watchdog.waiting():
+                    result = compiled(self.state.weights, batch, self._base)
+                    ready.top_up()
+                    results.append(to_host(result))
+        return results
 
-    def _model(self, state: State) -> LanguageModel:
+    def _on_devices(self, batches: Batches | HeldOutBatches | RowsInOrder, steps: range) -> Prefetch[Fetched]:
+        return Prefetch(lambda step: self._layout.fetch(partial(batches.row, step), batches.size), steps)
+
+    def _in_any_process(self, is_true: bool) -> bool:
+        with self.watchdog.waiting():
+            return self.hosts.any(is_true, self._layout.mesh)
+
+    def _is_among_best(self, standing: Standing) -> bool:
+        if standing.held_out_loss is None:
+            return False
+        return self._in_any_process(self.saver.is_among_best(self.steps_done, standing))
+
+    @cached_property
+    def _blank_model(self) -> LanguageModel:
         """The loaded model chooses its strategy and kernels anew, so after a fault in one it takes only plain JAX.
 
         It does not take the policy that `train.remat=auto` chose, which was only known to fit the trainer's own step.
         """
-        model = self.stepper.model
-        layout = self.stepper.layout
+        model = self._stepper.model
         for_training = {"strategy", "ulysses_size", "quantize", "quantize_linear", "gradient_dtype"}
         kept = self.config.execution.model_dump(exclude=for_training)
-        plain = {"implementation": "xla"} if layout.kernels.has_replacement else {}
-        parallelism = Parallelism(layout.mesh, execution=Execution(**kept | plain))
-        blank = LanguageModel.blank(model.architecture, model.dtype, lora=model.lora, parallelism=parallelism)
-        return blank.with_weights(overlaid(self.base, state.weights))
-
-    @contextlib.contextmanager
-    def _reporting(self, done: int, last: int) -> Iterator[Write]:
-        """Only process 0 reports the steps."""
-        with contextlib.ExitStack() as stack:
-            with self.hosts.together():
-                reports = reporting(self.config, self.folder, done, last)
-                report = stack.enter_context(reports) if self.hosts.is_first else lambda _: None
-            yield report
+        plain = {"implementation": "xla"} if self._layout.kernels.has_replacement else {}
+        parallelism = Parallelism(self._layout.mesh, execution=Execution(**kept | plain))
+        return LanguageModel.blank(model.architecture, model.dtype, lora=model.lora, parallelism=parallelism)
 
     @contextlib.contextmanager
     def _finishing_saves(self) -> Iterator[None]:
@@ -236,14 +351,3 @@ class Loop:
                 self.saver.wait(self.config.distributed.heartbeat_seconds / 2 if self.hosts.count > 1 else None)
             raise
         self.saver.wait()
-
-
-def _mtp_and_moe_metrics(figures: StepMetrics) -> Metrics:
-    metrics: Metrics = {}
-    if len(figures.losses) > 1:
-        by_name = {"mtp_loss": figures.losses, "mtp_acceptance": figures.acceptance, "mtp_tokens": figures.targets}
-        for name, values in by_name.items():
-            metrics[name] = {str(depth): value for depth, value in enumerate(values.tolist()) if depth}
-    if figures.counts:
-        metrics["expert_imbalance"] = max((x.max(-1) / x.mean(-1).clip(1e-9)).max().item() for x in figures.counts)
-    return metrics

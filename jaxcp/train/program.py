@@ -14,6 +14,7 @@ processes take each of these decisions together.
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -30,6 +31,7 @@ from jaxcp.distributed.hosts import Hosts
 from jaxcp.models.decoder import Weights
 from jaxcp.models.execution import KEEPING_PRODUCTS, Remat
 from jaxcp.parallel.batch import Batch
+from jaxcp.parallel.layout import Layout
 from jaxcp.parallel.mesh import lack_of_memory
 from jaxcp.train.config import Config
 from jaxcp.train.remat import automatic_policies, memory_stats
@@ -51,9 +53,13 @@ class StepProgram:
         self._stepper = stepper
         self._hosts = hosts
         self._limit = limit
-        self._compiled: Compiled | None = None
+        self.compiled: Compiled | None = None
         self._temporary = 0  # the bytes of the compiled step's temporary arrays
         self._results = 0  # and of those results that overwrite no argument
+
+    @property
+    def layout(self) -> Layout:
+        return self._stepper.layout
 
     @property
     def is_watched(self) -> bool:
@@ -68,8 +74,8 @@ class StepProgram:
             if faults := list(filter(None, self._hosts.exchange(fault))):
                 self._take_next(faults[0])
                 continue
-            assert self._compiled
-            return self._compiled
+            assert self.compiled
+            return self.compiled
 
     def lack_of_room(self) -> str | None:
         """Says in words if the compiled step does not fit beside the arrays that this process holds now."""
@@ -111,11 +117,11 @@ class StepProgram:
         assert self._next
         self._hosts.say(f"note: the step does not fit with remat {self._remat} ({fault}), so auto takes {self._next}.")
         self._stepper = Stepper(self._config, self._stepper.sharded.under(self._next))
-        self._compiled = None
+        self.compiled = None
 
     def _fault(self, state: State, batch: Batch, base: Weights | None) -> str | None:
         try:
-            if self._compiled is None:
+            if self.compiled is None:
                 self._compile(state, batch, base)
             if not self.is_watched:
                 return None
@@ -124,17 +130,34 @@ class StepProgram:
             _allocate_on_trial(self._stepper.layout.mesh, self._temporary)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             # Processes share XLA's autotuning, so the others may be waiting for this one inside their compiles.
-            is_awaited = self._compiled is None and self._hosts.count > 1
+            is_awaited = self.compiled is None and self._hosts.count > 1
             if is_awaited or not (self._next and lack_of_memory(error)):
                 raise
             return lack_of_memory(error)
         return None
 
     def _compile(self, state: State, batch: Batch, base: Weights | None) -> None:
-        self._compiled = self._stepper.step.lower(state, batch, base).compile()
-        analysis: Any = self._compiled.memory_analysis()  # JAX gives None where a back end has no such count
+        self.compiled = self._stepper.step.lower(state, batch, base).compile()
+        analysis: Any = self.compiled.memory_analysis()  # JAX gives None where a back end has no such count
         self._temporary = analysis.temp_size_in_bytes if analysis else 0
         self._results = analysis.output_size_in_bytes - analysis.alias_size_in_bytes if analysis else 0
+
+
+class StepPrograms:
+    """A run's programs, one for each capacity that its steps have needed. Each has a remat policy of its own."""
+
+    def __init__(self, config: Config, stepper: Stepper, hosts: Hosts, limit: float | None) -> None:
+        self._config = config
+        self._sharded = stepper.sharded
+        self._make = partial(StepProgram, config, hosts=hosts, limit=limit)
+        self._programs = {1: self._make(stepper)}
+
+    def of(self, capacity: int) -> StepProgram:
+        """Returns the program for batches of `capacity` times `data.batch_size` rows."""
+        if capacity not in self._programs:
+            layout = replace(self._programs[1].layout, capacity=capacity)
+            self._programs[capacity] = self._make(Stepper(self._config, replace(self._sharded, layout=layout)))
+        return self._programs[capacity]
 
 
 def _allocate_on_trial(mesh: Mesh, size: int) -> None:

@@ -1,46 +1,43 @@
 """Takes all processes from a config to the first step.
 
-`_prepared` makes all that needs no claim on the run's folder. `_train` then claims it, restores or initialises the
-state, and starts the loop.
+`prepared` makes all that needs no claim on the run's folder. Once that is claimed, `newest_state` and `loop_from`
+restore or initialise the state.
 """
 
-import gc
-from collections.abc import Sequence
-from contextlib import suppress
+import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
-import jax
 from jax.sharding import Mesh
 
-from jaxcp._errors import Interrupted, RunError
+from jaxcp._errors import InputError, RunError
 from jaxcp._terminal import say
 from jaxcp._xla_flags import asks_for_determinism
+from jaxcp.data.batches import Start
 from jaxcp.data.dataset import Dataset, list_sources
 from jaxcp.distributed.hosts import Hosts, join
 from jaxcp.distributed.launch import warn_of_few_cores
-from jaxcp.hf.vllm import difference_in_vllm
 from jaxcp.kernels.tuning import agree
-from jaxcp.models.decoder import Weights
 from jaxcp.objectives import Objective
-from jaxcp.parallel.mesh import describe, explaining_lack_of_memory, make_mesh
+from jaxcp.parallel.mesh import explaining_lack_of_memory, make_mesh
 from jaxcp.runs.checkpoint import Restored, restore
-from jaxcp.runs.folder import RunFolder, checkpoints_of, claim
+from jaxcp.runs.folder import RunFolder
 from jaxcp.runs.saver import Saver, Standings, base_metadata, best_step, held_out_digest, save_base
 from jaxcp.runs.settings import Settings
-from jaxcp.runs.source import Source, record_inputs
+from jaxcp.runs.source import record_inputs
 from jaxcp.storage.files import check_bucket, location
-from jaxcp.train import Callback, Result
 from jaxcp.train.compile_cache import use_compile_cache
 from jaxcp.train.config import Config, with_dtype, with_steps
-from jaxcp.train.host_memory import check_host_memory, set_xlas_limit
+from jaxcp.train.feed import Feed
+from jaxcp.train.host_memory import check_host_memory
 from jaxcp.train.inputs import accepted_changes, dataset_of, settings_of, source_of, with_dtype_of_run, with_sharing
+from jaxcp.train.job import Job
 from jaxcp.train.kernel_check import checked_kernels
 from jaxcp.train.layouts import sharded_model_of
-from jaxcp.train.loop import Loop
-from jaxcp.train.program import StateLostError, StepProgram
-from jaxcp.train.remat import describe_remat, limit_of_devices, with_first_remat
+from jaxcp.train.loop import Beginning, Loop
+from jaxcp.train.program import StepPrograms
+from jaxcp.train.remat import limit_of_devices, with_first_remat
 from jaxcp.train.step import State, Stepper
 from jaxcp.train.stop import Signals
 from jaxcp.train.watch import check_installed
@@ -52,28 +49,15 @@ _LESS_MEMORY_IF_DYNAMIC = "lower parallel.tokens_per_device, raise parallel.fsdp
 _LEANER_REMAT = {"auto": "offload", "full": "offload", "offload": "offload_inputs", "offload_inputs": None}
 
 
-class _Job(NamedTuple):
-    config: Config  # with `train.dtype=auto` and `train.epochs` resolved
-    source: Source
-    dataset: Dataset
-    stepper: Stepper
-    settings: Settings
-    memory_limit: float | None  # the bytes that JAX has on each device, if they report it
-
-
-def train(config: Config, callbacks: Sequence[Callback], signals: Signals, objective: Objective | None) -> Result:
-    set_xlas_limit(config.train)
-    hosts = join_with_one_config(config, signals)
+@contextlib.contextmanager
+def explaining_failures(config: Config, hosts: Hosts) -> Iterator[None]:
+    """Turns XLA's errors for a lost process and for a lack of memory into plain messages."""
     remedies = _LESS_MEMORY_IF_DYNAMIC if config.parallel.dynamic else _LESS_MEMORY
     if leaner := _LEANER_REMAT.get(config.train.remat, "auto"):
         remedies += f", set train.remat={leaner}"
     advice = f"see what fits with `jaxcp plan` or `jaxcp plan --longest`, {remedies}"
-    try:
-        with hosts.explaining_a_loss(), explaining_lack_of_memory(advice):
-            return _train(_prepared(config, objective, hosts, signals), callbacks, hosts, signals)
-    except Interrupted as interruption:
-        hosts.say(str(interruption))
-        return Result("preempted", max((each.step for each in checkpoints_of(config.output_dir)), default=0))
+    with hosts.explaining_a_loss(), explaining_lack_of_memory(advice):
+        yield
 
 
 def join_with_one_config(config: Config, signals: Signals) -> Hosts:
@@ -97,12 +81,17 @@ def with_one_dtype(config: Config, mesh: Mesh, hosts: Hosts) -> Config:
     return with_dtype(config, hosts.exchange(local)[0])
 
 
-def _prepared(config: Config, objective: Objective | None, hosts: Hosts, signals: Signals) -> _Job:
-    """Makes the mesh, opens the model and the data, and checks the kernels. The quick checks come first."""
+def prepared(
+    config: Config, objective: Objective | None, hosts: Hosts, signals: Signals, has_default_data: bool = True
+) -> Job:
+    """Makes the mesh, opens the model and the data, and checks the kernels. The quick checks come first.
+
+    Without `has_default_data`, a config that names no data gives a dataset with nothing to train on.
+    """
     with hosts.together():
         check_installed(config.watch)
         check_bucket(location(config.output_dir))
-        files = list_sources(config.data)
+        files = list_sources(config.data, has_default_data)
     mesh = mesh_with_one_tuning(config, hosts)
     warn_of_few_cores(sum(device.platform == "gpu" for device in mesh.local_devices))
     config = with_one_dtype(config, mesh, hosts)
@@ -110,73 +99,62 @@ def _prepared(config: Config, objective: Objective | None, hosts: Hosts, signals
     with hosts.together(), signals.at_once():
         source = source_of(config)
         sharded = sharded_model_of(config, source.architecture, mesh, hosts.machines, objective)
+        feed: Feed | None = None
         dataset = dataset_of(config, source, files, objective)
         config = _with_epochs_as_steps(config, dataset, hosts)
         if config.data.share_prefixes == "auto" and dataset.purpose.sharing:  # the rows turned out to hold trees
             sharded = sharded_model_of(with_sharing(config), source.architecture, mesh, hosts.machines, objective)
-        layout = sharded.layout.fitted(dataset.batches(config.seed).documents)
+        layout = sharded.layout.fitted(dataset.batches(config.seed).documents) if dataset.training else sharded.layout
     layout = replace(layout, kernels=checked_kernels(layout, hosts))
     limit = limit_of_devices(mesh, hosts)
     with hosts.together(), signals.at_once():
         stepper = Stepper(config, with_first_remat(config, replace(sharded, layout=layout), limit))
         check_host_memory(stepper, config.data.batch_size, hosts.machines)
-    settings = settings_of(config, source.architecture, dataset, objective)
+    settings = settings_of(config, source.architecture, dataset, objective) | (feed.settings if feed else {})
     hosts.check_same(settings)
-    return _Job(config, source, dataset, stepper, settings, limit)
+    return Job(config, source, dataset, feed, stepper, settings, limit)
 
 
-def _train(job: _Job, callbacks: Sequence[Callback], hosts: Hosts, signals: Signals) -> Result:
-    program = StepProgram(job.config, job.stepper, hosts, job.memory_limit)
-    with claim(job.config.output_dir, hosts, signals.at_once) as run, jax.set_mesh(job.stepper.layout.mesh):
-        hosts.say("\n".join(_describe(job)))
-        while True:
-            with suppress(StateLostError):
-                return _from_newest_state(job, program, run, callbacks, hosts, signals)
-            gc.collect()  # the failed attempt's arrays must leave the devices before they are read again
-            hosts.say(
-                "note: that step has spoilt the state, so the run goes back to its newest checkpoint or its start."
-            )
-
-
-def _from_newest_state(
-    job: _Job, program: StepProgram, run: RunFolder, callbacks: Sequence[Callback], hosts: Hosts, signals: Signals
-) -> Result:
-    config, source, dataset, stepper, settings, _ = job
-    accept = partial(accepted_changes, config=config, present=settings, dataset=dataset)
-    restored = restore(run.checkpoints, stepper.abstract_state, accept, hosts)
-    done = restored.checkpoint.step if restored else 0
-    if restored and done < dataset.start.step:
+def newest_state(job: Job, run: RunFolder, hosts: Hosts) -> Restored[State] | None:
+    dataset = job.dataset
+    accept = partial(accepted_changes, config=job.config, present=job.settings, dataset=dataset)
+    restored = restore(run.checkpoints, job.stepper.abstract_state, accept, hosts)
+    if restored and restored.checkpoint.step < dataset.start.step:
         raise RunError(f"the data was arranged to follow step {dataset.start.step}, which is damaged; run again.")
-    if done >= (config.train.stop_after or config.train.last_step):
-        hosts.say(f"{run.stored} is at step {done} already; raise train.steps, or set output_dir to a new folder.")
-        return Result("finished" if done >= config.train.last_step else "stopped", done)
-    state, base = _resumed(restored, stepper, hosts) if restored else _begun(job, run, hosts)
+    return restored
 
-    metadata = {"settings": settings, "config": config.model_dump(mode="json")} | base_metadata(base)
+
+def loop_from(restored: Restored[State] | None, job: Job, programs: StepPrograms, run: RunFolder, hosts: Hosts) -> Loop:
+    """Returns a loop that goes on from the checkpoint, or else starts the run."""
+    config = job.config
+    beginning = _resumed(restored, job, hosts) if restored else _begun(job, run, hosts)
+    metadata = {"config": config.model_dump(mode="json")} | base_metadata(beginning.base)
     with hosts.together():
         saver = Saver(run.checkpoints, config.checkpoint, metadata, run.check_claim, run.store_logs)
         if hosts.is_first:
-            record_inputs(run.stored, source, dataset, is_new=not restored)
-        held_out_set = _held_out_set(dataset, settings, saver.standings) if hosts.is_first else None
-    loop = Loop(config, stepper, program, dataset, hosts, run.logs, saver, signals, callbacks, held_out_set, base)
-    result = loop.run(state, done)
-    if config.checkpoint.keep_best and (best := best_step(saver.standings)):
-        loss = saver.standings[best].held_out_loss
-        hosts.say(f"the best checkpoint is step {best}, with a held-out loss of {loss:.4f}")
-    hosts.say(f"{result.outcome} at step {result.step}; saved in {run.stored}")
-    return result
+            record_inputs(run.stored, job.source, job.dataset, is_new=not restored)
+        held_out_set = _held_out_set(job.dataset, job.settings, saver.standings) if hosts.is_first else None
+    return Loop(job, programs, hosts, run, saver, beginning, held_out_set)
 
 
-def _resumed(restored: Restored[State], stepper: Stepper, hosts: Hosts) -> tuple[State, Weights | None]:
+def _resumed(restored: Restored[State], job: Job, hosts: Hosts) -> Beginning:
+    checkpoint = restored.checkpoint
+    base_shapes = job.stepper.sharded.base_shapes
     with hosts.together():
-        base = stepper.sharded.base_shapes and restored.checkpoint.base(stepper.sharded.base_shapes)
+        base = base_shapes and checkpoint.base(base_shapes)
+        metadata = checkpoint.metadata()
     changes = ", ".join(restored.changes)
-    hosts.say(f"resuming from step {restored.checkpoint.step}" + (f", now with {changes}" if changes else ""))
-    return restored.state, base
+    hosts.say(f"resuming from step {checkpoint.step}" + (f", now with {changes}" if changes else ""))
+    # The dataset's start was found from the newest checkpoint at that time, which need not be this one.
+    start = job.dataset.start
+    saved = Start(**metadata["settings"]["data_start"])
+    if saved.step == start.step and saved.row == start.row:
+        start = saved
+    return Beginning(restored.state, base, start, checkpoint.step, metadata.get("carry"), metadata.get("stops", ()))
 
 
-def _begun(job: _Job, run: RunFolder, hosts: Hosts) -> tuple[State, Weights | None]:
-    """Returns the first state, and the frozen base if there is one, which it also saves."""
+def _begun(job: Job, run: RunFolder, hosts: Hosts) -> Beginning:
+    """Makes the first state, and the frozen base if there is one, which it also saves."""
     source = job.source
     with hosts.together():
         weights = source.read_weights(job.stepper.source_shapes) if source.read_weights else None
@@ -185,7 +163,7 @@ def _begun(job: _Job, run: RunFolder, hosts: Hosts) -> tuple[State, Weights | No
     state, base = job.stepper.start(weights)
     if base:
         save_base(run, base, job.config.checkpoint, hosts)
-    return state, base
+    return Beginning(state, base, job.dataset.start)
 
 
 def _held_out_set(dataset: Dataset, settings: Settings, standings: Standings) -> str | None:
@@ -199,32 +177,10 @@ def _held_out_set(dataset: Dataset, settings: Settings, standings: Standings) ->
 
 def _with_epochs_as_steps(config: Config, dataset: Dataset, hosts: Hosts) -> Config:
     rows = [len(part.rows) for part in dataset.training]
-    if (epochs := config.train.epochs) and len(rows) > 1:
+    if (epochs := config.train.epochs) and not rows:
+        raise InputError(f"train.epochs={epochs:g} counts passes over data.files, which is not set; set train.steps.")
+    if epochs and len(rows) > 1:
         sources = zip(config.data.shares, rows, strict=True)
         passes = ", ".join(f"{epochs * sum(rows) * share / count:.2f}" for share, count in sources)
         hosts.say(f"note: by their weights, train.epochs={epochs:g} goes through the sources {passes} times.")
-    return with_steps(config, sum(rows), dataset.start)
-
-
-def _describe(job: _Job) -> list[str]:
-    config, source, dataset, stepper, _, memory_limit = job
-    architecture = source.architecture
-    layout = stepper.layout
-    count = sum(x.size for x in jax.tree.leaves(stepper.source_shapes))
-    trained = sum(x.size for x in jax.tree.leaves(stepper.sharded.shapes))
-    weights = f"{count:,} weights of {source.name}" if source.files else f"{count:,} fresh weights"
-    rope = f", RoPE {architecture.scaling.as_json()}" if architecture.scaling else ""
-    layers = f"{architecture.num_hidden_layers} layers"
-    if architecture.mtp_depth:
-        layers += f" and {architecture.mtp_depth} for multi-token prediction"
-    return [
-        f"mesh:     {describe(layout.mesh)}",
-        f"strategy: {layout.describe_strategy()}",
-        f"kernel:   {layout.kernels.describe()}" + (", with FP8" if layout.execution.quantize else ""),
-        f"remat:    {describe_remat(config, stepper.sharded, memory_limit)}",
-        f"model:    {architecture.model_type}, {weights}, {layers}, {stepper.model.dtype}{rope}",
-        *(["linear:   the linear layers multiply in FP8"] if layout.execution.quantize_linear else []),
-        *([f"LoRA:     rank {lora.rank}, with {trained:,} weights to train"] if (lora := stepper.model.lora) else []),
-        *dataset.describe(),
-        *([f"note: {difference}"] if (difference := difference_in_vllm(architecture)) else []),
-    ]
+    return with_steps(config, sum(rows), (dataset.start.step, dataset.start.row))

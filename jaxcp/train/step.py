@@ -119,6 +119,7 @@ class Stepper:
         options = compiler_options(mesh, sharded.layout.execution.remat, config.parallel.dynamic)
         self.step = jax.jit(self._step, out_shardings=shardings, donate_argnums=0, compiler_options=options)
         self.score = jax.jit(self._score, out_shardings=everywhere)
+        self.log_probs = jax.jit(sharded.under("layer").log_probs, out_shardings=everywhere)
 
     @property
     def source_shapes(self) -> Weights:

@@ -14,9 +14,8 @@ class Signals:
 
     @contextlib.contextmanager
     def caught(self) -> Iterator["Signals"]:
-        """Installs the handlers for the duration of the block. Python allows that only in the main thread."""
-        numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, self._note) for number in numbers}
+        """Installs the handlers for the duration of the block."""
+        before = {number: signal.signal(number, self._note) for number in _catchable()}
         try:
             yield self
         finally:
@@ -43,3 +42,32 @@ class Signals:
         if self.came and self._stops_at_once:
             self._stops_at_once = False
             raise Interrupted("stopped by a signal before the first step; nothing is lost.")
+
+
+@contextlib.contextmanager
+def deferring_signals() -> Iterator[None]:
+    """Lets the program's own handler of Ctrl-C or SIGTERM run only after the block. A second signal reaches it at once.
+
+    An exception from that handler in the middle of a step would lose the state, which the step overwrites.
+    """
+    came = []
+
+    def note(number: int, _: object) -> None:
+        came.append(number)
+        signal.signal(number, handlers[number])
+
+    handlers = {number: signal.getsignal(number) for number in _catchable() if callable(signal.getsignal(number))}
+    for number in handlers:
+        signal.signal(number, note)
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number in came:
+            signal.raise_signal(number)
+
+
+def _catchable() -> tuple[int, ...]:
+    """Python allows handlers only in the main thread."""
+    return (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()

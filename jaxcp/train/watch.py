@@ -40,10 +40,10 @@ _WANDB_DELETED = "previously created and deleted"
 
 
 @contextlib.contextmanager
-def reporting(config: Config, folder: Path, steps_done: int, last_step: int) -> Iterator[Write]:
+def reporting(config: Config, folder: Path, steps_done: int, last_step: int, has_bar: bool) -> Iterator[Write]:
     """Yields the function to call after each step."""
     file = MetricsFile(folder / METRICS, steps_done)
-    with dashboards(config, folder, steps_done) as send, progress(steps_done, last_step) as show:
+    with dashboards(config, folder, steps_done) as send, progress(steps_done, last_step, has_bar) as show:
 
         def report(metrics: Metrics) -> None:
             file.append(metrics)
@@ -90,15 +90,15 @@ def _is_whole_and_done(line: bytes, steps_done: int) -> bool:
 
 
 @contextlib.contextmanager
-def progress(steps_done: int, last_step: int) -> Iterator[Write]:
-    """Shows a progress bar on a terminal, and elsewhere plain lines."""
+def progress(steps_done: int, last_step: int, has_bar: bool = True) -> Iterator[Write]:
+    """Shows a progress bar on a terminal if it `has_bar`, and otherwise plain lines."""
     # Timing starts when the first step ends, which leaves out the compile.
     recent_ends: deque[float] = deque(maxlen=50)
     printed_at = -math.inf
     columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}", markup=False)
     bar = Progress(*columns, refresh_per_second=2)
     task = bar.add_task("compiling", total=last_step, completed=steps_done)
-    on_terminal = can_show(bar)
+    on_terminal = has_bar and can_show(bar)
 
     def show(metrics: Metrics) -> None:
         nonlocal printed_at

@@ -35,6 +35,10 @@ class Patience:
         self._best_rate = 0.0
         self._longest_seconds = 0.0
 
+    def allow_for(self, most_flops: float) -> None:
+        """From now on a batch may hold this much work."""
+        self._most_flops = max(self._most_flops, most_flops)
+
     def learn(self, seconds: float, flops: float) -> None:
         self._best_rate = max(self._best_rate, flops / seconds)
         self._longest_seconds = max(self._longest_seconds, seconds)

@@ -72,7 +72,7 @@ def test_records_in_memory_give_the_corpus_of_their_file(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps(records))
     expected = dataset(tmp_path / "a.json").training[0].cache.corpus
     stream = ((Origin(0, 1, number), record) for number, record in enumerate(records, 1))
-    (corpus,) = preparation.Preparation(Bytes(), Reading(), {}, preparation.Extras()).parts(stream, ["a list"])
+    (corpus,) = preparation.Preparation(Bytes(), Reading(), {}, preparation.Extras()).parts(stream, str)
     assert all(map(np.array_equal, corpus, expected))
 
 

@@ -89,7 +89,7 @@ class Devices:
 
         def recording(step, *arguments):
             compile_step(step, *arguments)
-            analysis = step._compiled.memory_analysis()
+            analysis = step.compiled.memory_analysis()
             self.compiled.append(step._remat)
             self.needs[step._remat] = analysis.argument_size_in_bytes + analysis.temp_size_in_bytes
 
@@ -243,7 +243,7 @@ def memory_stats(mesh, name):
 def step(loop, compiled, state, ready, number):
     def failing(*arguments):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1GiB.")
-    fails = number == 1 if loop.program._remat == "products" else number == 3 and is_second
+    fails = number == 1 if loop.programs.of(1)._remat == "products" else number == 3 and is_second
     return usual_step(loop, failing if fails else compiled, state, ready, number)
 
 is_full, remat.memory_stats, program.memory_stats, Loop._step = is_second, memory_stats, memory_stats, step

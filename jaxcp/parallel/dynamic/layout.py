@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import P, lax
+from jax import P
 
 from jaxcp._arrays import ceil_div
 from jaxcp.attn.orders import Ordered, TokenOrder
@@ -103,9 +102,8 @@ class DynamicLayout(Layout):
         return [replace(self, schedulers=(each,)) for each in self.schedulers]
 
     def split(self, batch: Batch) -> tuple[Batch, Any]:
-        is_used = (batch.segment_ids.array >= 0).any(1)
-        count = lax.pmax(jnp.max(jnp.arange(len(is_used)) + 1, where=is_used, initial=0), self.axis)
-        return in_parts(batch, len(is_used)), count
+        parts = in_parts(batch, len(batch.tokens.array))
+        return parts, self._count_used(parts)
 
     def plan(self, kind: LayerKind, job: Job) -> Plan:
         choice = Choice("dynamic", self.scheduler.ulysses_size)

@@ -1,0 +1,40 @@
+"""The protocol by which a run makes the records of its steps itself, as it does when it trains on its own samples."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from pydantic import JsonValue
+
+from jaxcp.runs.settings import Settings
+from jaxcp.train.watch import Metrics
+
+if TYPE_CHECKING:
+    from jaxcp.train.loop import Loop
+
+
+class Supply(NamedTuple):
+    """What a feed gives for one step. It is the same in all processes."""
+
+    records: Sequence[Any]
+    metrics: Metrics  # numbers, which join the step's line
+    carry: JsonValue  # what the feed needs to know after this step
+
+
+class Feed(Protocol):
+    """A feed keeps no state. `Loop.carry` holds what it gave with the last finished step, and checkpoints store that.
+
+    So a run goes on exactly after a resume, and after a step that has failed.
+    """
+
+    @property
+    def settings(self) -> Settings:
+        """What a checkpoint stores of the feed, to compare on a resume."""
+
+    def describe(self) -> list[str]:
+        """Returns the lines to print when the run starts."""
+
+    def supply(self, loop: "Loop") -> Supply:
+        """All processes call it before each step. If it raises `InputError` or `RunError`, it must do so in all.
+
+        The loop then saves the last finished step.
+        """

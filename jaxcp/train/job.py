@@ -1,0 +1,56 @@
+"""All that a run has worked out before it claims its folder, and the lines in which it says so."""
+
+from typing import NamedTuple
+
+import jax
+
+from jaxcp.data.dataset import Dataset
+from jaxcp.hf.vllm import difference_in_vllm
+from jaxcp.parallel.mesh import describe
+from jaxcp.runs.settings import Settings
+from jaxcp.runs.source import Source
+from jaxcp.train.config import Config
+from jaxcp.train.feed import Feed
+from jaxcp.train.remat import describe_remat
+from jaxcp.train.step import Stepper
+
+
+class Job(NamedTuple):
+    config: Config  # with `train.dtype=auto` and `train.epochs` resolved
+    source: Source
+    dataset: Dataset
+    feed: Feed | None  # it supplies the steps in place of the dataset
+    stepper: Stepper
+    settings: Settings
+    memory_limit: float | None  # the bytes that JAX has on each device, if they report it
+
+    @property
+    def last_step(self) -> int:
+        """The step after which this start of the run ends."""
+        return self.config.train.stop_after or self.config.train.last_step
+
+    def describe(self) -> list[str]:
+        source = self.source
+        stepper = self.stepper
+        architecture = source.architecture
+        layout = stepper.layout
+        lora = stepper.model.lora
+        count = sum(x.size for x in jax.tree.leaves(stepper.source_shapes))
+        trained = sum(x.size for x in jax.tree.leaves(stepper.sharded.shapes))
+        weights = f"{count:,} weights of {source.name}" if source.files else f"{count:,} fresh weights"
+        rope = f", RoPE {architecture.scaling.as_json()}" if architecture.scaling else ""
+        layers = f"{architecture.num_hidden_layers} layers"
+        if architecture.mtp_depth:
+            layers += f" and {architecture.mtp_depth} for multi-token prediction"
+        return [
+            f"mesh:     {describe(layout.mesh)}",
+            f"strategy: {layout.describe_strategy()}",
+            f"kernel:   {layout.kernels.describe()}" + (", with FP8" if layout.execution.quantize else ""),
+            f"remat:    {describe_remat(self.config, stepper.sharded, self.memory_limit)}",
+            f"model:    {architecture.model_type}, {weights}, {layers}, {stepper.model.dtype}{rope}",
+            *(["linear:   the linear layers multiply in FP8"] if layout.execution.quantize_linear else []),
+            *([f"LoRA:     rank {lora.rank}, with {trained:,} weights to train"] if lora else []),
+            *self.dataset.describe(),
+            *(self.feed.describe() if self.feed else []),
+            *([f"note: {difference}"] if (difference := difference_in_vllm(architecture)) else []),
+        ]
