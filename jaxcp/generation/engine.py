@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -24,6 +24,7 @@ from jaxcp.models.decoder import Decoder, Weights
 from jaxcp.models.lora import like
 from jaxcp.parallel.mesh import explaining_lack_of_memory
 from jaxcp.parallel.parallelism import Parallelism
+from jaxcp.parallel.sharding import placed
 
 Progress = Callable[[int, int], object]
 _known_layout = lru_cache(maxsize=16)(GenerationLayout)  # a layout caches the model's shapes and its kernels
@@ -124,14 +125,15 @@ class _Call:
         while rows:
             for batch in in_batches(self.layout, rows, self.free_bytes):
                 self._run_batch(batch)
-            rows = [
-                self._row(index // self.request.samples, range(number, number + 1), tokens)
-                for index, tokens in enumerate(self.tokens)
-                for number in [index % self.request.samples]
-                if not self._has_stopped(tokens) and len(tokens) < self.request.max_new_tokens
-            ]
+            rows = list(self._unfinished())
         answers = zip(self.tokens, self.log_probs, strict=True)
         return [Answer(tokens, log_probs, not self._has_stopped(tokens)) for tokens, log_probs in answers]
+
+    def _unfinished(self) -> Iterator[Row]:
+        for index, tokens in enumerate(self.tokens):
+            if not self._has_stopped(tokens) and len(tokens) < self.request.max_new_tokens:
+                prompt, number = divmod(index, self.request.samples)
+                yield self._row(prompt, range(number, number + 1), tokens)
 
     def _row(self, prompt: int, samples: range, drawn: list[int]) -> Row:
         tokens = np.concatenate([self.request.prompts[prompt], np.array(drawn, np.int32)])
@@ -156,7 +158,8 @@ class _Call:
 
     def _stored_weights(self) -> Weights:
         """Weights that lie where prefill takes them, as those of a loaded model do, are not copied."""
-        shapes = self.layout.prefill_model(self.layout.shape(1, 1, 1, 1)).all_shapes
+        layout = self.layout
+        shapes = placed(layout.model, layout.mesh, axes=layout.axes, expert=layout.parallelism.execution.expert)
         return jax.device_put(self.weights, jax.tree.map(lambda x: x.sharding, shapes))
 
     @cached_property
