@@ -144,7 +144,7 @@ class Rope(NamedTuple):
         """Returns the length of the longest document that gets the same frequencies as one of this length."""
         if length <= self.fixed_length:
             return self.fixed_length
-        return length if self.scaling.rope_type == "dynamic" else math.inf
+        return float(length) if self.scaling.rope_type == "dynamic" else math.inf
 
     def cos_sin(self, positions: Int[Array, "batch seq"], lengths: Int[Array, "batch seq"] | None = None) -> CosSin:
         """`lengths` are those of the tokens' documents. They may be left out if none exceeds `fixed_length`."""
