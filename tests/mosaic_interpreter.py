@@ -12,7 +12,8 @@ from jax._src.state import AbstractRef
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxcp.attn.kernels.mosaic import fused, pipeline, products
+from jaxcp.attn.kernels.mosaic import fused
+from jaxcp.kernels.mosaic import copies, products
 
 _check_write = GPURaceDetectionState.check_write
 
@@ -62,7 +63,7 @@ def teach(monkeypatch, is_fused):
     monkeypatch.setattr(GPURaceDetectionState, "check_write", _check_writes_outside(unchecked))
     monkeypatch.setattr(plgpu, "mma", _mma)
     monkeypatch.setattr(products, "as_left_operand", lambda x: x)
-    monkeypatch.setattr(pipeline, "copy_async", _copy)
-    monkeypatch.setattr(pipeline, "wait_for_copies", lambda: None)
+    monkeypatch.setattr(copies, "copy_async", _copy)
+    monkeypatch.setattr(copies, "wait_for_copies", lambda: None)
     monkeypatch.setattr(fused, "add_square", _add_square)
     monkeypatch.setattr(fused, "add_key_gradients", _add_key_gradients)

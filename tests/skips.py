@@ -3,8 +3,8 @@
 import jax
 import pytest
 
-from jaxcp.attn.kernels.mosaic import HAS_MMA_SYNC
 from jaxcp.attn.kernels.triton import obstacle_to_jax_triton
+from jaxcp.kernels.cards import HAS_MMA_SYNC
 
 
 def skip_without_mosaics_interpreter():

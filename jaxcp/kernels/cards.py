@@ -7,6 +7,7 @@ import jax
 
 GPU_PLATFORMS = "gpu", "cuda"
 HAS_TRITON_LOWERING = jax.__version_info__ < (0, 12, 2)
+HAS_MMA_SYNC = jax.__version_info__ >= (0, 11, 2)  # in Mosaic GPU
 
 Capability = tuple[int, int]  # NVIDIA's compute capability
 AMPERE = (8, 0)
@@ -22,6 +23,8 @@ _CAPABILITIES = {
     "G?B[23]00": (10, 0),
     r"RTX 50\d0|RTX PRO \d+ Blackwell": (12, 0),
 }
+# KiB of shared memory for one block. Any other card has 99.
+_SHARED_KIB = {(8, 0): 163, (8, 7): 163, HOPPER: 227, (10, 0): 227, (10, 3): 227, (11, 0): 227}
 
 
 class Device(Protocol):
@@ -41,6 +44,17 @@ def needs_ampere(device: Device) -> str | None:
 def needs_triton_lowering(device: Device) -> str | None:
     lack = f"needs the Triton lowering of Pallas, which JAX {jax.__version__} lacks"
     return needs_ampere(device) or (None if HAS_TRITON_LOWERING else lack)
+
+
+def needs_mosaic_products(device: Device) -> str | None:
+    if nvidia_capability(device) == HOPPER or HAS_MMA_SYNC:
+        return needs_ampere(device)
+    return needs_ampere(device) or f"needs JAX 0.11.2 or later on {device.device_kind}, not {jax.__version__}"
+
+
+def shared_kib(capability: Capability) -> int:
+    """Returns the most shared memory that one block may have. A multiprocessor has 1 KiB more."""
+    return _SHARED_KIB.get(capability, 99)
 
 
 def nvidia_capability(device: Device) -> Capability | None:

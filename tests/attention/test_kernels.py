@@ -373,7 +373,7 @@ def test_mosaic_lowers_for_a_gpu_on_a_machine_that_has_none():
 RELEASED_TOO_SOON = """
 import jax, pytest
 jax.config.update("jax_num_cpu_devices", 16)  # XLA has as many threads, and each warpgroup blocks one
-from jaxcp.attn.kernels.mosaic.pipeline import Stream
+from jaxcp.kernels.mosaic.copies import Stream
 from tests.attention.test_kernels import Case, interpreted_mosaic, run
 
 arrived, release = Stream.arrived, Stream.release

@@ -14,9 +14,10 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxcp._compat import load_in_layout, mosaic_call
-from jaxcp.attn.kernels.mosaic.block import MATRIX, WARPGROUP, Block, Side
+from jaxcp.attn.kernels.mosaic.block import Block, Side
 from jaxcp.attn.kernels.mosaic.fused import add_key_gradients, add_square, from_register_order
 from jaxcp.attn.kernels.mosaic.settings import for_fused
+from jaxcp.kernels.mosaic.basics import MATRIX, WARPGROUP
 from jaxcp.tools.absent import compile_for
 from tests.gpu_compile.ptx import atomic_additions
 from tests.grids import grid

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, Mesh
 
 from jaxcp import attention, ring_attention, varlen_attention
 from jaxcp.attn.kernels.backend import Setting, Settings
-from jaxcp.attn.kernels.mosaic import HAS_MMA_SYNC
+from jaxcp.kernels.cards import HAS_MMA_SYNC
 from jaxcp.tools.absent import compile_for
 from tests.grids import grid
 from tests.instruments.absent import CARDS as HARDWARE

@@ -13,10 +13,10 @@ from jax.experimental import pallas as pl
 
 from jaxcp.attn.kernels.backend import settings_from
 from jaxcp.attn.kernels.contract import BackwardInputs, Keys, Queries, Scoring
-from jaxcp.attn.kernels.mosaic import HAS_MMA_SYNC
 from jaxcp.attn.kernels.registry import make_kernel
 from jaxcp.attn.masks import Labels, Mask
 from jaxcp.attn.schedule import MOST_CHANGES
+from jaxcp.kernels.cards import HAS_MMA_SYNC
 from tests import grids
 from tests.instruments.absent import absent_mesh
 from tests.instruments.usage import usage_on

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxcp._arrays import vary_together
 from jaxcp._compat import mosaic_call
 from jaxcp.kernels.cards import HOPPER, Device, nvidia_capability
+from jaxcp.kernels.mosaic.basics import interpreter_if
 from jaxcp.kernels.operation import Backend
 from jaxcp.ops.delta_rule import programs
 from jaxcp.ops.delta_rule.contract import CHUNK, DeltaCall, Forward, Tokens
@@ -103,13 +104,9 @@ class MosaicKernel:
                 kernel_name=f"jaxcp_delta_{program.__name__}",
             ),
             compiler_params=plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane),
-            interpret=_race_detection() if self.interpret else False,
+            interpret=interpreter_if(self.interpret),
         )
         return vary_together((found, inputs.k))[0]
-
-
-def _race_detection() -> Any:
-    return plgpu.InterpretGPUParams(detect_races=True)  # type: ignore[attr-defined]
 
 
 def _obstacle(device: Device, call: DeltaCall) -> str | None:

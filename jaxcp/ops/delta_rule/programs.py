@@ -23,9 +23,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxcp._compat import load_in_layout
-from jaxcp.attn.kernels.mosaic.block import MATRIX, Ref
-from jaxcp.attn.kernels.mosaic.pipeline import shared_matrices
-from jaxcp.attn.kernels.mosaic.products import Product, Wgmma
+from jaxcp.kernels.mosaic.basics import MATRIX, Ref, shared_matrices
+from jaxcp.kernels.mosaic.products import Product, Wgmma
 from jaxcp.ops.delta_rule.contract import CHUNK
 from jaxcp.ops.delta_rule.tiles import (
     COLUMNS,

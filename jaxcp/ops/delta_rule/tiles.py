@@ -15,8 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxcp._compat import load_in_layout
-from jaxcp.attn.kernels.mosaic.block import ACROSS, DOWN, MATRIX, Ref
-from jaxcp.attn.kernels.mosaic.pipeline import shared_matrices
+from jaxcp.kernels.mosaic.basics import ACROSS, DOWN, MATRIX, Ref, along_rows, opaque_zero, shared_matrices
 from jaxcp.ops.delta_rule.contract import CHUNK
 
 COLUMNS = 64  # of the state, in one thread block of a pass
@@ -86,12 +85,12 @@ class Gates(NamedTuple):
         """Returns the decay from each column's token to each row's, or zero if the column's comes later."""
         gap = down(self.rows.log_since) - across(self.columns.log_since)
         row, column = indices()
-        row += _opaque_zero(self.tile)  # or a pass would hold the mask in registers throughout its loop
+        row += _zero_from(self.tile)  # or a pass would hold the mask in registers throughout its loop
         return where(row <= column, jnp.exp(-gap)) if is_transposed else where(row >= column, jnp.exp(gap))
 
 
 def down(vector: Array, width: int = CHUNK) -> Array:
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, (CHUNK, width), (0,)), MATRIX)
+    return along_rows(vector, width)
 
 
 def across(vector: Array) -> Array:
@@ -129,12 +128,9 @@ def as_operand(buffer: Ref, *columns: Array) -> Ref:
     return buffer
 
 
-def _opaque_zero(vectors: Ref, use: int = 0) -> Array:
-    """Returns an index that the compiler cannot tell is zero.
-
-    It then computes what depends on it anew for each use, such as a tile's descriptors, and does not spill registers.
-    """
-    return (vectors[Vectors._fields.index("key_factor"), use] < 0).astype(jnp.int32)
+def _zero_from(vectors: Ref, use: int = 0) -> Array:
+    """Returns an `opaque_zero` that differs for each use."""
+    return opaque_zero(vectors[Vectors._fields.index("key_factor"), use])
 
 
 class Split(NamedTuple):
@@ -210,8 +206,8 @@ class Inbox:
         return self._tiles(stage)
 
     def again(self, use: int) -> Arrays:
-        """Returns the tiles that have arrived in stage 0, through an `_opaque_zero`."""
-        return self._tiles(_opaque_zero(self.buffers["vectors"].at[0], use))
+        """Returns the tiles that have arrived in stage 0, through an `opaque_zero`."""
+        return self._tiles(_zero_from(self.buffers["vectors"].at[0], use))
 
     def _tiles(self, stage: Array | int) -> Arrays:
         return Arrays(**{name: buffer.at[stage] for name, buffer in self.buffers.items()})

@@ -16,10 +16,9 @@ from jaxcp._compat import mosaic_call
 from jaxcp.attn import fp8
 from jaxcp.attn.kernels.backend import Setting, Settings, Tunable
 from jaxcp.attn.kernels.contract import AttentionOutput, BackwardInputs, Gradients, Keys, Queries, Scoring, schedule_for
-from jaxcp.attn.kernels.mosaic.block import RANK, WARPGROUP, Block, Ref, Side, Vectors, work_table
+from jaxcp.attn.kernels.mosaic.block import RANK, Block, Side, Vectors, work_table
 from jaxcp.attn.kernels.mosaic.fused import SQUARE, FusedMemory, all_gradients, from_register_order
 from jaxcp.attn.kernels.mosaic.pipeline import CpAsyncPipeline, TmaPipeline, once_if
-from jaxcp.attn.kernels.mosaic.products import MmaSync, Wgmma
 from jaxcp.attn.kernels.mosaic.programs import Programs
 from jaxcp.attn.kernels.mosaic.relay import RelayBlock, RelayPipeline
 from jaxcp.attn.kernels.mosaic.settings import (
@@ -37,6 +36,8 @@ from jaxcp.attn.kernels.padding import Padded, result_type
 from jaxcp.attn.message import Message
 from jaxcp.attn.schedule import Tiling
 from jaxcp.kernels.cards import HOPPER
+from jaxcp.kernels.mosaic.basics import WARPGROUP, Ref, interpreter_if
+from jaxcp.kernels.mosaic.products import MmaSync, Wgmma
 
 _GRID = "row", "head", RANK  # a head's tiles vary fastest, so that neighbours share the L2 cache
 FUSED = "all_gradients"
@@ -274,7 +275,7 @@ class Launch:
                 lowering_semantics=plgpu.LoweringSemantics.Lane,
                 unsafe_no_auto_barriers=is_fused,
             ),
-            interpret=plgpu.InterpretGPUParams(detect_races=True) if self.kernel.interpret else False,  # type: ignore[attr-defined]
+            interpret=interpreter_if(self.kernel.interpret),
         )
         return vary_together((found, queries.q))[0]
 

@@ -24,19 +24,19 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxcp._compat import load_in_layout
 from jaxcp.attn.kernels.backend import Setting
-from jaxcp.attn.kernels.mosaic.block import MATRIX, WARPGROUP, Block, Ref, Side, WideBlock
+from jaxcp.attn.kernels.mosaic.block import Block, Side, WideBlock
 from jaxcp.attn.kernels.mosaic.pipeline import (
     COMPUTING_REGISTERS,
     COPYING_REGISTERS,
     OnBlock,
     State,
-    Stream,
     StreamedTile,
-    shared_matrices,
     store_rows,
     wgmma_swizzle,
 )
-from jaxcp.attn.kernels.mosaic.products import PartlyLoaded
+from jaxcp.kernels.mosaic.basics import MATRIX, WARPGROUP, Ref, shared_matrices
+from jaxcp.kernels.mosaic.copies import Stream
+from jaxcp.kernels.mosaic.products import PartlyLoaded
 
 _LEADER, _FOLLOWER, _COPIER = range(3)
 

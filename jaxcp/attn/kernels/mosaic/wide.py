@@ -23,11 +23,12 @@ from jax.experimental import pallas as pl
 from jaxcp._compat import load_in_layout
 from jaxcp.attn.kernels.backend import Setting
 from jaxcp.attn.kernels.contract import Scoring
-from jaxcp.attn.kernels.mosaic.block import DOWN, MATRIX, RANK, Block, Ref, Side, WideBlock
+from jaxcp.attn.kernels.mosaic.block import RANK, Block, Side, WideBlock
 from jaxcp.attn.kernels.mosaic.pipeline import Feed, StreamedTile, TmaMemory, TmaPipeline
-from jaxcp.attn.kernels.mosaic.products import Product, Wgmma
 from jaxcp.attn.kernels.mosaic.programs import Programs, TileScores
 from jaxcp.attn.kernels.mosaic.relay import RelayFeed
+from jaxcp.kernels.mosaic.basics import DOWN, MATRIX, Ref
+from jaxcp.kernels.mosaic.products import Product, Wgmma
 
 
 class HalfBlock(WideBlock):

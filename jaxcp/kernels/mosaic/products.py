@@ -16,7 +16,7 @@ from jax.experimental.mosaic.gpu import FragmentedArray
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxcp._compat import accumulator_when_done, load_in_layout
-from jaxcp.attn.kernels.mosaic.block import MATRIX, Ref
+from jaxcp.kernels.mosaic.basics import MATRIX, Ref
 
 Used = TypeVar("Used")
 # The context within which a warpgroup starts its products.
