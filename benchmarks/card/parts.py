@@ -23,6 +23,7 @@ from benchmarks.card.expert_block import whole_blocks
 from benchmarks.card.experts import grouped_products
 from benchmarks.card.masks import beside_flex_attention
 from benchmarks.card.runner import LACKS_A_PACKAGE, SECONDS_TO_PREPARE, record, wait_for_the_card
+from benchmarks.decode_kernel import beside_a_copy
 from jaxcp.attn.kernels.backend import Needs
 from jaxcp.tools.doctor import doctor
 
@@ -104,6 +105,7 @@ PARTS = {
     "headline": Work(partial(beside_cudnn, 16_384, 128, _HEADLINE)),
     "tests": Work(gpu_tests, 200, is_timed=False),
     "doctor": Work(check_kernels, 200, is_timed=False),
+    "decode_kernel": Work(partial(beside_a_copy, wait_for_the_card)),
     "deterministic": Work(partial(beside_cudnn, 16_384, 128, _HEADLINE, ["mosaic"])),
     "ring": Work(ring_hops),
     "dim_512": Work(wide_heads),

@@ -1,7 +1,12 @@
 """Measures how far a kernel's results are from those of a reference."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import jax
 import numpy as np
+
+KernelT = TypeVar("KernelT")
 
 # These are relative to each result's largest value.
 TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
@@ -10,6 +15,19 @@ TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
 def most_apart(dtype: str) -> float:
     """Returns the tolerance between two kernels. Both round, and a GPU rounds float32 operands to TF32."""
     return 2 * max(TOLERANCES[dtype], TOLERANCES["float16"])
+
+
+def fault_of(kernel: KernelT, error_of: Callable[[KernelT], float], tolerance: float) -> str | None:
+    """Says how a kernel fails its comparison, in words that follow its name, or returns None if it passes.
+
+    The reference must have run before. If an earlier kernel has broken the device, that is then not blamed on this one.
+    """
+    try:
+        error = error_of(kernel)
+    except Exception as failure:  # compilers fail with errors of many types
+        first_line = (str(failure).splitlines() or [repr(failure)])[0]
+        return f"fails ({first_line[:200]})"
+    return f"differs from plain JAX by {error:.1e}" if error > tolerance else None
 
 
 def largest_error(found: object, expected: object) -> float:

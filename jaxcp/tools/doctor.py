@@ -15,6 +15,8 @@ from jaxcp.attn.kernels.registry import ATTENTION
 from jaxcp.kernels import tuning
 from jaxcp.kernels.accuracy import TOLERANCES, most_apart
 from jaxcp.kernels.cards import HOPPER, nvidia_capability
+from jaxcp.ops.decode.contract import DecodeCall
+from jaxcp.ops.decode.registry import DECODE
 from jaxcp.ops.delta_rule.contract import DeltaCall
 from jaxcp.ops.delta_rule.registry import DELTA_RULE, DELTA_TOLERANCE
 from jaxcp.ops.grouped_matmul import GROUPED_PRODUCTS, GroupedCall
@@ -46,6 +48,7 @@ def doctor(problems: Sequence[Needs], tunes: bool, seconds: float) -> None:
     say(f"mesh:     sequence={found['count']}; {ring}")
     say(f"experts:  {checkup.examine_experts(problems[0].dtype)}")
     say(f"deltanet: {checkup.examine_delta_rule(problems[0].dtype)}")
+    say(f"decoding: {checkup.examine_decoding(problems[0])}")
     for needs in problems:
         checkup.examine(needs)
     if tunes:
@@ -75,6 +78,14 @@ class _Checkup:
         if name == "xla":
             return "plain JAX"
         _, verdict = self.check("the delta rule", "delta_rule", DELTA_TOLERANCE, name=name, problem=call)
+        return f"{name}; {verdict}"
+
+    def examine_decoding(self, needs: Needs) -> str:
+        call = DecodeCall(needs.dtype, needs.dim, needs.value_dim, scale=needs.dim**-0.5)
+        name = DECODE.usable(self.device, call)[0]
+        if name == "xla":
+            return "plain JAX"
+        _, verdict = self.check("the decode kernel", "decode", most_apart(call.dtype), name=name, problem=call)
         return f"{name}; {verdict}"
 
     def examine(self, needs: Needs) -> None:

@@ -24,6 +24,8 @@ from jaxcp.attn.kernels.contract import Kernel, Keys, Queries, Scoring
 from jaxcp.attn.kernels.registry import make_kernel
 from jaxcp.attn.masks import Mask
 from jaxcp.kernels.accuracy import TOLERANCES, token_error
+from jaxcp.ops.decode.contract import DecodeCall
+from jaxcp.ops.decode.registry import DECODE, against_plain_decoding
 from jaxcp.ops.delta_rule.contract import DeltaCall
 from jaxcp.ops.delta_rule.registry import DELTA_RULE, against_plain_form
 from jaxcp.ops.grouped_matmul import GROUPED_PRODUCTS, GroupedCall, against_dense_products
@@ -109,6 +111,12 @@ def delta_rule(name: str, problem: list[Any]) -> dict[str, Any]:
     return {"error": against_plain_form(call)(tried)}
 
 
+def decode(name: str, problem: list[Any]) -> dict[str, Any]:
+    call = DecodeCall(*problem[:4])
+    tried = DECODE.make(name, jax.devices()[0], call)
+    return {"error": against_plain_decoding(call)(tried)}
+
+
 def ring() -> dict[str, Any]:
     return {"error": _error_on_mesh("xla", Needs("float32", 32, 32), jax.devices())}
 
@@ -141,5 +149,5 @@ def _error(tried: Kernel, scoring: Scoring, row: PackedRow, in_halves: bool = Fa
 
 
 if __name__ == "__main__":
-    tasks: dict[str, Any] = {task.__name__: task for task in (survey, kernel, grouped, delta_rule, ring)}
+    tasks: dict[str, Any] = {task.__name__: task for task in (survey, kernel, grouped, delta_rule, decode, ring)}
     print(json.dumps(tasks[sys.argv[1]](**json.loads(sys.argv[2]))))

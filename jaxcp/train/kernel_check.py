@@ -17,7 +17,7 @@ from jaxcp.attn.kernels.registry import ATTENTION
 from jaxcp.attn.masks import Labels
 from jaxcp.attn.strategies.ulysses import heads_per_device
 from jaxcp.distributed.hosts import Hosts
-from jaxcp.kernels.accuracy import most_apart
+from jaxcp.kernels.accuracy import fault_of, most_apart
 from jaxcp.models.visibility import LayerKind, Range, Visibility
 from jaxcp.ops.delta_rule.registry import DELTA_TOLERANCE, against_plain_form
 from jaxcp.ops.grouped_matmul import against_dense_products
@@ -59,17 +59,9 @@ def _checked(choice: KernelChoice, layout: Layout, hosts: Hosts) -> KernelChoice
 
 
 def _fault(choice: KernelChoice, layout: Layout) -> str | None:
-    with jax.default_device(jax.local_devices()[0]):
-        # The reference runs outside the `try`. If an earlier kernel has broken the device, that error is then not
-        # blamed on this kernel.
-        error_of = _comparison(choice, layout)
-        try:
-            error = error_of(choice.kernel)
-        except Exception as failure:  # compilers fail with errors of many types
-            first_line = (str(failure).splitlines() or [repr(failure)])[0]
-            return f"fails ({first_line[:200]})"
     tolerance = DELTA_TOLERANCE if choice.part == DELTANET else most_apart(choice.call.dtype)
-    return f"differs from plain JAX by {error:.1e}" if error > tolerance else None
+    with jax.default_device(jax.local_devices()[0]):
+        return fault_of(choice.kernel, _comparison(choice, layout), tolerance)
 
 
 def _comparison(choice: KernelChoice, layout: Layout) -> Callable[[Any], float]:

@@ -98,7 +98,7 @@ def test_tuning_keeps_the_fastest_tiles_that_passed(monkeypatch):
     def made_up(task, _, name=None, settings=None, **others):
         if task == "survey":
             return {"device": ["gpu", H100.device_kind, "9.0"], "count": 1, "runtime": "", "memory": 0}
-        if task in ("grouped", "delta_rule"):
+        if task in ("grouped", "delta_rule", "decode"):
             return {"error": 0.0}
         if name in ("xla", "mosaic_fused"):
             raise trial.TrialError("no answer in 300 s")
@@ -117,6 +117,7 @@ def test_tuning_keeps_the_fastest_tiles_that_passed(monkeypatch):
     assert (result.exit_code, "mosaic_fused FAILED: no answer" in result.output) == (1, True)
     assert "experts:  pallas; passed" in result.output
     assert "deltanet: mosaic; passed" in result.output
+    assert "decoding: mosaic; passed" in result.output
     assert "auto takes mosaic\n" in result.output
     kernel = choose_kernel("auto", H100, NEEDS)
     assert (kernel.name, [setting.block_other for setting in kernel.settings]) == ("mosaic", [64, 128, 128])

@@ -27,6 +27,7 @@ PROGRAMS = (
     *("forward", "query_gradient", "key_gradients", "all_gradients"),
     *("grouped_product", "grouped_transposed_product", "grouped_weight_gradient"),
     *("delta_invert", "delta_advance", "delta_retreat", "delta_gradients"),
+    "decode",
 )
 
 
