@@ -3,8 +3,6 @@
 Each command imports its work only when it runs, so that help and errors in options do not wait for JAX and Orbax.
 """
 
-import math
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -13,6 +11,9 @@ from typer import Argument, Option
 from jaxcp._errors import PREEMPTED, InputError, Interrupted, RunError
 from jaxcp._terminal import say
 from jaxcp.cli.errors import PlainErrors
+from jaxcp.cli.evaluation import compare, evaluate
+from jaxcp.cli.generation import generate
+from jaxcp.cli.options import numbers
 
 if TYPE_CHECKING:
     from jaxcp.data.dataset import Dataset
@@ -29,18 +30,13 @@ app = typer.Typer(
 data_app = typer.Typer(no_args_is_help=True, help="Prepare and inspect a config's data.")
 app.add_typer(data_app, name="data")
 
-_MAX_TOKENS, _MAX_DEVICES = 2**30, 2**16
-_MODEL_HELP = (
-    "A run, a hub id or a Hugging Face folder; or, in YAML's braces, its source with any of step, name, tokenizer, "
-    "rope_scaling and replace_rope_scaling, as in '{source: base, rope_scaling: {rope_type: yarn, factor: 4}}'."
-)
+_MAX_DEVICES = 2**16
 ConfigFile = Annotated[str, Option("--config", metavar="FILE", help="A YAML file, such as configs/llama_cp4.yaml.")]
 Overrides = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=100. Values are YAML.")
 ]
 DType = Literal["bfloat16", "float16", "float32"]
 DevicesPerHost = Annotated[int, Option(min=1, metavar="N", help="Devices that share the fast links.")]
-Devices = Annotated[int, Option("--context", min=1, metavar="N", help="Devices that split each row.")]
 
 
 def _step_or_best(text: str) -> int | str:
@@ -93,78 +89,9 @@ def export(
     say(f"exported {exported} to {out_dir}, in {dtype}")
 
 
-@app.command()
-def compare(
-    options: typer.Context,
-    ours: Annotated[str, Argument(metavar="RUN_DIR", help=_MODEL_HELP)],
-    theirs: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face folder or a hub id, for transformers.")],
-    prompt: Annotated[list[str] | None, Option(metavar="TEXT", help="May be repeated.")] = None,
-    text: Annotated[
-        list[str] | None,
-        Option(metavar="FILE", help="A path or glob to take samples from. By default, Python's own source."),
-    ] = None,
-    column: Annotated[str | None, Option(metavar="NAME", help="The column of the records in --text.")] = None,
-    samples: Annotated[int, Option(min=1, max=10_000, metavar="N", help="How many samples to take.")] = 4,
-    tokens: Annotated[int, Option(min=2, max=_MAX_TOKENS, metavar="N", help="Tokens in each sample.")] = 512,
-    tolerance: Annotated[float, Option(metavar="X", help="Exit with 1 if a logit differs by more.")] = 1e-3,
-    context: Devices = 1,
-) -> None:
-    """Check a run's logits against a model in transformers."""
-    takes_samples = bool(text or not prompt)
-    _refuse_idle(options, takes_samples, "--text", "samples", "tokens")
-    _refuse_idle(options, bool(text), "--text", "column")
-    if not 0 <= tolerance < math.inf:
-        raise InputError(f"--tolerance={tolerance} must be a number from 0 on; try 1e-3.")
-    from jaxcp.eval.compare import Samples, compare
-
-    sampling = Samples(text, column or None, samples, tokens) if takes_samples else None
-    compare(ours, theirs, prompt or (), sampling, tolerance, context)
-
-
-@app.command("eval")
-def evaluate(
-    options: typer.Context,
-    models: Annotated[list[str], Argument(metavar="MODEL...", help=_MODEL_HELP)],
-    text: Annotated[list[str] | None, Option(metavar="FILE", help="A path or glob, for loss by position.")] = None,
-    tokens: Annotated[
-        int | None,
-        Option(min=2, max=_MAX_TOKENS, metavar="N", help="Tokens in a window; by default the longest context."),
-    ] = None,
-    windows: Annotated[int, Option(min=1, metavar="N", help="Consecutive windows to take from each text.")] = 1,
-    bucket: Annotated[int | None, Option(min=1, metavar="N", help="Targets in a point; by default an eighth.")] = None,
-    longppl: Annotated[
-        str | None, Option(metavar="MODEL", help="Add LongPPL, on the key tokens that this model finds in --text.")
-    ] = None,
-    short: Annotated[
-        int, Option(min=1, max=_MAX_TOKENS, metavar="N", help="Tokens in LongPPL's short context.")
-    ] = 4096,
-    passkey: Annotated[str | None, Option(metavar="N,N,...", help="Lengths for the passkey grid.")] = None,
-    tasks: Annotated[
-        str, Option(metavar="NAME,...", help="Any of passkey, keys, distractors, chains; each gets a grid.")
-    ] = "passkey",
-    depths: Annotated[str, Option(metavar="X,X,...", help="Where the key is, from 0 to 1.")] = "0,0.25,0.5,0.75,1",
-    trials: Annotated[int, Option(min=1, max=10_000, metavar="N", help="Keys for each length and depth.")] = 4,
-    special_tokens: Annotated[bool, Option(help="Start each row with BOS, if the tokenizer does.")] = True,
-    context: Devices = 1,
-    dtype: Annotated[Literal["float32", "bfloat16"], Option(help="The type of the activations.")] = "float32",
-    output: Annotated[str, Option(metavar="NAME", help="Writes NAME.json and NAME.png.")] = "eval",
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace those files.")] = False,
-) -> None:
-    """Measure loss by position, LongPPL and retrieval, for one or several models."""
-    _refuse_idle(options, bool(text), "--text", "longppl", "tokens", "windows", "bucket")
-    _refuse_idle(options, passkey is not None, "--passkey", "tasks", "depths", "trials")
-    _refuse_idle(options, longppl is not None, "--longppl", "short")
-    if not text and passkey is None:
-        raise InputError("there is nothing to measure; pass --text FILE, --passkey LENGTHS, or both.")
-    parsed = {
-        "texts": text or [],
-        "passkey_lengths": [] if passkey is None else _numbers("--passkey", passkey, int, 1, _MAX_TOKENS),
-        "depths": _numbers("--depths", depths, float, 0, 1),
-        "tasks": tasks.split(","),
-    }
-    from jaxcp.eval.evaluate import EvalSettings, evaluate
-
-    evaluate(models, EvalSettings.model_validate(options.params | parsed), output, overwrite)
+app.command()(generate)
+app.command()(compare)
+app.command("eval")(evaluate)
 
 
 @app.command()
@@ -222,7 +149,7 @@ def doctor(
     timeout: Annotated[int, Option(min=1, max=10**6, metavar="SECONDS", help="The limit for each check.")] = 300,
 ) -> None:
     """Show versions and devices, and check each kernel against dense attention."""
-    pairs = [_numbers("--dims", part.replace("/", ","), int, 1, 4096) for part in dims.split(",")]
+    pairs = [numbers("--dims", part.replace("/", ","), int, 1, 4096) for part in dims.split(",")]
     if max(map(len, pairs)) > 2:
         raise InputError(f"--dims={dims!r} has more than a key's and a value's dim in one entry; try 64,192/128.")
     from jaxcp.attn.kernels.backend import Needs
@@ -246,7 +173,7 @@ def bench(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace those files.")] = False,
 ) -> None:
     """Time the kernels beside cuDNN or PyTorch, and the strategies beside each other."""
-    sizes = None if lengths is None else _numbers("--lengths", lengths, int, 2, 2**24)
+    sizes = None if lengths is None else numbers("--lengths", lengths, int, 2, 2**24)
     mask_names, kernel_names = (None if text is None else text.split(",") for text in (masks, kernels))
     from jaxcp.tools.bench import BenchSettings, bench
 
@@ -305,20 +232,3 @@ def _config_on_cpu(file: str, overrides: Overrides) -> "Config":
 
     jax.config.update("jax_platforms", "cpu")
     return load_config(file, overrides or ())
-
-
-def _numbers(flag: str, text: str, parse: Callable[[str], Any], least: int, most: int) -> list[Any]:
-    try:
-        found = [parse(part) for part in text.split(",")]
-        if all(least <= number <= most for number in found):
-            return found
-    except ValueError:
-        pass
-    raise InputError(f"{flag}={text!r} must be numbers from {least} to {most:,}, with commas between them.")
-
-
-def _refuse_idle(options: typer.Context, have_effect: bool, needed: str, *names: str) -> None:
-    for name in names:
-        source = options.get_parameter_source(name)
-        if not have_effect and source and source.name == "COMMANDLINE":
-            raise InputError(f"--{name}={options.params[name]} has no effect without {needed}; add that, or remove it.")

@@ -205,7 +205,7 @@ class Dataset:
     def __init__(
         self, config: DataConfig, sources: Sources, tokenizer: Tokenizer, vocab_size: int, purpose: Purpose = PLAIN
     ) -> None:
-        _check_templates(config, tokenizer)
+        check_templates(config, tokenizer)
         if purpose.on_pairs and config.long_documents in ("split", "truncate"):
             raise InputError(
                 f"data.long_documents={config.long_documents} would compare answers that were cut; preference data "
@@ -326,7 +326,7 @@ def _lines(label: str, first: str, *notes: str) -> list[str]:
     return [label.ljust(10) + first, *(" " * 10 + note for note in notes)]
 
 
-def _check_templates(config: DataConfig, tokenizer: Tokenizer) -> None:
+def check_templates(config: DataConfig, tokenizer: Tokenizer) -> None:
     """Checks a template that the config gives even if no record needs it, because it is exported with the model."""
     if not (config.chat_template or config.chat_template_kwargs):
         return

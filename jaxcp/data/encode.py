@@ -93,7 +93,13 @@ class Drafter:
         """Returns what a model is shown before it writes the document's last answer, which is left out."""
         if isinstance(document, Conversation):
             asked = document._replace(messages=document.messages[:-1])
-            draft = Draft(self._template_for(asked).generation_prompt(asked))
+            template = self._template_for(asked)
+            if asked.tools and not template.markers.shows_tools:
+                raise RecordError(
+                    "the chat template does not show the model its tools; use one that does, or set "
+                    "data.ignore_columns=[tools]."
+                )
+            draft = Draft(template.generation_prompt(asked))
         else:
             draft = self._draft_text_prompt(document)
         return draft._replace(text=_HALF_A_CHARACTER.sub("\ufffd", draft.text))

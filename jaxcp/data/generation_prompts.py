@@ -8,8 +8,6 @@ import reprlib
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from jaxcp.data.columns import CONVERSATIONS, MEDIA, PROMPT_LIKE, Columns, is_held_by
 from jaxcp.data.config import Reading
 from jaxcp.data.documents import Completion, Conversation
@@ -31,7 +29,11 @@ class GenerationPrompt(NamedTuple):
 
 
 class PromptReader:
-    def __init__(self, tokenizer: Tokenizer, reading: Reading, template_variables: Fields) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, reading: Reading, template_variables: Fields, system: str | None = None
+    ) -> None:
+        """`system` is the system prompt of the records that have none."""
+        self._system = system
         self._drafter = Drafter(tokenizer, reading, template_variables)
         self._encoder = Encoder(tokenizer, reading)
         self._prompt_column = reading.prompt_column
@@ -49,51 +51,54 @@ class PromptReader:
         if self._prompt_column and "prompt" not in record:
             raise RecordError(f"no column {self._prompt_column!r}; correct data.prompt_column, or remove it.")
 
+        ids = ids_in(record, "prompt_ids")
+        if ids.size and self._system is not None:
+            raise RecordError("prompt_ids has no place for a system prompt; leave that out, or give a text.")
+
         prompt = prompt_in(record) if self._prompt_column else unanswered_turns_in(record) or prompt_in(record)
         if prompt is not None and not _is_empty(prompt):
-            document = _document_of(record, prompt)
-            ids = ids_in(record, "prompt_ids")
+            document = _document_of(record, prompt, self._system)
             if not ids.size:
                 ids = self._encoder.encode_prompt(self._drafter.draft_prompt(document))
             unread = _unread(record, {*prompt.columns, *_BESIDE_A_PROMPT})
             passed_over = [name for name in unread if not is_held_by(record[name], [document])]
             return GenerationPrompt(ids.tolist(), prompt.content, passed_over)
-        return GenerationPrompt(_ids_alone(record, prompt).tolist(), None, _unread(record, ()))
+        if not ids.size:
+            raise _nothing_to_answer(record, prompt)
+        return GenerationPrompt(ids.tolist(), None, _unread(record, ()))
 
 
 def _is_empty(prompt: Prompt) -> bool:
     return all(is_blank(message.get("content")) and not message.get("tool_calls") for message in prompt.messages)
 
 
-def _document_of(record: Fields, prompt: Prompt) -> Completion | Conversation:
+def _document_of(record: Fields, prompt: Prompt, system: str | None) -> Completion | Conversation:
     """A text becomes a `Completion` that lacks its answer, since it may or may not go into the chat template."""
     history = history_in(record)
-    has_messages = not isinstance(prompt.content, str)
-    if history and has_messages:
+    if history and not isinstance(prompt.content, str):
         raise RecordError(f"both history and messages in {prompt.columns[0]}; put all turns into one of them.")
     if prompt.messages[-1]["role"] == "assistant":
         raise _answered_already(prompt.columns[0])
     beside = {name: record[name] for name in _BESIDE_A_PROMPT & record.keys()}
     messages = [*history, *prompt.messages, {"role": "assistant", "content": ""}]
     conversation, _ = conversation_of(beside, messages)
+    if system is not None and conversation.messages[0]["role"] != "system":
+        conversation = conversation._replace(messages=[{"role": "system", "content": system}, *conversation.messages])
     if not isinstance(prompt.content, str):
         return conversation
     is_alone = len(conversation.messages) == 2 and not conversation.tools and not conversation.variables
     return Completion(prompt.content, "", None if is_alone else conversation)
 
 
-def _ids_alone(record: Fields, prompt: Prompt | None) -> np.ndarray:
-    """Reads a record that has neither a text nor messages to answer."""
-    ids = ids_in(record, "prompt_ids")
-    if ids.size:
-        return ids
+def _nothing_to_answer(record: Fields, prompt: Prompt | None) -> RecordError:
     for name in CONVERSATIONS:
-        if any(message["role"] == "assistant" for message in messages_in(record, name)[-1:]):
-            raise _answered_already(name)
+        messages = [] if is_blank(record.get(name)) else messages_in(record, name)
+        if messages and messages[-1]["role"] == "assistant":
+            return _answered_already(name)
     if prompt is not None or record.keys() & {"prompt_ids", *CONVERSATIONS}:
-        raise RecordError("the prompt is empty, so there is nothing to answer; fill it.")
+        return RecordError("the prompt is empty, so there is nothing to answer; fill it.")
     listed = ", ".join(repr(name[:40]) for name in list(record)[:20]) or "no columns"
-    raise RecordError(
+    return RecordError(
         f"no column prompt, messages or prompt_ids, but it has {listed}; name the prompt's in data.prompt_column."
     )
 

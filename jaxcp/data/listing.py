@@ -29,7 +29,7 @@ _NOT_DATA = (
     *("_SUCCESS", "_*metadata", "__MACOSX", "Thumbs.db", "desktop.ini"),
 )
 # The files under these keys are scored. Those under any other key are trained on.
-_SCORED = {"data.held_out.files", "--text"}
+_SCORED = {"data.held_out.files", "--text", "--records"}
 # Installations differ in whether they include these.
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
 

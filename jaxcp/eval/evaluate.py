@@ -1,7 +1,7 @@
 """`jaxcp eval` checks its inputs, scores each model in turn, and writes the results.
 
 Loss by position shows whether a model gains from a long context or breaks down in it. The other measures are in
-`longppl` and `tasks`.
+`longppl`, `tasks` and `generated`.
 """
 
 import itertools
@@ -15,6 +15,7 @@ from jaxcp._errors import InputError, RunError
 from jaxcp._terminal import say
 from jaxcp.data.listing import list_files
 from jaxcp.data.records import read_document
+from jaxcp.eval.generated import SPARE_TOKENS, generated_grid
 from jaxcp.eval.longppl import KeyTokens
 from jaxcp.eval.picture import draw
 from jaxcp.eval.subject import Scorer, Subject
@@ -39,6 +40,7 @@ class EvalSettings(BaseModel):
     context: int
     dtype: str
     tasks: list[str]
+    generate: bool
     longppl: str | None  # the evaluator
     short: int
 
@@ -67,7 +69,7 @@ def evaluate(models: list[str], settings: EvalSettings, output: str, overwrite: 
     if settings.passkey_lengths:
         for subject, task, key in itertools.product(subjects, settings.tasks, passkeys(settings.trials)):
             subject.architecture.check_length(max(settings.passkey_lengths), "--passkey")
-            make_trial(subject, task, min(settings.passkey_lengths), 0, key)
+            make_trial(subject, task, min(settings.passkey_lengths), 0, key, SPARE_TOKENS if settings.generate else 0)
     key_tokens = None
     if settings.longppl is not None:
         evaluator = Subject(settings.longppl, settings.context, settings.dtype, settings.special_tokens)
@@ -122,8 +124,13 @@ def _measure(subject: Subject, windows: Windows, key_tokens: KeyTokens | None, s
             if key_tokens:
                 result["longppl"] = key_tokens.longppl(subject, losses)
         for task in settings.tasks if settings.passkey_lengths else ():
-            say(f"  {HEADINGS[task]} at depths {' '.join(f'{depth:.0%}' for depth in settings.depths)}")
-            result[task] = score_grid(subject, score, task, settings.passkey_lengths, settings.depths, settings.trials)
+            heading = HEADINGS[task] + (" in generated answers" if settings.generate else "")
+            say(f"  {heading} at depths {' '.join(f'{depth:.0%}' for depth in settings.depths)}")
+            grid = task, settings.passkey_lengths, settings.depths, settings.trials
+            if settings.generate:
+                result[task] = generated_grid(subject, model, *grid)
+            else:
+                result[task] = score_grid(subject, score, *grid)
             for length, shares in zip(settings.passkey_lengths, result[task]["accuracy"], strict=True):
                 say(f"  {length:>9,} tokens: {' '.join(f'{share:4.0%}' for share in shares)}")
     return result

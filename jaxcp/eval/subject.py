@@ -23,6 +23,7 @@ from jaxcp.parallel.sharded_model import ShardedModel
 from jaxcp.parallel.sharding import placed
 from jaxcp.runs.source import is_file_of_sizes, open_source
 from jaxcp.runtime.model import LanguageModel
+from jaxcp.train.config import dtype_for
 
 # It takes a row of n tokens and the length to pad it to, and returns the scores of the row's n - 1 targets.
 Scorer = Callable[[np.ndarray, int], Scores]
@@ -34,15 +35,29 @@ class SubjectConfig(ModelConfig):
     tokenizer: str | None = Field(None, min_length=1)
 
 
+def _parallel(context: int | None, processes: int) -> ParallelConfig:
+    """Several processes must use all their devices. Those that `context` leaves over split the rows."""
+    if processes == 1:
+        return ParallelConfig(context=context or 1)
+    return ParallelConfig(context="auto") if context is None else ParallelConfig(context=context, data="auto")
+
+
 class Subject:
     """It holds no weights until it is `running`, so several can be checked before any is loaded.
 
     `model` is either a source alone, or the keys of `SubjectConfig` in YAML's braces.
     """
 
-    def __init__(self, model: str, context: int, dtype: str = "float32", special_tokens: bool = True) -> None:
-        self._mesh = make_mesh(ParallelConfig(context=context), flag="--context")
-        self._dtype = dtype
+    def __init__(
+        self,
+        model: str,
+        context: int | None,
+        dtype: str = "float32",
+        special_tokens: bool = True,
+        machines: Sequence[str] = ("",),
+    ) -> None:
+        self.mesh = make_mesh(_parallel(context, len(machines)), machines, flag="--context")
+        self.dtype = dtype_for(self.mesh.local_devices[0]) if dtype == "auto" else dtype
         keys = parse_yaml(model, repr(model)) if model.startswith("{") else {"source": model}
         config = validate(SubjectConfig, keys, f"{model!r}: ")
         if is_file_of_sizes(config.source):
@@ -75,27 +90,27 @@ class Subject:
 
     def check_finite(self, values: np.ndarray | float) -> None:
         if not np.isfinite(values).all():
-            raise RunError(f"{self.name} gives a loss that is not finite; check its weights, or use float32.")
+            raise RunError(f"{self.name} gives an output that is not finite; check its weights, or use float32.")
 
     @contextmanager
     def running(self) -> Iterator[LanguageModel]:
         with (
-            jax.set_mesh(self._mesh),
+            jax.set_mesh(self.mesh),
             # On a GPU, float32 would otherwise mean TF32.
-            jax.default_matmul_precision("highest" if self._dtype == "float32" else "default"),
+            jax.default_matmul_precision("highest" if self.dtype == "float32" else "default"),
             explaining_lack_of_memory("take fewer tokens, raise --context"),
         ):
             stop_tokens = self.source.stop_tokens(self.tokenizer)
-            model = LanguageModel.blank(self.architecture, self._dtype, stop_tokens=stop_tokens)
-            yield model.with_weights(self.source.weights(placed(model, self._mesh)))
+            model = LanguageModel.blank(self.architecture, self.dtype, stop_tokens=stop_tokens)
+            yield model.with_weights(self.source.weights(placed(model, self.mesh)))
 
     def scorer(self, model: LanguageModel) -> Scorer:
         """The scorer compiles once for each length that it pads to."""
-        blank = Decoder.blank(self.architecture, self._dtype)
+        blank = Decoder.blank(self.architecture, self.dtype)
 
         @cache
         def program(length: int) -> tuple[Layout, Callable[..., Scores]]:
-            layout = model.parallelism.layout(self._mesh, self.architecture, self._dtype, length)
+            layout = model.parallelism.layout(self.mesh, self.architecture, self.dtype, length)
             return layout, jax.jit(ShardedModel(blank, layout).scores)
 
         def score(tokens: np.ndarray, length: int) -> Scores:

@@ -2,7 +2,7 @@
 
 The passkey is Mohtashami and Jaggi's (arXiv 2305.16300). The harder tasks are in the spirit of RULER (Hsieh et al.,
 arXiv 2404.06654). A trial passes if each token of the answers is the likeliest one after the true tokens before it. So
-one forward pass tells what greedy decoding would have written.
+one forward pass tells what greedy decoding would have written. `generated` scores the model's own answers instead.
 
 A row is an introduction, filler with facts between its sentences, and questions with their answers. Every answer is a
 number of five digits, and only those numbers are scored. The first fact that an answer needs lies at the given depth,
@@ -45,8 +45,9 @@ class Problem(NamedTuple):
 
     introduction: str
     facts: list[str]  # in the row's order
-    questions: list[tuple[str, int]]  # each with its answer
+    questions: Sequence[tuple[str, int | str]]  # each with its answer
     distractors: Iterator[str] | None = None  # endless sentences that replace the plain filler
+    at_once: tuple[str, str] | None = None  # one question that asks what several do, with its answer
 
 
 def _keys(random: Random) -> Problem:
@@ -58,10 +59,12 @@ def _keys(random: Random) -> Problem:
     asked = [keys[0], *random.sample(keys[1:], _KEYS_ASKED - 1)]
     random.shuffle(asked)
     leads = [" Now give the pass keys back.", *["."] * (_KEYS_ASKED - 1)]
+    names = ", ".join(name for name, _ in asked)
     return Problem(
         "Several pass keys are hidden in this text. Keep them in mind, for you will be asked for them.",
         [_key_sentence(name, key) for name, key in keys],
         [(lead + _PROMPT.format(name=name), key) for lead, (name, key) in zip(leads, asked, strict=True)],
+        at_once=(f" What are the pass keys for {names}? They are", ", ".join(str(key) for _, key in asked)),
     )
 
 
@@ -116,18 +119,22 @@ def _key_sentence(name: str, key: int) -> str:
     return f"{_PROMPT.format(name=name)} {key}."
 
 
-def make_trial(subject: Subject, task: str, length: int, depth: float, key: int) -> Trial:
+def make_trial(subject: Subject, task: str, length: int, depth: float, key: int, spare: int = 0) -> Trial:
     """Makes a row of exactly `length` tokens, in which the fraction `depth` of the filler precedes the first fact.
 
     A harder task takes `key` as its seed. Its facts go between sentences, so its depth is right to within a sentence.
+
+    A row for generation has one question, and is shorter by `spare` tokens, which the model may fill with words.
     """
     if task == "passkey":
-        return _passkey_trial(subject, length, depth, key)
+        return _passkey_trial(subject, length, depth, key, spare)
     problem = _PROBLEMS[task](Random(f"{task} {key}"))
+    if spare and problem.at_once:
+        problem = problem._replace(questions=[problem.at_once])
     start = np.append(subject.opening, subject.encode(problem.introduction))
     facts = subject.encode_after(_SENTENCE_END, problem.facts)
     ending = _questions_and_answers(subject, problem)
-    room = _room_for_filler(length, [start, *facts, ending.tokens], f"the task {task!r}")
+    room = _room_for_filler(length, spare, [start, *facts, ending.tokens], f"the task {task!r}")
     plain = subject.encode_after(_SENTENCE_END, _FILLER)
     sentences = itertools.cycle(plain) if problem.distractors is None else _encoded(subject, problem.distractors)
     pieces = []
@@ -143,21 +150,22 @@ def make_trial(subject: Subject, task: str, length: int, depth: float, key: int)
     for index, fact in zip(indices[::-1], facts[::-1], strict=True):  # from the back, so that no index moves
         pieces.insert(index, fact)
     tokens = np.concatenate([start, remainder, *pieces, ending.tokens])
-    return Trial(tokens, ending.answer + length - len(ending.tokens))
+    return Trial(tokens, ending.answer + len(tokens) - len(ending.tokens))
 
 
-def _passkey_trial(subject: Subject, length: int, depth: float, key: int) -> Trial:
+def _passkey_trial(subject: Subject, length: int, depth: float, key: int, spare: int) -> Trial:
     introduction = "A pass key is hidden somewhere in this text. Keep it in mind, for you will be asked for it."
     fact = f" The pass key is {key}. Remember that {key} is the pass key."
     question = " What is the pass key? The pass key is"
     start = np.append(subject.opening, subject.encode(introduction))
     needle, ending, sentences = subject.encode_after(introduction, [fact, f"{question} {key}", "".join(_FILLER)])
-    room = _room_for_filler(length, [start, needle, ending], "the task")
+    room = _room_for_filler(length, spare, [start, needle, ending], "the task")
     # The filler repeats outward from the key, so that both meet it at the end of a sentence.
     before = np.resize(sentences[::-1], round(depth * room))[::-1]
     after = np.resize(sentences, room - len(before))
     (answer,) = subject.encode_after(introduction + question, [f" {key}"])
-    return Trial(np.concatenate([start, before, needle, after, ending]), np.arange(length - len(answer), length))
+    tokens = np.concatenate([start, before, needle, after, ending])
+    return Trial(tokens, np.arange(len(tokens) - len(answer), len(tokens)))
 
 
 def _questions_and_answers(subject: Subject, problem: Problem) -> Trial:
@@ -171,8 +179,8 @@ def _questions_and_answers(subject: Subject, problem: Problem) -> Trial:
     return Trial(tokens, np.array(answer))
 
 
-def _room_for_filler(length: int, parts: Sequence[np.ndarray], task: str) -> int:
-    if length < (least := sum(map(len, parts))):
+def _room_for_filler(length: int, spare: int, parts: Sequence[np.ndarray], task: str) -> int:
+    if length < (least := spare + sum(map(len, parts))):
         raise InputError(f"--passkey={length} is too short: {task} alone takes {least} tokens; raise it.")
     return length - least
 

@@ -326,6 +326,11 @@ class Architecture(Section):
     def changed(self, **keys: Any) -> Self:
         return validate(type(self), self.as_json() | keys)
 
+    def is_past_its_context(self, length: int) -> bool:
+        """Returns whether RoPE would turn further than the model has learned. A dynamic scaling has no limit."""
+        is_dynamic = self.scaling is not None and self.scaling.rope_type == "dynamic"
+        return bool(self.rotary_dim) and length > self.max_position_embeddings and not is_dynamic
+
     def check_length(self, length: int, name: str) -> None:
         if not self.rotary_dim and length > self.max_position_embeddings:
             raise InputError(

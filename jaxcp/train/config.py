@@ -185,16 +185,16 @@ def with_steps(config: Config, rows: int, start: tuple[int, int]) -> Config:
     return with_overrides(config, [f"train.steps={max(steps_before + steps, 1)}"])
 
 
-def with_dtype_for(config: Config, device: Device) -> Config:
-    """Turns `train.dtype=auto` into the type for this device. A config that names a type is returned as it is.
-
-    The type is bfloat16, except on a CPU and on NVIDIA's cards before Ampere, which have no fast products in it.
-    """
-    if config.train.dtype != "auto":
-        return config
+def dtype_for(device: Device) -> str:
+    """Returns bfloat16, except on a CPU and on NVIDIA's cards before Ampere, which have no fast products in it."""
     capability = nvidia_capability(device)
     is_before_ampere = capability is not None and capability < AMPERE
-    return with_dtype(config, "float32" if device.platform == "cpu" or is_before_ampere else "bfloat16")
+    return "float32" if device.platform == "cpu" or is_before_ampere else "bfloat16"
+
+
+def with_dtype_for(config: Config, device: Device) -> Config:
+    """Turns `train.dtype=auto` into the type for this device. A config that names a type is returned as it is."""
+    return with_dtype(config, dtype_for(device)) if config.train.dtype == "auto" else config
 
 
 def with_dtype(config: Config, dtype: str) -> Config:

@@ -61,8 +61,7 @@ def source_of(config: Config) -> Source:
 
 def _note_differences(source: Source, architecture: Architecture, length: int) -> None:
     known = architecture.max_position_embeddings
-    is_dynamic = architecture.scaling and architecture.scaling.rope_type == "dynamic"
-    if source.read_weights and architecture.rotary_dim and length > known and not is_dynamic:
+    if source.read_weights and architecture.is_past_its_context(length):
         say(f"note: data.seq_len={length} is past the model's {known} tokens; model.rope_scaling extends its context.")
     if rates := [f"{key}={rate}" for key, rate in source.description.config.items() if key.endswith("_pdrop") and rate]:
         say(f"note: jaxcp trains with no dropout, so the model's {', '.join(rates)} are not applied.")

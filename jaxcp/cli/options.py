@@ -1,0 +1,34 @@
+"""The options and the checks that several commands share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import typer
+
+from jaxcp._errors import InputError
+
+MAX_TOKENS = 2**30
+MODEL_HELP = (
+    "A run, a hub id or a Hugging Face folder; or, in YAML's braces, its source with any of step, revision, name, "
+    "tokenizer, rope_scaling and replace_rope_scaling, as in "
+    "'{source: base, rope_scaling: {rope_type: yarn, factor: 4}}'."
+)
+
+
+def numbers(flag: str, text: str, parse: Callable[[str], Any], least: int, most: int) -> list[Any]:
+    try:
+        found = [parse(part) for part in text.split(",")]
+        if all(least <= number <= most for number in found):
+            return found
+    except ValueError:
+        pass
+    raise InputError(f"{flag}={text!r} must be numbers from {least} to {most:,}, with commas between them.")
+
+
+def refuse_idle(options: typer.Context, have_effect: bool, needed: str, *names: str) -> None:
+    for name in names:
+        source = options.get_parameter_source(name)
+        if not have_effect and source and source.name == "COMMANDLINE":
+            value = options.params[name]
+            given = "--" + name.replace("_", "-") + ("" if value is True else f"={value}")
+            raise InputError(f"{given} has no effect without {needed}; add that, or remove it.")
