@@ -162,7 +162,7 @@ def test_a_question_follows_the_texts_and_a_pipe_gets_the_exact_answer(here, cal
     Path("book.txt").write_text("1 and 1 make 2.\n" * 20)
     calls.text = "a\x1b[2J\r\tü\n"
     result = generate("chat", "--text", "book.txt", "--text", "-", "--prompt", "Why?", "--system", "S", stdin="More.")
-    asked = [{"role": "system", "content": "S"}, user(Path("book.txt").read_text() + "\n\nMore.\n\nWhy?")]
+    asked = [{"role": "system", "content": "S"}, user(Path("book.txt").read_text() + "\nMore.\n\nWhy?")]
     (call,) = calls
     assert call["prompts"] == [ids_of("chat", asked)] and call["temperature"] == 0
     assert result.stdout_bytes == calls.text.encode()

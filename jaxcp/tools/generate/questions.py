@@ -68,20 +68,25 @@ class Inputs(NamedTuple):
         return asked, list(filter(is_local, files))
 
     def _asked_after(self, documents: list[str]) -> list[Asked]:
-        """Each prompt follows all the documents. A blank line separates the parts."""
+        """Each prompt follows all the documents."""
         if documents and not any(map(str.strip, documents)):
             raise InputError(f"--text={self.texts[0]!r} is empty; give a text, or leave it out.")
         fields: Fields = {"text_files": list(self.texts)} if documents else {}
         if not self.prompts:
-            return [Asked("--text", "\n\n".join(documents), fields)]
+            return [Asked("--text", _joined(documents), fields)]
         asked = []
         for number, prompt in enumerate(self.prompts, 1):
             place = "--prompt" if len(self.prompts) == 1 else f"--prompt number {number}"
             if not prompt.strip():
                 raise InputError(f"{place} is empty, so there is nothing to answer; fill it.")
-            joined = "\n\n".join([*documents, prompt])
+            joined = _joined([*documents, prompt])
             asked.append(Asked(f"--text with {place}" if documents else place, joined, fields | {"prompt": prompt}))
         return asked
+
+
+def _joined(parts: Sequence[str]) -> str:
+    """Puts one blank line between the parts, however many line breaks a file ends with."""
+    return "\n\n".join([*(part.rstrip("\n") for part in parts[:-1]), parts[-1]])
 
 
 def _files_of(entry: str, flag: str) -> Sequence[File | None]:
