@@ -188,6 +188,8 @@ def prepare(config: ConfigFile, overrides: Overrides = None) -> None:
     say("\n".join(dataset.describe()))
     for key, part in dataset.parts.items():
         say(f"{key} is ready in {part.cache.folder}")
+    if not dataset.parts:
+        say("The prompts are checked. They are not cached, so each start of the run tokenises them again.")
 
 
 @data_app.command()

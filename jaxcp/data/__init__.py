@@ -24,6 +24,7 @@ From a corpus to batches.
 `memory` runs stages 3 to 5 and 8 on the records of one step, which a program gives.
 
 `generation_prompts` reads a record that has no answer yet, as the ids that a model is to go on from.
+`prompt_set` holds the prompts of a run that samples its own answers.
 
 `train.loop` takes the batches from there. `inspection` prints a dataset for the `jaxcp data` commands.
 """

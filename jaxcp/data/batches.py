@@ -182,7 +182,11 @@ class Start(NamedTuple):
 
     def position(self, step: int, batch_size: int) -> int:
         """Returns the place in the data's order of a step's first row."""
-        return self.row + (step - 1 - self.step - self.other_steps) * batch_size
+        return self.row + self.steps_before(step) * batch_size
+
+    def steps_before(self, step: int) -> int:
+        """Counts the steps on this data that come before a step."""
+        return step - 1 - self.step - self.other_steps
 
 
 FROM_THE_BEGINNING = Start()
@@ -205,11 +209,7 @@ class Batches:
         self.size = batch_size
         self._sources = sources
         self._start = start
-        streams = [
-            _shuffled(len(rows), seed, index).repeat().map(partial(lambda index, row: (index, row), index))
-            for index, rows in enumerate(sources)
-        ]
-        self._order = grain.MapDataset.mix(streams, shares)
+        self._order = mixed_order(list(map(len, sources)), shares, seed)
 
     def locate(self, step: int, index: int) -> tuple[int, int]:
         """Returns the source of a batch's row, and the row's index in that source. Steps count from 1.
@@ -245,7 +245,7 @@ class HeldOutBatches:
         self.every = config.every
         self.rows_scored = min(rows, config.rows or rows)
         self.steps = range(1, ceil_div(self.rows_scored, batch_size) + 1)
-        self._order = _shuffled(rows, 0, 0)
+        self._order = shuffled(rows, 0, 0)
 
     def row(self, step: int, index: int) -> Row:
         if (position := (step - 1) * self.size + index) >= self.rows_scored:
@@ -255,6 +255,15 @@ class HeldOutBatches:
         return self._sources[source].row(row - self._starts[source], index)
 
 
-def _shuffled(rows: int, seed: int, source: int) -> grain.MapDataset:
+def mixed_order(sizes: Sequence[int], shares: Sequence[float], seed: int) -> grain.MapDataset:
+    """Returns an endless sequence of pairs, each of a source and an index in that source."""
+    streams = [
+        shuffled(size, seed, source).repeat().map(partial(lambda source, index: (source, index), source))
+        for source, size in enumerate(sizes)
+    ]
+    return grain.MapDataset.mix(streams, shares)
+
+
+def shuffled(rows: int, seed: int, source: int) -> grain.MapDataset:
     # Grain adds the epoch to its seed, so with seeds as given, seed 1 would replay the second epoch of seed 0.
     return grain.MapDataset.range(rows).shuffle(int(np.random.SeedSequence([seed, source]).generate_state(1)[0]))

@@ -68,7 +68,7 @@ class Cached(NamedTuple):
 
 def cached(listing: Listing, reading: Reading, tokenizer: Tokenizer, config: DataConfig, extras: Extras) -> Cached:
     """Returns the tokens of the files, and tokenises them first if the cache lacks them."""
-    root = user_path(config.cache_dir) if config.cache_dir else cache_home()
+    root = _root(config)
     kinds = list(map(kind_of, listing.paths))
     stamps = list(map(_stamp, listing.paths))
     digests = file_digests(listing.paths, stamps, root / "digests")
@@ -100,6 +100,15 @@ def cached(listing: Listing, reading: Reading, tokenizer: Tokenizer, config: Dat
         except OSError as error:
             raise RunError(f"writing {folder} failed ({error.strerror}); make room, or set data.cache_dir.") from None
     return Cached(folder, _mapped(folder), read_json(folder / _SUMMARY), digests)
+
+
+def digests_of(paths: Sequence[File], config: DataConfig) -> list[str]:
+    """Returns the digests of files that get no entry of their own."""
+    return file_digests(paths, list(map(_stamp, paths)), _root(config) / "digests")
+
+
+def _root(config: DataConfig) -> Path:
+    return user_path(config.cache_dir) if config.cache_dir else cache_home()
 
 
 def _if_intact(folder: Path, digests: list[str]) -> Cached | None:

@@ -14,7 +14,7 @@ from jaxcp.data.config import STANDARD_LIBRARY, DataConfig, Reading
 from jaxcp.data.corpus import Corpus
 from jaxcp.data.encode import IN_TEMPLATE, JOINED, RENDERED
 from jaxcp.data.fields import NameOf, Origin
-from jaxcp.data.held_out import Split, split_by_files, split_by_share
+from jaxcp.data.held_out import Split, keys_of, split_by_files, split_by_share
 from jaxcp.data.listing import Listing, list_files
 from jaxcp.data.preparation import Extras
 from jaxcp.hf.tokenizer import Tokenizer
@@ -224,10 +224,12 @@ class Dataset:
 
         corpora = {key: data[key].cache.corpus for key in data if key != HELD_OUT}
         self.split: Split | None = None
-        if config.held_out and config.held_out.share:
-            self.split = split_by_share(corpora, config.held_out.share)
-        elif config.held_out and corpora:
-            self.split = split_by_files(corpora, data[HELD_OUT].cache.corpus)
+        if config.held_out and corpora:
+            keys = {key: keys_of(corpus) for key, corpus in corpora.items()}
+            share = config.held_out.share
+            self.split = (
+                split_by_share(keys, share) if share else split_by_files(keys, keys_of(data[HELD_OUT].cache.corpus))
+            )
         self.parts: dict[str, Part] = {}
         for key, each in data.items():
             if self.split is None or key == HELD_OUT:
@@ -256,6 +258,11 @@ class Dataset:
         return Part(data.listing, data.cache, rows, has_prompt)
 
     @property
+    def sizes(self) -> list[int]:
+        """How many rows each source that is trained on has."""
+        return [len(part.rows) for part in self.training]
+
+    @property
     def stop_tokens(self) -> list[int]:
         """The ids of the tokens that end the trained answers."""
         return self.ids_of_stops({stop for part in self.training for stop in part.cache.summary.get("stops", ())})
@@ -268,7 +275,7 @@ class Dataset:
         return Batches(rows, self.config.shares, self.config.batch_size, seed, start or self.start)
 
     def held_out_batches(self) -> HeldOutBatches | None:
-        if self.config.held_out is None:
+        if not (self.config.held_out and self.held_out):
             return None
         return HeldOutBatches([part.rows for part in self.held_out], self.config.batch_size, self.config.held_out)
 
@@ -283,11 +290,11 @@ class Dataset:
     def describe(self) -> list[str]:
         lines = [f"tokens:   {self.tokenizer.name}"]
         for part, share in zip(self.training, self.config.shares, strict=False):
-            lines += _lines("data:", (f"{share:.1%} from " if share < 1 else "") + part.describe(), *part.notes())
+            lines += labelled("data:", (f"{share:.1%} from " if share < 1 else "") + part.describe(), *part.notes())
         for part in self.held_out if HELD_OUT not in self.parts else ():
             tokens = f"{part.rows.lengths.sum():,} tokens of {part.listing.key}"
             records = f"{part.count_records(part.rows.lengths > 0):,} of its {part.count_records(slice(None)):,}"
-            lines += _lines("held out:", f"{tokens} ({records} records), {part.packed_as}", *part.packing_notes())
+            lines += labelled("held out:", f"{tokens} ({records} records), {part.packed_as}", *part.packing_notes())
         asks_to_share = self.has_turns if self.config.share_prefixes == "auto" else self.config.share_prefixes
         if asks_to_share and (obstacle := self.purpose.obstacle_to_sharing):
             lines.append(f"note: this model's {obstacle} cannot share a prefix, so each sample is stored whole.")
@@ -298,7 +305,7 @@ class Dataset:
                 for part in self.training
                 if (left_out := np.flatnonzero(part.rows.lengths == 0)).size
             ]
-            lines += _lines("held out:", held_out.describe(), *held_out.notes(), *overlaps)
+            lines += labelled("held out:", held_out.describe(), *held_out.notes(), *overlaps)
         return lines
 
 
@@ -322,7 +329,7 @@ def refuse_turns_without_a_mask(name: str, corpus: Corpus, config: DataConfig) -
         )
 
 
-def _lines(label: str, first: str, *notes: str) -> list[str]:
+def labelled(label: str, first: str, *notes: str) -> list[str]:
     return [label.ljust(10) + first, *(" " * 10 + note for note in notes)]
 
 

@@ -32,21 +32,24 @@ class Split(NamedTuple):
         return {"documents": int(flags.sum()), "digest": digest} if flags.any() else None
 
 
-def split_by_share(corpora: Mapping[str, Corpus], share: float) -> Split:
-    """Holds out the keys that lie in the lowest `share` of all possible ones, but at least one, and never all."""
-    keys = np.concatenate(list(map(_keys, corpora.values())))
+def split_by_share(sources: Mapping[str, np.ndarray], share: float) -> Split:
+    """Holds out the keys that lie in the lowest `share` of all possible ones, but at least one, and never all.
+
+    `sources` has the `split_key` of each document that is to be trained on.
+    """
+    keys = np.concatenate(list(sources.values()))
     if keys.min() == keys.max():
         raise InputError(
             f"data.held_out.share={share} keeps the records of each prompt on one side, but "
-            f"{' and '.join(corpora)} has only one prompt or text; add others, or set data.held_out.files instead."
+            f"{' and '.join(sources)} has only one prompt or text; add others, or set data.held_out.files instead."
         )
     largest = min(max(int(share * 2**64), int(keys.min())), int(keys.max()) - 1)
-    return _split({name: _keys(corpus) <= np.uint64(largest) for name, corpus in corpora.items()})
+    return _split({name: each <= np.uint64(largest) for name, each in sources.items()})
 
 
-def split_by_files(corpora: Mapping[str, Corpus], held_out: Corpus) -> Split:
+def split_by_files(sources: Mapping[str, np.ndarray], held_out: np.ndarray) -> Split:
     """Keeps out of training every record whose key is in the held-out files too."""
-    return _split({name: np.isin(_keys(corpus), _keys(held_out)) for name, corpus in corpora.items()})
+    return _split({name: np.isin(keys, held_out) for name, keys in sources.items()})
 
 
 def _split(is_held_out: dict[str, np.ndarray]) -> Split:
@@ -59,7 +62,7 @@ def _split(is_held_out: dict[str, np.ndarray]) -> Split:
     return Split(is_held_out)
 
 
-def _keys(corpus: Corpus) -> np.ndarray:
+def keys_of(corpus: Corpus) -> np.ndarray:
     assert corpus.samples is not None, "the cache makes a new entry for a run with a held-out set"
     return corpus.samples["key"]
 

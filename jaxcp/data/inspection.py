@@ -9,6 +9,7 @@ import numpy as np
 from jaxcp._errors import InputError
 from jaxcp.data.batches import Rows
 from jaxcp.data.dataset import Dataset, Part
+from jaxcp.data.prompt_set import PromptSet
 from jaxcp.hf.tokenizer import Tokenizer
 
 _ESCAPES = str.maketrans({"⟦": "\\u27e6", "⟧": "\\u27e7"})
@@ -27,12 +28,24 @@ def show(dataset: Dataset, seed: int, step: int) -> Iterator[str]:
         )
     if dataset.start.other_steps:
         yield "note: some steps were made from records in memory, so this holds only after the newest checkpoint."
+    if isinstance(dataset, PromptSet):
+        yield from _prompts(dataset, seed, step)
+        return
     batches = dataset.batches(seed)
     yield f"step {step}; targets are in ⟦ ⟧"
     for index in range(batches.size):
         source, row = batches.locate(step, index)
         yield from ("", f"== row {index + 1} of {batches.size}")
         yield from _row(dataset.training[source], row, dataset.tokenizer)
+
+
+def _prompts(prompts: PromptSet, seed: int, step: int) -> Iterator[str]:
+    questions, _ = prompts.round_of(step, seed, prompts.start)
+    yield f"step {step}; its round samples answers to these prompts"
+    for question in questions:
+        yield from ("", f"-- {question.origin}: {len(question.ids):,} tokens")
+        text = _marked(question.ids, np.zeros(len(question.ids), bool), prompts.tokenizer)
+        yield from (f"| {line}" for line in text.split("\n"))
 
 
 def _row(part: Part, row: int, tokenizer: Tokenizer) -> Iterator[str]:
@@ -108,6 +121,8 @@ _BAR = 40
 
 def stats(dataset: Dataset) -> Iterator[str]:
     yield from dataset.describe()
+    for prompts in dataset.prompts if isinstance(dataset, PromptSet) else ():
+        yield from ("", prompts.listing.key, *histogram(prompts.lengths))
     for key, part in dataset.parts.items():
         yield from ("", key, *histogram(part.rows.lengths[part.rows.lengths > 0]), "", *_percentages(shares(part.rows)))
     if len(dataset.training) > 1:

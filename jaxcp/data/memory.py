@@ -91,7 +91,7 @@ class RecordPacker(NamedTuple):
     ) -> tuple[Corpus, dict[str, Any]]:
         extras = Extras(self.purpose.on_pairs, columns)
         preparation = Preparation(self.tokenizer, reading, self.config.chat_template_kwargs, extras)
-        numbered = ((Origin(0, number=number), _as_in_a_file(each)) for number, each in enumerate(records, 1))
+        numbered = ((Origin(0, number=number), as_in_a_file(each)) for number, each in enumerate(records, 1))
         parts = list(preparation.parts(numbered, _name))
         summary = preparation.summary()
         if not parts:
@@ -148,12 +148,12 @@ def _name_of_document(corpus: Corpus, document: int) -> str:
     return _name(Origin(0, number=corpus.documents["number"][document]))
 
 
-def _as_in_a_file(value: Any) -> Any:
+def as_in_a_file(value: Any) -> Any:
     """Turns arrays and tuples into lists, and NumPy's scalars into Python's."""
     if isinstance(value, Mapping):
-        return {str(name): _as_in_a_file(each) for name, each in value.items()}
+        return {str(name): as_in_a_file(each) for name, each in value.items()}
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, list | tuple | range):
-        return list(value) if set(map(type, value)) <= {int, float, bool} else list(map(_as_in_a_file, value))
+        return list(value) if set(map(type, value)) <= {int, float, bool} else list(map(as_in_a_file, value))
     return value

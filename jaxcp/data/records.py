@@ -37,6 +37,7 @@ RECORD_SUFFIXES: dict[str, FileKind] = {
     ".arrow": "arrow",
     ".feather": "arrow",
 }
+_TABLES = "csv", "tsv", "parquet", "arrow"
 _COMPRESSED = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
 _PACKED_BLOCK = 2**16
 _RECORDS_PER_REPORT = 64
@@ -93,7 +94,20 @@ def read_files(
         bytes_before += path.stat().st_size
 
 
-def read_records(path: File, file: BinaryIO, columns: Collection[str]) -> Iterator[Record]:
+def read_whole_records(
+    paths: Sequence[File], columns: Collection[str], show_bytes_read: Callable[[int], None]
+) -> Generator[tuple[Origin, Any], None, None]:
+    """Does what `read_files` does, but reads all columns of a table. `columns` only help to find its header."""
+    names = set(columns)
+    for path in paths:
+        if kind_of(path) in _TABLES:
+            with opened(path) as file, contextlib.closing(read_records(path, file, columns)) as records:
+                _, first = next(records, (None, None))
+            names.update(first or ())
+    yield from read_files(paths, names, show_bytes_read)
+
+
+def read_records(path: File, file: BinaryIO, columns: Collection[str]) -> Generator[Record, None, None]:
     """Yields the file's records. From a table it reads only the named `columns`, whatever their letter case."""
     name = str(path)
     kind = kind_of(path)

@@ -96,7 +96,10 @@ def _random_batch(config: Config, vocab_size: int, purpose: Purpose) -> Batch:
             if copies > 1:  # the next document branches off this one
                 fork = max(prompt, rng.integers(length * 3 // 4, length))
                 ids[fork:] = rng.integers(0, vocab_size, length - fork)
-    return Batches([Rows(Corpus.of(documents), data, purpose=purpose)], [1], data.batch_size, config.seed).read(1)
+    corpus = Corpus.of(documents)
+    if purpose.objective and (columns := purpose.objective.columns):
+        corpus = corpus._replace(columns=rng.uniform(0.1, 1, (len(corpus.tokens), len(columns))).astype(np.float32))
+    return Batches([Rows(corpus, data, purpose=purpose)], [1], data.batch_size, config.seed).read(1)
 
 
 def solved(problem: Problem, blank: Decoder, loss_weights: LossWeights, objective: Objective | None) -> Solution:
@@ -107,14 +110,15 @@ def solved(problem: Problem, blank: Decoder, loss_weights: LossWeights, objectiv
     )
     slots = len(problem.batch.tokens) * sample_slots(problem.batch.tokens.shape[1])
 
-    def token_losses(weights: Weights, batch: Batch) -> tuple[Any, Any, Any]:
+    def token_losses(weights: Weights, batch: Batch, temperature: float = 1) -> tuple[Any, Any, Any]:
         model = plain.with_weights(unflatten_dict(dict(merged(weights, blank.lora))))
         later = [x.tokens for x in batch.ahead]
         ids, cos_sin = batch.segment_ids, architecture.cos_sin(batch.positions, batch.lengths)
         context = Context(cos_sin=cos_sin, segment_ids=ids, is_token=ids >= 0, positions=batch.positions)
         states, head, router_stats, _ = model.forward(context, batch.tokens, batch.positions, later)
         targets = jnp.stack([batch.targets, *(each.targets for each in batch.ahead)])
-        losses = optax.softmax_cross_entropy_with_integer_labels(head.logits(jnp.stack(states)), targets.clip(0))
+        logits = head.logits(jnp.stack(states)) / temperature
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets.clip(0))
         return losses * (targets >= 0), targets >= 0, router_stats
 
     def loss(weights: Weights, base: Weights | None, batch: Batch) -> tuple[Any, Any]:
@@ -122,9 +126,12 @@ def solved(problem: Problem, blank: Decoder, loss_weights: LossWeights, objectiv
         means = losses.sum((1, 2)) / is_target.sum((1, 2)).clip(1)
         total = means[0] + loss_weights.mtp * means[1:].sum() / max(depth, 1)
         if objective:
-            reference = -token_losses(base or {}, batch)[0].ravel() if objective.uses_reference else None
-            targets = Targets(is_target.ravel(), {}, reference, batch.samples.ravel(), slots)
-            total = evaluate(objective, -losses.ravel(), targets)[0]
+            temperature = objective.temperature
+            tempered = losses if temperature == 1 else token_losses(overlaid(base, weights), batch, temperature)[0]
+            reference = -token_losses(base or {}, batch, temperature)[0].ravel() if objective.uses_reference else None
+            columns = jax.tree.map(jnp.ravel, batch.columns)
+            targets = Targets(is_target.ravel(), columns, reference, batch.samples.ravel(), slots)
+            total = evaluate(objective, -tempered.ravel(), targets)[0]
         penalty = sum(stats.balancing_loss.sum() for stats in router_stats) / (batch.segment_ids >= 0).sum()
         total += loss_weights.balancing * penalty / max(architecture.expert_layers, 1)
         return total, (losses[0], [stats.counts for stats in router_stats])

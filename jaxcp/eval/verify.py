@@ -33,7 +33,7 @@ from jaxcp.parallel.sharded_model import ShardedModel
 from jaxcp.parallel.sharding import FSDP, PIPELINE, SEQUENCE, TENSOR
 from jaxcp.train.config import Config, with_overrides
 from jaxcp.train.inputs import source_of
-from jaxcp.train.layouts import purpose_of, sharded_model_of
+from jaxcp.train.layouts import purpose_of, sharded_model_of, with_rows_for_groups
 from jaxcp.train.remat import limit_of_devices, with_first_remat
 from jaxcp.train.start import join_with_one_config, mesh_with_one_tuning, with_one_dtype
 from jaxcp.train.stop import Signals
@@ -68,6 +68,7 @@ def verify(config: Config) -> None:
     config = with_one_dtype(config, mesh, hosts)
     with hosts.together():
         full_size = source_of(config).architecture
+        config = with_rows_for_groups(config, full_size, mesh.shape)
         full = sharded_model_of(config, full_size, mesh, hosts.machines)
     # The small model would fit under any policy, so it is given the one that the full-size run starts with.
     full = with_first_remat(config, full, limit_of_devices(mesh, hosts))

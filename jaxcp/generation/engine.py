@@ -3,6 +3,7 @@
 import os
 import secrets
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -27,6 +28,7 @@ from jaxcp.parallel.parallelism import Parallelism
 from jaxcp.parallel.sharding import placed
 
 Progress = Callable[[int, int], object]
+Waiting = Callable[[], AbstractContextManager[object]]
 _known_layout = lru_cache(maxsize=16)(GenerationLayout)  # a layout caches the model's shapes and its kernels
 
 
@@ -44,8 +46,17 @@ class Answer(NamedTuple):
     is_truncated: bool
 
 
-def generate(model: Decoder, parallelism: Parallelism, request: Request, progress: Progress | None) -> list[Answer]:
-    """Returns the answers prompt by prompt. All processes call it with the same request, and get all answers."""
+def generate(
+    model: Decoder,
+    parallelism: Parallelism,
+    request: Request,
+    progress: Progress | None,
+    waiting: Waiting = nullcontext,
+) -> list[Answer]:
+    """Returns the answers prompt by prompt. All processes call it with the same request, and get all answers.
+
+    `waiting` is entered for each wait for the devices, so that a watchdog can time it.
+    """
     if not request.prompts:
         return []
     layout = layout_of(model, parallelism)
@@ -54,7 +65,7 @@ def generate(model: Decoder, parallelism: Parallelism, request: Request, progres
     longest = max(range(len(request.prompts)), key=lambda index: len(request.prompts[index]))
     remedies = f"the longest of the prompts is number {longest}, so shorten it, use more devices or fewer samples"
     with jax.set_mesh(layout.mesh), usual_promotion(), explaining_lack_of_memory(remedies):
-        return _Call(layout, weights, request, key, free_bytes, progress).run()
+        return _Call(layout, weights, request, key, free_bytes, progress, waiting).run()
 
 
 def layout_of(model: Decoder, parallelism: Parallelism) -> GenerationLayout:
@@ -105,11 +116,13 @@ class _Call:
         key: np.ndarray,
         free_bytes: float,
         progress: Progress | None,
+        waiting: Waiting,
     ) -> None:
         self.request = request
         self.weights = weights
         self.free_bytes = free_bytes
         self.progress = progress
+        self.waiting = waiting
         self.rope = layout.architecture.rope("full_attention")
         is_stop_token = np.isin(np.arange(layout.architecture.vocab_size), request.stop_tokens)
         self.rules = Rules(request.sampler, key, is_stop_token)  # type: ignore[arg-type]
@@ -153,8 +166,12 @@ class _Call:
         prompts, logits = prefill(layout, of_prompts, self._stored_weights(), tokens)
         samples = _samples_of(batch)
         state, drawn = begin(layout, shape, prompts, logits, samples, self.rules)
-        while self._record(batch.rows, to_host(drawn)):
+        while self._record(batch.rows, self._awaited(drawn)):
             state, drawn = decode(layout, shape, self._decoding_weights, prompts, state, samples, self.rules)
+
+    def _awaited(self, drawn: Drawn) -> Drawn:
+        with self.waiting():
+            return to_host(drawn)
 
     def _stored_weights(self) -> Weights:
         """Weights that lie where prefill takes them, as those of a loaded model do, are not copied."""

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from upath import UPath
 
 METRICS = "metrics.jsonl"
+SAMPLES = "samples.jsonl"  # a few of the answers that a run has sampled
 WANDB_ID = "wandb_id"
 DIGESTS = "data_digests.json"  # a digest of each data file, so that a refused resume can name the changed one
 MODEL = "model"  # a Hugging Face folder with no weights, so that the run needs nothing of its source
@@ -81,7 +82,7 @@ def _claim_in_bucket(
             with interruptible():
                 stack.enter_context(lease.held())
             clear_leftovers(folder / CHECKPOINTS)
-            mirror.download([METRICS, WANDB_ID])
+            mirror.download([METRICS, SAMPLES, WANDB_ID])
     with hosts.together(), reaching(folder):  # each machine has credentials of its own
         check_can_save(folder / f".probe-{hosts.index}")
     stack.enter_context(mirror.uploading())

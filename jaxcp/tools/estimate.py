@@ -69,7 +69,7 @@ class Estimate:
             microbatches=self._microbatches,
             is_split=mesh.shape[SEQUENCE] > 1,
             has_ring=self._choice.needs_balance(mesh.shape[SEQUENCE]),
-            has_reference=config.objective.name == "dpo",
+            has_reference=config.objective.uses_reference,
         )
         if config.train.remat == "auto":
             self.footprint = self.footprint.under(self.automatic_remat())

@@ -255,7 +255,9 @@ def compile_step(stepper: Stepper, rows: int, length: int) -> jax.stages.Compile
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=stepper.layout.batch_sharding)
 
     zeros = np.zeros((rows, length), np.int32)
-    batch = Batch(zeros, zeros, zeros, zeros, samples=zeros if stepper.sharded.objective else None)
+    batch = Batch(zeros, zeros, zeros, zeros)
+    if objective := stepper.sharded.objective:
+        batch = batch._replace(samples=zeros, columns=dict.fromkeys(objective.columns, zeros.astype(np.float32)))
     if stepper.layout.mask_kind.is_tree:
         positions = zeros + np.arange(length, dtype=np.int32)
         tree = TreeLabels(length - positions, zeros + 1, zeros if stepper.model.architecture.window_size else None)

@@ -15,6 +15,7 @@ from jaxcp.models.architecture import MtpDepth
 from jaxcp.models.context_extension import ModelConfig
 from jaxcp.models.execution import Execution, TrainOptions
 from jaxcp.models.lora import LoraConfig
+from jaxcp.objectives.config import ObjectiveConfig
 from jaxcp.parallel.config import ParallelConfig
 from jaxcp.runs.config import CheckpointConfig, fault_of_run_url
 from jaxcp.storage.files import users_or_shipped
@@ -22,6 +23,9 @@ from jaxcp.storage.files import users_or_shipped
 _MAX_STEPS = 2**31 - 1  # the optimizer counts in int32
 # In these sections, an override of one key of a pair replaces the other key too.
 _ALTERNATIVES = {"train": ("steps", "epochs"), "optimizer": ("warmup_steps", "warmup_ratio")}
+# GRPO's gradients are so noisy that the usual rate wrecks a trained model. The first is TRL's default.
+_GRPO_RATE = 1e-6
+_GRPO_RATE_UNDER_LORA = 1e-5
 
 
 class TrainedModel(ModelConfig):
@@ -54,17 +58,6 @@ class TrainConfig(TrainOptions):
     def last_step(self) -> int:
         """Until `with_steps` has turned epochs into steps, this is only an upper bound."""
         return self.steps or _MAX_STEPS
-
-
-class ObjectiveConfig(Section):
-    name: Literal["next_token", "dpo"] = "next_token"
-    beta: PositiveFloat = 0.1
-
-    @model_validator(mode="after")
-    def _refuse_what_has_no_effect(self) -> Self:
-        if self.name != "dpo" and self.beta != type(self).model_fields["beta"].default:
-            raise ValueError(f"objective.beta={self.beta} has no effect without objective.name=dpo; remove it.")
-        return self
 
 
 class OptimizerConfig(Section):
@@ -127,7 +120,7 @@ class Config(Section):
     def _fill_bare_sections(cls, values: dict[str, Any]) -> dict[str, Any]:
         """YAML reads a heading whose keys are all commented out as null."""
         sections = cls.model_fields.keys() - {"output_dir", "seed", "lora"}
-        return values | {name: {} for name in sections if values.get(name) is None}
+        return _with_defaults_of_grpo(values | {name: {} for name in sections if values.get(name) is None})
 
     @model_validator(mode="after")
     def _check_output_dir(self) -> Self:
@@ -151,6 +144,25 @@ class Config(Section):
             )
         return self
 
+    @model_validator(mode="after")
+    def _refuse_what_prompts_have_no_use_for(self) -> Self:
+        if not self.objective.is_grpo:
+            return self
+        if self.data.long_documents in ("split", "truncate"):
+            raise ValueError(
+                f"data.long_documents={self.data.long_documents} would cut prompts, which objective.name=grpo never "
+                "does; remove it, or set it to drop."
+            )
+        if self.data.packing != "best_fit":
+            raise ValueError(f"data.packing={self.data.packing} has no effect with objective.name=grpo; remove it.")
+        for reading in (*self.data.training.values(), self.data.held_out):
+            if reading and reading.column:
+                raise ValueError(
+                    f"column={reading.column!r} names a text to train on, but with objective.name=grpo the model "
+                    "writes that; name the prompt's column in prompt_column."
+                )
+        return self
+
     @property
     def execution(self) -> Execution:
         return Execution.of(self.train, self.parallel)
@@ -160,6 +172,17 @@ class Config(Section):
         whole = self.model_dump(mode="json")
         sections = {name: whole.pop(name) for name in list(whole) if isinstance(whole[name], dict)}
         return whole | {f"{name}.{key}": value for name, keys in sections.items() for key, value in keys.items()}
+
+
+def _with_defaults_of_grpo(values: dict[str, Any]) -> dict[str, Any]:
+    """Sets the keys of other sections that have another default under GRPO."""
+    objective, optimizer, data = (values[name] for name in ("objective", "optimizer", "data"))
+    if not all(isinstance(each, dict) for each in (objective, optimizer, data)) or objective.get("name") != "grpo":
+        return values
+    optimizer = {"learning_rate": _GRPO_RATE if values.get("lora") is None else _GRPO_RATE_UNDER_LORA} | optimizer
+    if data.get("share_prefixes", "auto") == "auto":
+        data = data | {"share_prefixes": True}
+    return values | {"optimizer": optimizer, "data": data}
 
 
 def load_config(file: str, overrides: Sequence[str] = ()) -> Config:
@@ -174,14 +197,18 @@ def with_overrides(config: Config, overrides: Sequence[str]) -> Config:
 
 
 def with_steps(config: Config, rows: int, start: tuple[int, int]) -> Config:
-    """Turns `train.epochs` into `train.steps`, for data of this many rows.
+    """Turns `train.epochs` into `train.steps`, for data of this many rows, or under GRPO this many prompts.
 
     `start` is the step after which the run took up this data, and the number of its rows that were done by then.
     """
     if config.train.epochs is None:
         return config
     steps_before, rows_done = start
-    steps = math.ceil(round(max(config.train.epochs * rows - rows_done, 0) / config.data.batch_size, 6))
+    objective = config.objective
+    rows_at_once = objective.prompts_per_round if objective.is_grpo else config.data.batch_size
+    steps = (
+        math.ceil(round(max(config.train.epochs * rows - rows_done, 0) / rows_at_once, 6)) * objective.steps_per_round
+    )
     return with_overrides(config, [f"train.steps={max(steps_before + steps, 1)}"])
 
 

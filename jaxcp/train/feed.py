@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from pydantic import JsonValue
 
-from jaxcp.runs.settings import Settings
 from jaxcp.train.watch import Metrics
 
 if TYPE_CHECKING:
@@ -18,6 +17,7 @@ class Supply(NamedTuple):
     records: Sequence[Any]
     metrics: Metrics  # numbers, which join the step's line
     carry: JsonValue  # what the feed needs to know after this step
+    samples: Sequence[Metrics] = ()  # the step's lines of `samples.jsonl`
 
 
 class Feed(Protocol):
@@ -26,15 +26,17 @@ class Feed(Protocol):
     So a run goes on exactly after a resume, and after a step that has failed.
     """
 
-    @property
-    def settings(self) -> Settings:
-        """What a checkpoint stores of the feed, to compare on a resume."""
-
     def describe(self) -> list[str]:
         """Returns the lines to print when the run starts."""
 
-    def supply(self, loop: "Loop") -> Supply:
-        """All processes call it before each step. If it raises `InputError` or `RunError`, it must do so in all.
+    def supply(self, loop: "Loop", given: Sequence[Any] | None) -> Supply:
+        """All processes call it before each step, with the records that the user has `given` in place of the files'.
 
-        The loop then saves the last finished step.
+        If it raises `InputError` or `RunError`, it must do so in all. The loop then saves the last finished step.
         """
+
+    def score(self, loop: "Loop") -> Metrics:
+        """Scores `data.held_out`. The checkpoints are ranked by the result's `loss`. It fails as `supply` does."""
+
+    def held_out_digest(self) -> str | None:
+        """Identifies what `score` measures."""

@@ -6,12 +6,14 @@ A checkpoint stores the *settings* from `settings_of`. They state what the run d
 import contextlib
 import os
 
+from jaxcp._arrays import ceil_div
 from jaxcp._errors import InputError
 from jaxcp._terminal import say
 from jaxcp.data.batches import Start
 from jaxcp.data.cache import RULES
 from jaxcp.data.config import STANDARD_LIBRARY
 from jaxcp.data.dataset import HELD_OUT, Dataset, Sources
+from jaxcp.data.prompt_set import PromptSet
 from jaxcp.hf.repository import is_run
 from jaxcp.kernels.cards import Device
 from jaxcp.models.architecture import Architecture
@@ -28,7 +30,7 @@ from jaxcp.storage.files import is_url, location
 from jaxcp.train.config import Config, with_dtype, with_dtype_for, with_overrides
 from jaxcp.train.layouts import balancing_of, purpose_of
 
-_SECTIONS = "model.", "objective.", "parallel.", "train.", "optimizer."
+_SECTIONS = "model.", "parallel.", "train.", "optimizer."
 _LEFT_OUT = {
     "train.stop_after",  # it changes no result
     "train.compile_cache",  # it changes no result
@@ -89,6 +91,8 @@ def with_dtype_of_run(config: Config, device: Device) -> Config:
 
 
 def dataset_of(config: Config, source: Source, files: Sources, objective: Objective | None = None) -> Dataset:
+    if config.objective.is_grpo:
+        return _prompt_set_of(config, source, files, objective)
     checkpoint = _newest_readable(config)
     if checkpoint is None and _lacks_data(config, files):
         raise _lack_of_data(config)
@@ -103,6 +107,28 @@ def dataset_of(config: Config, source: Source, files: Sources, objective: Object
             raise _lack_of_data(config)
         dataset.start = _data_start(checkpoint.step, saved, changes, config)
     return dataset
+
+
+def _prompt_set_of(config: Config, source: Source, files: Sources, objective: Objective | None) -> PromptSet:
+    """If a resume changes the objective or the prompts, a new round begins. Other prompts also begin a new epoch."""
+    if config.data.files is None and "data.files" in files:
+        raise InputError("data.files is missing, but objective.name=grpo needs prompts; name the files that hold them.")
+    purpose = purpose_of(config, source.architecture, objective)
+    tokenizer = source.tokenizer(config.data.tokenizer, config.data.chat_template)
+    prompts = PromptSet(config.data, files, tokenizer, source.architecture.vocab_size, purpose, config.objective)
+    if checkpoint := _newest_readable(config):
+        saved = checkpoint.metadata()["settings"]
+        start = Start(**saved["data_start"])
+        of_prompts = changes_between(saved, _data_settings(config, prompts))
+        if not (of_prompts or changes_between(saved, config.objective.as_settings())):
+            prompts.start = start
+        elif config.checkpoint.allow_changes and of_prompts:
+            prompts.start = Start(checkpoint.step)
+        elif config.checkpoint.allow_changes:
+            steps = saved["objective.steps_per_generation"]
+            rounds = ceil_div(start.steps_before(checkpoint.step + 1), steps * saved["objective.num_iterations"])
+            prompts.start = Start(checkpoint.step, start.row + rounds * steps * saved["objective.prompts_per_step"])
+    return prompts
 
 
 def _lacks_data(config: Config, files: Sources) -> bool:
@@ -133,6 +159,7 @@ def settings_of(config: Config, architecture: Architecture, dataset: Dataset, ob
     given = {key: value for key, value in config.flat().items() if key.startswith(_SECTIONS)}
     given |= {f"architecture.{key}": value for key, value in architecture.as_json().items()}
     settings = {key: value for key, value in given.items() if key not in _LEFT_OUT}
+    settings |= config.objective.as_settings()
     settings |= _model_settings(config)
     settings |= balancing_settings(config, architecture)
     settings |= _data_settings(config, dataset)
@@ -172,20 +199,24 @@ def balancing_settings(config: Config, architecture: Architecture) -> Settings:
 def _data_settings(config: Config, dataset: Dataset) -> Settings:
     """Returns everything that decides the batches."""
     data = dataset.config
+    of_records = {
+        "seed": config.seed,
+        "data.weights": [float(f"{share:.9g}") for share in data.shares],
+        "data.tokenizer": dataset.tokenizer.digest,
+        "data.held_out.share": data.held_out and data.held_out.share,
+        "data.held_out.records": dataset.split and dataset.split.fingerprint,
+    }
+    if isinstance(dataset, PromptSet):  # the rows' sizes change no result
+        return of_records | {"data.files": [prompts.fingerprint for prompts in dataset.prompts] or None}
     is_by_turn = data.share_prefixes == "auto" and dataset.purpose.sharing is not None
     # Only these samples could be cut, if they were packed as the documents of a plain run are.
     could_be_cut = any(
         part.cache.corpus.has_turns or (data.packing == "concatenate" and not part.has_prompt.all())
         for part in dataset.training
     )
-    return {
-        "seed": config.seed,
+    return of_records | {
         **{f"data.{key}": getattr(data, key) for key in _SHAPE_BATCHES},
         "data.files": [part.cache.fingerprint for part in dataset.training] or None,
-        "data.weights": [float(f"{share:.9g}") for share in data.shares],
-        "data.tokenizer": dataset.tokenizer.digest,
-        "data.held_out.share": data.held_out and data.held_out.share,
-        "data.held_out.records": dataset.split and dataset.split.fingerprint,
         "data.share_prefixes": "turns" if is_by_turn else data.share_prefixes is True,
         "data.whole_samples": dataset.purpose.objective is not None and could_be_cut,
     }
@@ -222,7 +253,7 @@ def _changes(saved: Settings, present: Settings, dataset: Dataset) -> Changes:
     changes = changes_between(saved, present)
     # On plain texts `auto` gives the batches of `split`.
     only_texts = not any(part.has_prompt.any() for part in dataset.training)
-    if only_texts and saved.get("data.long_documents") == "split" and present["data.long_documents"] == "auto":
+    if only_texts and saved.get("data.long_documents") == "split" and present.get("data.long_documents") == "auto":
         del changes["data.long_documents"]
     return changes
 

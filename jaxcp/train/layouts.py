@@ -20,6 +20,7 @@ from jaxcp.models.parsing import is_file_of_sizes
 from jaxcp.models.visibility import CAUSAL, TREES
 from jaxcp.objectives import Objective
 from jaxcp.objectives.dpo import dpo
+from jaxcp.objectives.grpo import grpo
 from jaxcp.parallel.config import check_batch_fits, check_execution_fits, check_model_fits, check_pool_fits
 from jaxcp.parallel.costs import Costs
 from jaxcp.parallel.counts import ModelCounts, with_latent, with_reshards
@@ -31,10 +32,11 @@ from jaxcp.parallel.layout import Layout
 from jaxcp.parallel.sharded_model import LossWeights, ShardedModel
 from jaxcp.parallel.sharding import DATA, FSDP, PIPELINE, POOL, SEQUENCE, TENSOR
 from jaxcp.parallel.static import Workload, static_layout
-from jaxcp.train.config import Config, with_dtype_for
+from jaxcp.train.config import Config, with_dtype_for, with_overrides
 from jaxcp.train.remat import limit_of_kind, with_first_remat
 
 _MTP_WEIGHT = 0.1
+_ROW_MULTIPLE = 16  # each device holds a multiple of this many tokens of a row whose length jaxcp chooses
 
 
 def sharded_model_of(
@@ -71,7 +73,8 @@ def purpose_of(config: Config, architecture: Architecture, objective: Objective 
     if objective and config.objective.name != "next_token":
         raise InputError(f"objective.name={config.objective.name} has no effect beside your own objective; remove it.")
     name = "your own objective" if objective else f"objective.name={config.objective.name}"
-    objective = dpo(config.objective.beta) if config.objective.name == "dpo" else objective
+    if config.objective.name != "next_token":
+        objective = grpo(config.objective) if config.objective.is_grpo else dpo(config.objective.beta)
     if objective and architecture.mtp_depth:
         raise InputError(f"{name} has no loss for the model's MTP modules; set model.mtp_depth=0.")
     if objective and not config.data.document_mask:
@@ -91,6 +94,33 @@ def obstacle_to_sharing(architecture: Architecture, seq_len: int) -> str | None:
     if architecture.recurrent_layers:  # their state would have to be copied at each fork
         return "recurrent layers"
     return "RoPE, which depends on each sample's length," if seq_len > architecture.fixed_rope_length else None
+
+
+def with_rows_for_groups(
+    config: Config, architecture: Architecture, sizes: Mapping[str, int], longest_prompt: int | None = None
+) -> Config:
+    """Sizes the rows of a GRPO run, on a mesh of these `sizes`. Any other config is returned as it is.
+
+    By default `data.batch_size` is the fewest rows that the layout takes, since a step runs as many microbatches as its
+    samples need. `data.seq_len` is lowered to the most that the step's groups can fill of each row.
+    """
+    objective = config.objective
+    if not objective.is_grpo:
+        return config
+    rows = config.data.batch_size
+    if "batch_size" not in config.data.model_fields_set:
+        rows = sizes[DATA] * sizes[FSDP] * (config.train.microbatches or sizes[PIPELINE])
+    length = config.data.seq_len
+    if longest_prompt:
+        sample = longest_prompt + objective.max_new_tokens
+        if sample <= architecture.fixed_rope_length:  # longer rows could not share prompts
+            length = int(min(length, architecture.fixed_rope_length))
+        if config.data.share_prefixes and not obstacle_to_sharing(architecture, length):
+            needed = ceil_div(objective.prompts_per_step, rows) * objective.tokens_of_group(longest_prompt)
+        else:
+            needed = ceil_div(objective.prompts_per_step * objective.samples, rows) * sample
+        length = min(length, needed + -needed % (_ROW_MULTIPLE * sizes[SEQUENCE]))
+    return with_overrides(config, [f"data.batch_size={rows}", f"data.seq_len={length}"])
 
 
 def _static_layout(config: Config, model: Decoder, mesh: Mesh, machines: Sequence[str] | None) -> Layout:
@@ -145,8 +175,8 @@ def _microbatches_within(budget: int, config: Config, sizes: Mapping[str, int]) 
 
 
 def extra_forward_passes(config: Config, architecture: Architecture) -> int:
-    """Counts the forward pass of DPO's reference model, and the one that counts the loads for a pooled balancing."""
-    return (config.objective.name == "dpo") + balancing_of(config, architecture).is_pooled
+    """Counts the forward pass of a reference model, and the one that counts the loads for a pooled balancing."""
+    return config.objective.uses_reference + balancing_of(config, architecture).is_pooled
 
 
 def training_costs(config: Config, model: Decoder, hardware: Hardware, tensor: int, devices_per_host: int) -> Costs:

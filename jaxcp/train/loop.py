@@ -28,7 +28,7 @@ from jaxcp.models.execution import Execution
 from jaxcp.models.lora import overlaid
 from jaxcp.parallel.layout import Fetched
 from jaxcp.parallel.parallelism import Parallelism
-from jaxcp.runs.folder import RunFolder
+from jaxcp.runs.folder import SAMPLES, RunFolder
 from jaxcp.runs.saver import Saver, Standing
 from jaxcp.runs.source import record_stop_tokens
 from jaxcp.runtime.model import LanguageModel
@@ -37,7 +37,7 @@ from jaxcp.train.metrics import step_metrics, with_objective_metrics
 from jaxcp.train.optimizer import updates_made
 from jaxcp.train.program import StateLostError, StepProgram, StepPrograms
 from jaxcp.train.step import State
-from jaxcp.train.watch import Metrics, Tracer, peak_tflops, reporting
+from jaxcp.train.watch import Metrics, MetricsFile, Tracer, peak_tflops, reporting
 from jaxcp.train.watchdog import Patience, Watchdog
 
 _IF_DIVERGED = "move the newest checkpoint away, and lower optimizer.learning_rate with checkpoint.allow_changes=true."
@@ -63,6 +63,8 @@ class Packed(NamedTuple):
     records: StepRecords
     metrics: Metrics
     carry: JsonValue
+    is_of_data: bool = False  # whether the step takes its place in the order of the config's data
+    samples: Sequence[Metrics] = ()
 
 
 class Loop:
@@ -90,7 +92,7 @@ class Loop:
         self.carry = beginning.carry
         self._run = run
         self._base = beginning.base
-        self._data_start = beginning.data_start
+        self.data_start = beginning.data_start
         self._stepper = job.stepper
         self._layout = job.stepper.layout
         self._skipped = self.steps_done - int(to_host(updates_made(self.state.optimizer)))
@@ -102,6 +104,7 @@ class Loop:
         self._noted: set[str] = set()
         self._stops = set(beginning.stops)
         self._prefetch: Prefetch[Fetched] | None = None
+        self._samples: MetricsFile | None = None
         watch = job.config.watch
         patience = Patience(watch.stall_seconds or math.inf, self._most_flops(1), peak_tflops(watch, self._layout.mesh))
         self.watchdog = Watchdog(patience, hosts, saver.wait)
@@ -113,6 +116,8 @@ class Loop:
             with self.hosts.together():
                 reports = reporting(self.config, self.folder, self.steps_done, self.job.last_step, has_bar)
                 self._report = stack.enter_context(reports) if self.hosts.is_first else lambda _: None
+                if self.job.feed and self.hosts.is_first:
+                    self._samples = MetricsFile(self.folder / SAMPLES, self.steps_done)
             stack.callback(self._stop_prefetching)
             stack.enter_context(self._finishing_saves())
             stack.enter_context(self.watchdog)
@@ -137,39 +142,45 @@ class Loop:
         """Packs a user's records. No other process takes part."""
         return Packed(self._packer.pack(records, self.config.data), {}, self.carry)
 
-    def from_feed(self) -> Packed | None:
+    def from_feed(self, given: Sequence[Any] | None = None) -> Packed | None:
         """Returns the records of the next step, or None if the run has no feed."""
         if not self.job.feed:
             return None
-        try:
-            supply = self.job.feed.supply(self)
+        with self._saving_after_a_fault():
+            supply = self.job.feed.supply(self, given)
             with self.hosts.together():
                 records = self._packer.pack(supply.records, Reading())
             self.hosts.check_same({"the digest of the step's records": records.digest()})
-        except (InputError, RunError) as error:
-            raise type(error)(f"{error} {self._save_after_a_fault()}") from error
-        return Packed(records, supply.metrics, supply.carry)
+        return Packed(records, supply.metrics, supply.carry, given is None, supply.samples)
 
     def step(self, packed: Packed | None) -> Metrics:
         """Trains on the records, or else on the next batch of the config's data. It returns the step's metrics."""
         step = self.steps_done + 1
+        held_out = self.config.data.held_out
+        is_of_data = not packed or packed.is_of_data
         program = self.programs.of(packed.records.capacity if packed else 1)
         with self._records(packed, program) if packed else self._data() as ready:
             compiled = self._fitted(program, ready)
-            initial = self._score(self._held_out, "initial_held_out") if self._held_out and step == 1 else {}
+            initial = self._score("initial_held_out") if held_out and step == 1 else {}
             with self._tracer.step(step), program.recovering():
                 self.state, metrics = self._step(compiled, self.state, ready, step)
             if metrics.get("skipped"):
-                self._skip_or_fail(metrics, is_of_data=not packed)
+                self._skip_or_fail(metrics, is_of_data)
         self.steps_done = step
         self._standing = Standing(self._standing.held_out_set)
         if packed:
             self.carry = packed.carry
-            self._data_start = self._data_start._replace(other_steps=self._data_start.other_steps + 1)
+        if packed and self._samples:
+            for sample in packed.samples:
+                self._samples.append({"step": step} | sample)
+        if not is_of_data:
+            self.data_start = self.data_start._replace(other_steps=self.data_start.other_steps + 1)
         metrics |= initial
-        if self._held_out and (step % self._held_out.every == 0 or step == self.config.train.last_step):
-            metrics |= self._score(self._held_out, "held_out")
-        self._report(metrics.copy())
+        try:
+            if held_out and (step % held_out.every == 0 or step == self.config.train.last_step):
+                metrics |= self._score("held_out")
+        finally:  # the step stands even if it cannot be scored
+            self._report(metrics.copy())
         if not math.isfinite(loss := metrics.get("held_out_loss", 0)):
             self._fail(f"the held-out loss after step {step} is {loss}", _AFTER_A_BAD_SCORE)
         self._standing = self._standing._replace(held_out_loss=metrics.get("held_out_loss"))
@@ -205,7 +216,7 @@ class Loop:
         self.saver.wait()
 
     def _start_saving(self, standing: Standing, keep_all: bool = False) -> None:
-        settings = self.job.settings | {"data_start": self._data_start._asdict()}
+        settings = self.job.settings | {"data_start": self.data_start._asdict()}
         metadata = {"settings": settings, "carry": self.carry, "stops": sorted(self._stops)}
         self.saver.save(self.steps_done, self.state, standing, keep_all, metadata)
 
@@ -213,6 +224,13 @@ class Loop:
         """Keeps older checkpoints, since this state may be diverging. It returns a sentence on what was kept."""
         self.save(keep_all=True)
         return f"Step {self.steps_done} is saved." if self.steps_done else "Nothing was trained."
+
+    @contextlib.contextmanager
+    def _saving_after_a_fault(self) -> Iterator[None]:
+        try:
+            yield
+        except (InputError, RunError) as error:
+            raise type(error)(f"{error} {self._save_after_a_fault()}") from error
 
     def _fail(self, fault: str, remedy: str) -> NoReturn:
         raise RunError(f"{fault}. {self._save_after_a_fault()} {remedy}")
@@ -238,7 +256,7 @@ class Loop:
     def _data(self) -> Iterator[Prefetch[Fetched]]:
         """Yields the next batches of the config's data. After a step that fails, they start with its batch again."""
         if self._prefetch is None:
-            batches = self.job.dataset.batches(self.config.seed, self._data_start)
+            batches = self.job.dataset.batches(self.config.seed, self.data_start)
             self._prefetch = self._on_devices(batches, range(self.steps_done + 1, self.job.last_step + 1))
             self._prefetch.top_up()
         try:
@@ -294,8 +312,12 @@ class Loop:
         metrics = step_metrics(outcome, seconds, waited, self.config.watch, self._layout.mesh)
         return state, with_objective_metrics({"step": step} | metrics | batch_metrics, outcome)
 
-    def _score(self, batches: HeldOutBatches, prefix: str) -> Metrics:
-        scores = jax.tree.map(lambda x: x.item(), self._on_each_batch(self._stepper.score, batches))
+    def _score(self, prefix: str) -> Metrics:
+        if self.job.feed:
+            with self._saving_after_a_fault():
+                return {f"{prefix}_{name}": x for name, x in self.job.feed.score(self).items()}
+        assert self._held_out
+        scores = jax.tree.map(lambda x: x.item(), self._on_each_batch(self._stepper.score, self._held_out))
         total = jax.tree.map(lambda *x: sum(x), *scores)
         means = {f"{prefix}_{name}": x / total.weight for name, x in total.sums.items()}
         return means | {f"{prefix}_tokens": total.targets}

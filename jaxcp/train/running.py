@@ -62,8 +62,9 @@ def _from_newest_state(
             stops = loop.save_if_due(signals.came or event._stops)
     result = _result(loop, signals)
     if job.config.checkpoint.keep_best and (best := best_step(loop.saver.standings)):
-        loss = loop.saver.standings[best].held_out_loss
-        hosts.say(f"the best checkpoint is step {best}, with a held-out loss of {loss:.4f}")
+        loss = loop.saver.standings[best].held_out_loss or 0.0
+        score = f"reward of {-loss:.4f}" if job.config.objective.is_grpo else f"loss of {loss:.4f}"
+        hosts.say(f"the best checkpoint is step {best}, with a held-out {score}")
     hosts.say(f"{result.outcome} at step {result.step}; saved in {run.stored}")
     return result
 

@@ -16,15 +16,16 @@ from jaxcp._terminal import say
 from jaxcp._xla_flags import asks_for_determinism
 from jaxcp.data.batches import Start
 from jaxcp.data.dataset import Dataset, list_sources
+from jaxcp.data.prompt_set import PromptSet
 from jaxcp.distributed.hosts import Hosts, join
 from jaxcp.distributed.launch import warn_of_few_cores
 from jaxcp.kernels.tuning import agree
 from jaxcp.objectives import Objective
+from jaxcp.objectives.rewards import Rewards
 from jaxcp.parallel.mesh import explaining_lack_of_memory, make_mesh
 from jaxcp.runs.checkpoint import Restored, restore
 from jaxcp.runs.folder import RunFolder
 from jaxcp.runs.saver import Saver, Standings, base_metadata, best_step, held_out_digest, save_base
-from jaxcp.runs.settings import Settings
 from jaxcp.runs.source import record_inputs
 from jaxcp.storage.files import check_bucket, location
 from jaxcp.train.compile_cache import use_compile_cache
@@ -34,10 +35,11 @@ from jaxcp.train.host_memory import check_host_memory
 from jaxcp.train.inputs import accepted_changes, dataset_of, settings_of, source_of, with_dtype_of_run, with_sharing
 from jaxcp.train.job import Job
 from jaxcp.train.kernel_check import checked_kernels
-from jaxcp.train.layouts import sharded_model_of
+from jaxcp.train.layouts import purpose_of, sharded_model_of, with_rows_for_groups
 from jaxcp.train.loop import Beginning, Loop
 from jaxcp.train.program import StepPrograms
 from jaxcp.train.remat import limit_of_devices, with_first_remat
+from jaxcp.train.rollouts import Rollouts
 from jaxcp.train.step import State, Stepper
 from jaxcp.train.stop import Signals
 from jaxcp.train.watch import check_installed
@@ -92,15 +94,22 @@ def prepared(
         check_installed(config.watch)
         check_bucket(location(config.output_dir))
         files = list_sources(config.data, has_default_data)
+        rewards = Rewards(config.objective) if config.objective.is_grpo and hosts.is_first else None
     mesh = mesh_with_one_tuning(config, hosts)
     warn_of_few_cores(sum(device.platform == "gpu" for device in mesh.local_devices))
     config = with_one_dtype(config, mesh, hosts)
     use_compile_cache(config.train.compile_cache, config.output_dir, hosts)
     with hosts.together(), signals.at_once():
         source = source_of(config)
+        config = with_rows_for_groups(config, source.architecture, mesh.shape)
         sharded = sharded_model_of(config, source.architecture, mesh, hosts.machines, objective)
         feed: Feed | None = None
         dataset = dataset_of(config, source, files, objective)
+        if isinstance(dataset, PromptSet):
+            config = with_rows_for_groups(config, source.architecture, mesh.shape, dataset.longest)
+            sharded = sharded_model_of(config, source.architecture, mesh, hosts.machines)
+            dataset.purpose = purpose_of(config, source.architecture)
+            feed = Rollouts(config, dataset, rewards)
         config = _with_epochs_as_steps(config, dataset, hosts)
         if config.data.share_prefixes == "auto" and dataset.purpose.sharing:  # the rows turned out to hold trees
             sharded = sharded_model_of(with_sharing(config), source.architecture, mesh, hosts.machines, objective)
@@ -110,7 +119,7 @@ def prepared(
     with hosts.together(), signals.at_once():
         stepper = Stepper(config, with_first_remat(config, replace(sharded, layout=layout), limit))
         check_host_memory(stepper, config.data.batch_size, hosts.machines)
-    settings = settings_of(config, source.architecture, dataset, objective) | (feed.settings if feed else {})
+    settings = settings_of(config, source.architecture, dataset, objective)
     hosts.check_same(settings)
     return Job(config, source, dataset, feed, stepper, settings, limit)
 
@@ -133,7 +142,7 @@ def loop_from(restored: Restored[State] | None, job: Job, programs: StepPrograms
         saver = Saver(run.checkpoints, config.checkpoint, metadata, run.check_claim, run.store_logs)
         if hosts.is_first:
             record_inputs(run.stored, job.source, job.dataset, is_new=not restored)
-        held_out_set = _held_out_set(job.dataset, job.settings, saver.standings) if hosts.is_first else None
+        held_out_set = _held_out_set(job, saver.standings) if hosts.is_first else None
     return Loop(job, programs, hosts, run, saver, beginning, held_out_set)
 
 
@@ -166,17 +175,17 @@ def _begun(job: Job, run: RunFolder, hosts: Hosts) -> Beginning:
     return Beginning(state, base, job.dataset.start)
 
 
-def _held_out_set(dataset: Dataset, settings: Settings, standings: Standings) -> str | None:
+def _held_out_set(job: Job, standings: Standings) -> str | None:
     """Returns the set's digest, and says so if the best checkpoint so far was scored on another set."""
-    batches = dataset.held_out_batches()
-    digest = held_out_digest(batches, settings) if batches else None
+    batches = job.dataset.held_out_batches()
+    digest = held_out_digest(batches, job.settings) if batches else job.feed and job.feed.held_out_digest()
     if digest and (best := best_step(standings)) and standings[best].held_out_set != digest:
         say(f"note: the held-out rows or the objective changed, so later losses are not ranked against step {best}'s.")
     return digest
 
 
 def _with_epochs_as_steps(config: Config, dataset: Dataset, hosts: Hosts) -> Config:
-    rows = [len(part.rows) for part in dataset.training]
+    rows = dataset.sizes
     if (epochs := config.train.epochs) and not rows:
         raise InputError(f"train.epochs={epochs:g} counts passes over data.files, which is not set; set train.steps.")
     if epochs and len(rows) > 1:

@@ -78,7 +78,7 @@ class Trainer:
 
         Args:
             records: Dicts in any form that a file may hold, in which arrays may stand for lists. They may fill any
-                number of rows. The default is the next batch of the config's data.
+                number of rows. Under GRPO they are prompts. The default is the next batch of the config's data.
 
         Raises:
             ValueError: A record cannot be trained, or the run is at its last step. The trainer is as it was.
@@ -173,13 +173,16 @@ class Trainer:
                 f"the run is at step {done}, and train.steps={job.last_step}; make a new Trainer with more. If the "
                 "learning rate's schedule depends on that number, set checkpoint.allow_changes=true too."
             )
-        if records is None and not (job.dataset.training or job.feed):
+        if records is None and not job.dataset.sizes:
             raise InputError("step got no records, and the config names no data; pass some, or set data.files.")
 
     def _packed(self, records: list[Any] | None) -> Packed | None:
         if records is None:
             self._agree_on("takes the config's data")
             return self._open().from_feed()
+        if self._job.feed:
+            self._agree_on(f"samples answers to {len(records):,} records")
+            return self._open().from_feed(records)
         try:
             packed = self._open().pack(records)
         except InputError as error:

@@ -57,9 +57,9 @@ class MetricsFile:
     def __init__(self, path: Path, steps_done: int) -> None:
         """Drops the lines past `steps_done`, since those steps are about to run again."""
         self._path = path
-        if not steps_done and path.stat().st_size:
-            earlier = path.with_name(f"metrics.{path.stat().st_mtime_ns}.jsonl")
-            say(f"starting over, with no checkpoint; the earlier metrics are now {path.rename(earlier).name}")
+        if not steps_done and path.exists() and path.stat().st_size:
+            earlier = path.with_name(f"{path.stem}.{path.stat().st_mtime_ns}.jsonl")
+            say(f"starting over, with no checkpoint; the earlier {path.stem} are now {path.rename(earlier).name}")
         with path.open("ab+") as file:
             file.seek(0)
             kept = 0
@@ -105,6 +105,8 @@ def progress(steps_done: int, last_step: int, has_bar: bool = True) -> Iterator[
         recent_ends.append(now := time.monotonic())
         step = metrics["step"]
         status = f"loss {metrics['loss']:.4f}  {metrics['processed_tokens_per_second']:,.0f} tokens/s"
+        if "reward" in metrics:
+            status += f"  reward {metrics['reward']:.3f}"
         if "reward_accuracy" in metrics:
             status += f"  accuracy {metrics['reward_accuracy']:.0%}"
         if "mfu" in metrics:
@@ -113,9 +115,9 @@ def progress(steps_done: int, last_step: int, has_bar: bool = True) -> Iterator[
             seconds_per_step = (now - recent_ends[0]) / (len(recent_ends) - 1)
             status += f"  {timedelta(seconds=round(seconds_per_step * (last_step - step)))} left"
         if "initial_held_out_loss" in metrics:
-            say(f"before step 1  held-out loss {metrics['initial_held_out_loss']:.4f}")
+            say(f"before step 1  {_score_in_words(metrics, 'initial_held_out')}")
         if "held_out_loss" in metrics:
-            say(f"step {step}/{last_step}  held-out loss {metrics['held_out_loss']:.4f}")
+            say(f"step {step}/{last_step}  {_score_in_words(metrics, 'held_out')}")
         if on_terminal:
             bar.update(task, completed=step, description=status)
         elif now - printed_at >= SECONDS_BETWEEN_LINES or step == last_step:
@@ -124,6 +126,13 @@ def progress(steps_done: int, last_step: int, has_bar: bool = True) -> Iterator[
 
     with bar if on_terminal else contextlib.nullcontext():
         yield show
+
+
+def _score_in_words(metrics: Metrics, prefix: str) -> str:
+    """It is the held-out reward where the loss is only that, negated."""
+    is_reward = metrics.get(f"{prefix}_reward") == -metrics[f"{prefix}_loss"]
+    name = "reward" if is_reward else "loss"
+    return f"held-out {name} {metrics[f'{prefix}_{name}']:.4f}"
 
 
 def peak_tflops(config: WatchConfig, mesh: Mesh) -> float | None:
