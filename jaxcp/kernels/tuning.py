@@ -17,7 +17,10 @@ from jaxcp.storage.files import cache_home, read_json, whole_or_nothing, write_j
 FORMAT = 1
 _PACKAGES = "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "jax-triton", "triton"
 # The files of the package on which the tuned kernels' machine code depends.
-_SOURCES = "attn/kernels/**/*.py", "attn/block_map.py", "attn/fp8.py", "attn/masks.py", "attn/schedule.py"
+_SOURCES = (
+    *("attn/kernels/**/*.py", "kernels/mosaic/*.py"),
+    *("attn/block_map.py", "attn/fp8.py", "attn/masks.py", "attn/schedule.py"),
+)
 
 Rows = Sequence[Sequence[Any]]  # a kernel's settings, with one row for each of its programs
 Tuning = dict[str, dict[str, Rows | None]]  # it maps each problem to the kernels that passed, with the fastest first

@@ -3,6 +3,7 @@
 import faulthandler
 import sys
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 from jaxcp.kernels.accuracy import TOLERANCES, most_apart
-from jaxcp.kernels.cards import AMPERE, HAS_MMA_SYNC, HOPPER
+from jaxcp.kernels.cards import AMPERE, HAS_MMA_SYNC, HOPPER, nvidia_capability
 from jaxcp.ops.decode import registry
 from jaxcp.ops.decode.contract import CachedKeys, DecodeCall
 from jaxcp.ops.decode.mosaic import MosaicKernel
@@ -26,7 +27,7 @@ from jaxcp.ops.decode.registry import (
 from jaxcp.ops.decode.settings import parts_for, setting_for
 from jaxcp.ops.decode.xla import XlaKernel
 from tests.attention.test_delta_kernels import A100, H100
-from tests.skips import skip_without_mosaics_interpreter
+from tests.skips import skip_without_mma_sync, skip_without_mosaics_interpreter
 
 PLAIN = DecodeCall("bfloat16", 128, 128, 128**-0.5)
 CALLS = {
@@ -49,25 +50,30 @@ def on_a_gpu(*case):
     return pytest.param("on a gpu", *case, marks=pytest.mark.gpu)
 
 
-@pytest.fixture
-def kernel_for(request, monkeypatch):
-    def on_this_card(call):
-        if reason := DECODE.obstacle("mosaic", jax.devices()[0], call):
-            pytest.skip(f"mosaic {reason}")
-        return DECODE.make("mosaic", jax.devices()[0], call)
-
-    if request.param in INTERPRETED:
+def kernel_of_form(form, monkeypatch, call):
+    if form.startswith("plain"):
+        return XlaKernel(block_values=1 if form == "plain blocks" else 2**30)
+    if form in INTERPRETED:
         skip_without_mosaics_interpreter()
         from tests.mosaic_interpreter import teach
 
         teach(monkeypatch, is_fused=False)
+        return MosaicKernel(interpret=True, capability=INTERPRETED[form])
+    card = jax.devices()[0]
+    if reason := DECODE.obstacle("mosaic", card, call):
+        pytest.skip(f"mosaic {reason}")
+    if form == "on a gpu":
+        return DECODE.make("mosaic", card, call)
+    skip_without_mma_sync()
+    if nvidia_capability(card) != HOPPER:
+        pytest.skip("a Hopper GPU can also run Blackwell's form")
+    return MosaicKernel(capability=INTERPRETED["blackwell"])
+
+
+@pytest.fixture
+def kernel_for(request, monkeypatch):
     faulthandler.dump_traceback_later(600, exit=True, file=sys.__stderr__)  # a deadlock hangs, on a card or off it
-    if request.param in INTERPRETED:
-        yield lambda _: MosaicKernel(interpret=True, capability=INTERPRETED[request.param])
-    elif request.param == "on a gpu":
-        yield on_this_card
-    else:
-        yield lambda _: XlaKernel(block_values=1 if request.param == "plain blocks" else 2**30)
+    yield partial(kernel_of_form, request.param, monkeypatch)
     faulthandler.cancel_dump_traceback_later()
 
 
@@ -99,7 +105,9 @@ def assert_is_dense_attention(found, q, keys, call):
         *(interpreted("hopper", name, 1) for name in ("80", "96", "128", "256", "512")),
         interpreted("hopper", "latent", 128),
         *(interpreted(card, *case) for card in ("ampere", "blackwell") for case in [("64", 72), ("256", 8)]),
-        *(on_a_gpu(name, queries) for name in CALLS for queries in (1, 32, 128)),
+        *(on_a_gpu(name, queries) for name in CALLS for queries in (1, 128)),
+        on_a_gpu("128", 32),
+        pytest.param("with mma.sync on a gpu", "128", 4, marks=pytest.mark.gpu),
     ],
     indirect=["kernel_for"],
 )

@@ -35,11 +35,12 @@ def decoding(mesh, call, queries):
     def step(index, state):
         q, keys = state
         for layer in (0, CACHE[0] - 1):
-            write = partial(lax.dynamic_update_slice, update=q[None, :, :, :1], start_indices=(layer, 0, 0, index, 0))
+            corner = tuple(jnp.int32([layer, 0, 0, index, 0]))
+            write = partial(lax.dynamic_update_slice, update=q[None, :, :, :1], start_indices=corner)
             k, v = jax.tree.map(write, (keys.k, keys.v))
             keys = keys._replace(k=k, v=v)
             out = merged(kernel.attend(q, keys._replace(layer=layer), call), axis=0).out
-            q = q.at[..., : call.value_dim].set(out.astype(q.dtype))
+            q = q + out.mean(-1, keepdims=True).astype(q.dtype)
         return q, keys._replace(stop=keys.stop + 1)
 
     def loop(q, keys):
@@ -84,6 +85,12 @@ def test_as_many_blocks_as_are_planned_fit_a_multiprocessor_with_no_spills(card,
     assert setting.resident * setting.warpgroups * 128 * usage.registers <= 65_536, usage
 
 
+@pytest.mark.exhaustive
+def test_the_kernel_compiles_with_64_bit_types():
+    with jax.enable_x64():
+        assert _usage_on("h100", CALLS["64"], 128).spilled_bytes == 0
+
+
 @pytest.mark.slow
 def test_a_loop_in_a_shard_map_copies_no_part_of_the_cache():
     mesh = absent_mesh("h100", 2)
@@ -100,7 +107,7 @@ def test_no_offset_into_the_cache_has_32_bits(card):
     """TMA takes the head's number and the slot as coordinates. With `cp.async`, the kernel computes the address."""
     stride = CACHE[3] * PLAIN.dim
     assert math.prod(CACHE[:3]) * stride > 2**33
-    ptx = usage_on(card, PLAIN, 4).ptx
+    ptx = usage_on(card, PLAIN, 16).ptx  # Mosaic dumps a program once in a process, so no other test has this size
     products = re.findall(rf"(?:mul|mad)\.(\w+\.\w+)\s[^;]*, (?:{stride}|{2 * stride})\b", ptx)
     if card == "h100":
         assert not products
