@@ -40,7 +40,13 @@ def names(module):
         if not inspect.isclass(member):
             yield from parameters(name, member)
             continue
-        if short in ("Costs", "Scheduler", "Ordered", "Objective", "Trainer"):  # users get the other classes from functions
+        if short in (
+            "Costs",
+            "Scheduler",
+            "Ordered",
+            "Objective",
+            "Trainer",
+        ):  # users get the other classes from functions
             yield from parameters(name, member)
         fields = [each.name for each in dataclasses.fields(member)] if dataclasses.is_dataclass(member) else []
         described = re.findall(r"^ +(\w+): ", member.__doc__.partition("Attributes:")[2], re.MULTILINE)

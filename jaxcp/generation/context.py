@@ -80,7 +80,8 @@ class DecodeContext(Context):
         assert isinstance(config, DeltaNetConfig)
 
         def step(*arrays: Array, convolution: tuple[Array, ...], return_state: bool) -> Array:
-            tokens = Tokens(*arrays, normalize=True, scale=config.dim**-0.5)  # type: ignore[misc]
+            q, k, v, log_decay, beta = arrays
+            tokens = Tokens(q, k, v, log_decay, beta, normalize=True, scale=config.dim**-0.5)
             out, cache.answers = deltanet_step(cache.answers, tokens, convolution, self.layout.value_axes(config))
             return out
 

@@ -44,7 +44,7 @@ class Drawn(NamedTuple):
 
 
 class LoopState(NamedTuple):
-    count: Array  # [1]: how many tokens each live sample has drawn in this batch
+    length: Array  # [1]: how many tokens each live sample has drawn in this batch
     tokens: Array  # [rows, samples]: the newest, which have yet to run through the model
     is_live: Array  # [rows, samples]: whether a sample goes on after that token
     answers: list[MixerState]
@@ -84,9 +84,11 @@ def decode(
     def on_device(
         weights: Weights, prompts: PromptCache, state: LoopState, samples: Samples, rules: Rules
     ) -> tuple[LoopState, Drawn]:
+        steps = jnp.minimum(state.length[0], ROUND)  # the first rounds are short, so that progress shows at once
+
         def goes_on(carry: tuple[Array, LoopState, Drawn]) -> Array:
             step, state, _ = carry
-            return (step < ROUND) & lax.pmax(state.is_live.any(), layout.axes.batch)
+            return (step < steps) & lax.pmax(state.is_live.any(), layout.axes.batch)
 
         def take_step(carry: tuple[Array, LoopState, Drawn]) -> tuple[Array, LoopState, Drawn]:
             step, state, so_far = carry
@@ -112,7 +114,7 @@ def _forward(
     layout: GenerationLayout, shape: Shape, weights: Weights, prompts: PromptCache, state: LoopState
 ) -> tuple[Array, list[MixerState]]:
     """Runs the newest tokens. It returns the logits as `[rows * samples, vocab]`, and the answers' cache with them."""
-    index = state.count[0] - 1
+    index = state.length[0] - 1
     lengths = jnp.repeat(prompts.lengths, shape.samples)[:, None]
     positions = lengths + index
     is_live = state.is_live.reshape(-1, 1)
@@ -138,15 +140,15 @@ def _draw(
 ) -> tuple[LoopState, Drawn]:
     """A token's key depends only on which sample it belongs to and on its place there, and not on the batch."""
     keys = jnp.broadcast_to(jax.random.wrap_key_data(rules.key, impl="threefry2x32"), len(logits))
-    for label in (samples.prompts, samples.numbers, samples.drawn + state.count):
+    for label in (samples.prompts, samples.numbers, samples.drawn + state.length):
         keys = jax.vmap(jax.random.fold_in)(keys, label.ravel())
     tokens, log_probs = (x.reshape(state.tokens.shape) for x in rules.sampler.draw(logits, keys))
     # The devices that share a sample may round differently, but must go on with the same token.
     tokens = lax.pmax(tokens, layout.axes.tensor + layout.axes.sequence)
     drawn = Drawn(jnp.where(state.is_live, tokens, NO_TOKEN)[..., None], log_probs[..., None])
-    count = state.count + 1
-    is_live = state.is_live & ~rules.is_stop_token[tokens] & (count < samples.limits)
-    return LoopState(count, tokens, is_live, state.answers), drawn
+    length = state.length + 1
+    is_live = state.is_live & ~rules.is_stop_token[tokens] & (length < samples.limits)
+    return LoopState(length, tokens, is_live, state.answers), drawn
 
 
 def _of_all_rows(layout: GenerationLayout, drawn: Drawn) -> Drawn:

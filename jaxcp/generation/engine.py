@@ -164,7 +164,7 @@ class _Call:
         of_prompts = shape._replace(samples=0, new_tokens=0)
         tokens = layout.prefill_model(shape).layout.distribute(padded_batch([row.tokens for row in batch.rows], shape))
         prompts, logits = prefill(layout, of_prompts, self._stored_weights(), tokens)
-        samples = _samples_of(batch)
+        samples = _samples_of(batch, self.request.first_index)
         state, drawn = begin(layout, shape, prompts, logits, samples, self.rules)
         while self._record(batch.rows, self._awaited(drawn)):
             state, drawn = decode(layout, shape, self._decoding_weights, prompts, state, samples, self.rules)
@@ -205,11 +205,11 @@ class _Call:
         return goes_on
 
 
-def _samples_of(batch: RowBatch) -> Samples:
+def _samples_of(batch: RowBatch, first_index: int) -> Samples:
     labels = np.zeros((len(Samples._fields), batch.shape.rows, batch.shape.samples), np.int32)
     samples = Samples(*labels)
     for place, row in enumerate(batch.rows):
-        samples.prompts[place] = row.prompt
+        samples.prompts[place] = first_index + row.prompt
         samples.numbers[place] = row.samples
         samples.drawn[place] = row.drawn
         samples.limits[place] = row.limit

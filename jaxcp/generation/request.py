@@ -41,12 +41,13 @@ class Request:
     key: np.ndarray | None  # the two uint32 of a threefry key
     stop_tokens: tuple[int, ...]  # in rising order
     samples: int
+    first_index: int = 0  # for the keys: the first prompt's index in a job that takes several calls
 
     def digest(self) -> bytes:
         """Returns 32 bytes, which are equal in two processes only if they made the same call."""
         key = None if self.key is None else self.key.tolist()
         lengths = [len(prompt) for prompt in self.prompts]
-        options = (lengths, self.max_new_tokens, self.sampler, key, self.stop_tokens, self.samples)
+        options = (lengths, self.max_new_tokens, self.sampler, key, self.stop_tokens, self.samples, self.first_index)
         digest = hashlib.sha256(repr(options).encode())
         for prompt in self.prompts:
             digest.update(prompt.tobytes())

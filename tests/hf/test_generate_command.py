@@ -18,7 +18,7 @@ import torch
 import transformers
 from typer.testing import CliRunner
 
-from jaxcp import _progress
+from jaxcp import _progress, generation
 from jaxcp.cli import app
 from jaxcp.eval.generated import SPARE_TOKENS, is_right
 from jaxcp.eval.subject import Subject
@@ -94,15 +94,16 @@ def calls(monkeypatch):
         text = "Yes."
         most = 100
 
-    def answer(model, prompts, max_new_tokens, **options):
+    def answer(model, parallelism, request, progress):
         if len(calls) == calls.most:
             raise KeyboardInterrupt
-        calls.append({"prompts": prompts, **options})
+        prompts = [prompt.tolist() for prompt in request.prompts]
+        calls.append({"prompts": prompts, "stop_tokens": request.stop_tokens} | vars(request.sampler))
         ids = [*ids_of("base", calls.text)[1:], 319, 1]  # an id that the tokenizer lacks, and the stop token
-        return [Answer(ids, [-1.0] * len(ids), False)] * (len(prompts) * options["samples"])
+        return [Answer(ids, [-1.0] * len(ids), False)] * (len(prompts) * request.samples)
 
     calls = Calls()
-    monkeypatch.setattr(LanguageModel, "generate", answer)
+    monkeypatch.setattr(generation, "generate", answer)
     return calls
 
 
@@ -117,6 +118,7 @@ def test_records_get_the_answers_of_transformers_and_keep_their_fields(here):
     for line, record, ids in zip(lines, records, expected, strict=True):
         length = ids.index(stop) if stop in ids else NEW
         assert len(line.pop("generated_log_probs")) == len(ids[: length + 1])
+        assert line.pop("generated_with")["stop_tokens"] == [stop]
         answer = {"generated_text": text_of(ids[:length]), "is_truncated": length == NEW}
         assert line == record | answer | {"generated_ids": ids[: length + 1]}
     truncated = sum(line["is_truncated"] for line in lines)
@@ -129,7 +131,9 @@ def test_a_resumed_job_draws_what_an_unbroken_one_does(here):
     lines = parsed(whole.decode())
     assert [(line["id"], line["sample_index"]) for line in lines] == [(n, s) for n in range(1, 5) for s in (0, 1)]
     assert len({line["generated_text"] for line in lines}) == 8
-    assert generate(*options, "--seed", "1").stdout_bytes != whole
+    other_seed = parsed(generate(*options, "--seed", "1").stdout)
+    assert [line["generated_text"] for line in other_seed] != [line["generated_text"] for line in lines]
+    assert generate(*options, "--save-every", "3").stdout_bytes == whole
 
     kept = b"".join(whole.splitlines(keepends=True)[:3])
     for cut in (len(kept), len(kept) + 9, len(whole) - 3, len(whole)):
@@ -147,7 +151,8 @@ def test_finished_answers_outlast_a_stop_and_no_file_is_replaced_in_silence(here
 
     assert "exists" in generate(*options, code=2).stderr
     assert CliRunner().invoke(app, ["generate", *options, "--overwrite"]).exit_code
-    assert "line 1: not the answer" in generate(*options, "--resume", "--samples", "2", code=2).stderr
+    for change in (("--samples", "2"), ("--temperature", "0.5"), ("--system", "S")):
+        assert "line 1: not the answer" in generate(*options, "--resume", *change, code=2).stderr
     assert Path("new/out.jsonl").read_text() == before
 
     calls.most = 100
@@ -164,7 +169,7 @@ def test_a_question_follows_the_texts_and_a_pipe_gets_the_exact_answer(here, cal
     result = generate("chat", "--text", "book.txt", "--text", "-", "--prompt", "Why?", "--system", "S", stdin="More.")
     asked = [{"role": "system", "content": "S"}, user(Path("book.txt").read_text() + "\nMore.\n\nWhy?")]
     (call,) = calls
-    assert call["prompts"] == [ids_of("chat", asked)] and call["temperature"] == 0
+    assert call["prompts"] == [ids_of("chat", asked)] and call["temperature"] is None
     assert result.stdout_bytes == calls.text.encode()
     assert re.search(r"note: --text with --prompt has \d+ tokens, which .* is past the model's 64", result.stderr)
 
@@ -173,7 +178,7 @@ def test_a_text_is_continued_by_a_base_model_or_on_request(here, calls):
     generate("base", "--prompt", "1 and", "--top-k", "3", "--top-p", "0.5", "--stop-tokens", "none")
     result = generate("chat", "--prompt", "1 and", "--prompt", "2", "--no-chat-template", "--temperature", "0.5")
     assert calls[0]["prompts"] == calls[1]["prompts"][:1] == [ids_of("base", "1 and")]
-    assert [calls[0][name] for name in ("temperature", "top_k", "top_p", "stop_tokens")] == [1, 3, 0.5, []]
+    assert [calls[0][name] for name in ("temperature", "top_k", "top_p", "stop_tokens")] == [1, 3, 0.5, ()]
     assert calls[1]["temperature"] == 0.5
     assert [line["prompt"] for line in parsed(result.stdout)] == ["1 and", "2"]
 

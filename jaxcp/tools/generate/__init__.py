@@ -1,19 +1,20 @@
 """`jaxcp generate` checks all its prompts, loads the model, and answers them in rounds.
 
-Each round is one call of `model.generate`, and its answers are written before the next begins. Standard output gets
-only the answers. All processes of a job do the same work, and process 0 alone reports and writes.
+A round's answers are written before the next begins, and are those that one `model.generate` on all prompts would draw.
+Standard output gets only the answers. All processes of a job do the same work, and process 0 alone reports and writes.
 """
 
 import contextlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
-from jax import Array
 
+from jaxcp import generation
 from jaxcp._errors import InputError
 from jaxcp._progress import ticking
 from jaxcp.data.fields import Fields
@@ -137,8 +138,13 @@ class _Job:
         return (self._asked_fields(index) for index in range(self.total))
 
     def _asked_fields(self, answer: int) -> Fields:
-        question, sample = divmod(answer, self._decoding.samples)
-        return self._questions[question].fields | sample_fields(sample, self._decoding.samples)
+        """`--resume` compares these, so that one file never mixes the answers of two jobs."""
+        decoding = self._decoding
+        number, sample = divmod(answer, decoding.samples)
+        question = self._questions[number]
+        options = {name: x for name, x in decoding._asdict().items() if x is not None and name != "save_every"}
+        job = {"model": self._subject.name, "prompt_tokens": len(question.ids)} | options
+        return question.fields | sample_fields(sample, decoding.samples) | {"generated_with": job}
 
     def introduce(self, finished: int) -> None:
         subject = self._subject
@@ -158,7 +164,7 @@ class _Job:
     def answer(self, model: LanguageModel, finished: int, with_log_probs: bool) -> Iterator[list[Fields]]:
         """Yields each round's answers as records, but for the first `finished` ones of the job.
 
-        A round that is partly written is run whole, so that a resumed job draws what an unbroken one would.
+        A round that is partly written is run whole, so that a resumed job even rounds as an unbroken one would.
         """
         samples = self._decoding.samples
         for numbers in self._rounds():
@@ -186,16 +192,22 @@ class _Job:
             work += f" prompts {numbers.start + 1:,} to {numbers.stop:,} of {len(self._questions):,}"
         with _reporting(), ticking(work, self._hosts.is_first) as show, _naming_a_bad_prompt(questions):
             show(f"compiling, and reading {sum(len(question.ids) for question in questions):,} tokens")
-            answers = model.generate(
-                [question.ids.tolist() for question in questions],
+            request = checked_request(
+                model.architecture,
+                [question.ids for question in questions],
                 decoding.max_new_tokens,
                 temperature=decoding.temperature,
                 top_k=decoding.top_k,
                 top_p=decoding.top_p,
-                key=_key_of_round(decoding.seed, numbers.start),
-                stop_tokens=decoding.stop_tokens,
+                key=jax.random.key(decoding.seed),
+                stop_tokens=model.stop_tokens if decoding.stop_tokens is None else decoding.stop_tokens,
                 samples=decoding.samples,
-                progress=lambda done, total: show(f"{done:,} of at most {total:,} new tokens"),
+            )
+            answers = generation.generate(
+                model,
+                model.parallelism,
+                replace(request, first_index=numbers.start),
+                lambda done, total: show(f"{done:,} of at most {total:,} new tokens"),
             )
         self._subject.check_finite(sum(sum(answer.log_probs) for answer in answers))
         return answers
@@ -212,12 +224,6 @@ class _Job:
             self._hosts.say(f"note: {which} cut off at --max-new-tokens={self._decoding.max_new_tokens}.")
         if file is not None:
             self._hosts.say(f"wrote {file}")
-
-
-def _key_of_round(seed: int, first_question: int) -> Array:
-    """The first round takes the seed's own key, and so draws what `model.generate` draws with that."""
-    key = jax.random.key(seed)
-    return jax.random.fold_in(key, first_question) if first_question else key
 
 
 @contextlib.contextmanager

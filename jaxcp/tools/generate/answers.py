@@ -12,7 +12,9 @@ from jaxcp.data.fields import Fields, decoded
 from jaxcp.generation import Answer
 from jaxcp.storage.files import make_writable, user_path
 
-ANSWER_FIELDS = frozenset(("sample_index", "generated_text", "is_truncated", "generated_ids", "generated_log_probs"))
+ANSWER_FIELDS = frozenset(
+    ("sample_index", "generated_with", "generated_text", "is_truncated", "generated_ids", "generated_log_probs")
+)
 
 # A terminal acts on the control codes, and on the marks that turn the direction of text. Some readers of JSON Lines
 # break a line at U+2028 and U+2029, and UTF-8 has no form for half a surrogate pair.
@@ -99,7 +101,7 @@ class AnswerFile:
                 if expected is None or not _starts_an_answer(line, expected):
                     raise InputError(
                         f"{str(self._path)!r}, line {count + 1}: not the answer that this job would write there; give "
-                        "--resume the records and options of the first job, or choose another --output."
+                        "--resume the model, records and options of the first job, or choose another --output."
                     )
                 if line.endswith(b"\n"):
                     count += 1
