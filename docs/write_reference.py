@@ -37,7 +37,8 @@ def _names(module: Any) -> Iterator[str]:
         if not inspect.isclass(member):
             yield f"- {_call(name, member)}  \n  {_summary(member)}"
             continue
-        yield f"- `{name}`  \n  {_summary(member)}"
+        title = _call(name, member) if name == "Trainer" else f"`{name}`"
+        yield f"- {title}  \n  {_summary(member)}"
         fields = [each.name for each in dataclasses.fields(member)] if dataclasses.is_dataclass(member) else []
         properties = [key for key, value in vars(member).items() if isinstance(value, property)]
         described = re.findall(r"^ +(\w+): ", member.__doc__.partition("Attributes:")[2], re.MULTILINE)

@@ -214,9 +214,9 @@ class Dataset:
         data = {key: tokenised(*source, tokenizer, vocab_size, config, purpose) for key, source in sources.items()}
         _check_choices(config, sources, data)
         self.has_turns = any(each.cache.corpus.has_turns for each in data.values())
-        if config.share_prefixes == "auto" and purpose.sharing:
-            sharing = purpose.sharing._replace(across_records=False) if self.has_turns else None
-            purpose = purpose._replace(sharing=sharing)
+        self.sharing_of_turns = purpose.sharing and purpose.sharing._replace(across_records=False)
+        if config.share_prefixes == "auto":
+            purpose = purpose._replace(sharing=self.sharing_of_turns if self.has_turns else None)
         self.config = _for_purpose(config, purpose)
         self.tokenizer = tokenizer
         self.purpose = purpose

@@ -11,10 +11,9 @@ from jaxcp._errors import InputError
 from jaxcp.data.batches import Purpose, Rows
 from jaxcp.data.config import DataConfig, Reading
 from jaxcp.data.corpus import Corpus
-from jaxcp.data.dataset import notes_on_records, packed, refuse_turns_without_a_mask
+from jaxcp.data.dataset import Dataset, notes_on_records, packed, refuse_turns_without_a_mask
 from jaxcp.data.fields import Origin
 from jaxcp.data.preparation import Extras, Preparation
-from jaxcp.hf.tokenizer import Tokenizer
 from jaxcp.parallel.batch import Row
 
 PLACE = "place"  # the column that `RecordPacker.pack_with_places` adds
@@ -51,6 +50,10 @@ class StepRecords(NamedTuple):
             capacity *= _CAPACITY_FACTOR
         return capacity
 
+    @property
+    def has_trees(self) -> bool:
+        return self.rows.purpose.sharing is not None
+
     def metrics(self) -> dict[str, int]:
         trained = len(np.unique(self.rows.corpus.documents["number"][self.rows.pieces.document]))
         return {"rows": len(self.rows)} | ({"records_left_out": self.given - trained} if trained < self.given else {})
@@ -67,30 +70,31 @@ class StepRecords(NamedTuple):
 
 
 class RecordPacker(NamedTuple):
+    """Packs records as the `dataset` would pack them from a file."""
+
     config: DataConfig
-    tokenizer: Tokenizer
+    dataset: Dataset
     vocab_size: int
-    purpose: Purpose
 
     def pack(self, records: Sequence[Any], reading: Reading) -> StepRecords:
         """Refuses a record that cannot be trained as it is, by its index."""
-        objective = self.purpose.objective
+        objective = self.dataset.purpose.objective
         corpus, summary = self._corpus(records, reading, tuple(objective.columns) if objective else ())
-        return self._packed(corpus, summary, len(records), self.purpose)
+        return self._packed(corpus, summary, len(records), self.dataset.purpose)
 
     def pack_with_places(self, records: Sequence[Any], reading: Reading) -> StepRecords:
         """In place of the objective's columns, the rows get `PLACE`, which is each target's index in the corpus."""
-        assert self.purpose.objective
+        assert self.dataset.purpose.objective
         corpus, summary = self._corpus(records, reading, ())
         corpus = corpus._replace(columns=np.arange(len(corpus.tokens), dtype=np.int32)[:, None])
-        purpose = self.purpose._replace(objective=replace(self.purpose.objective, columns=[PLACE]))
+        purpose = self.dataset.purpose._replace(objective=replace(self.dataset.purpose.objective, columns=[PLACE]))
         return self._packed(corpus, summary, len(records), purpose)
 
     def _corpus(
         self, records: Sequence[Any], reading: Reading, columns: tuple[str, ...]
     ) -> tuple[Corpus, dict[str, Any]]:
-        extras = Extras(self.purpose.on_pairs, columns)
-        preparation = Preparation(self.tokenizer, reading, self.config.chat_template_kwargs, extras)
+        extras = Extras(self.dataset.purpose.on_pairs, columns)
+        preparation = Preparation(self.dataset.tokenizer, reading, self.config.chat_template_kwargs, extras)
         numbered = ((Origin(0, number=number), as_in_a_file(each)) for number, each in enumerate(records, 1))
         parts = list(preparation.parts(numbered, _name))
         summary = preparation.summary()
@@ -111,9 +115,9 @@ class RecordPacker(NamedTuple):
         return corpus, summary
 
     def _packed(self, corpus: Corpus, summary: dict[str, Any], count: int, purpose: Purpose) -> StepRecords:
-        if purpose.sharing:
-            purpose = purpose._replace(sharing=purpose.sharing._replace(is_one_step=True))
-        rows = packed(corpus, self.config, corpus.has_prompt(len(self.tokenizer.opening)), purpose)
+        if sharing := purpose.sharing or (self.dataset.sharing_of_turns if corpus.has_turns else None):
+            purpose = purpose._replace(sharing=sharing._replace(is_one_step=True))
+        rows = packed(corpus, self.config, corpus.has_prompt(len(self.dataset.tokenizer.opening)), purpose)
         notes = notes_on_records(summary, _name) | self._check_lengths(rows)
         if not len(rows):
             raise InputError(

@@ -1,5 +1,6 @@
 """All that a run has worked out before it claims its folder, and the lines in which it says so."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import jax
 from jaxcp.data.dataset import Dataset
 from jaxcp.hf.vllm import difference_in_vllm
 from jaxcp.parallel.mesh import describe
+from jaxcp.parallel.sharded_model import ShardedModel
 from jaxcp.runs.settings import Settings
 from jaxcp.runs.source import Source
 from jaxcp.train.config import Config
@@ -23,6 +25,7 @@ class Job(NamedTuple):
     stepper: Stepper
     settings: Settings
     memory_limit: float | None  # the bytes that JAX has on each device, if they report it
+    with_trees: Callable[[], ShardedModel]  # for records from memory that are the first to have conversations in turns
 
     @property
     def last_step(self) -> int:

@@ -26,7 +26,7 @@ from jaxcp.distributed.hosts import Hosts
 from jaxcp.models.decoder import Weights
 from jaxcp.models.execution import Execution
 from jaxcp.models.lora import overlaid
-from jaxcp.parallel.layout import Fetched
+from jaxcp.parallel.layout import Fetched, Layout
 from jaxcp.parallel.parallelism import Parallelism
 from jaxcp.runs.folder import SAMPLES, RunFolder
 from jaxcp.runs.saver import Saver, Standing
@@ -98,9 +98,7 @@ class Loop:
         self._skipped = self.steps_done - int(to_host(updates_made(self.state.optimizer)))
         self._standing = Standing(held_out_set)  # of the last finished step
         self._held_out = job.dataset.held_out_batches()
-        self._packer = RecordPacker(
-            job.config.data, job.dataset.tokenizer, job.source.architecture.vocab_size, job.dataset.purpose
-        )
+        self._packer = RecordPacker(job.config.data, job.dataset, job.source.architecture.vocab_size)
         self._noted: set[str] = set()
         self._stops = set(beginning.stops)
         self._prefetch: Prefetch[Fetched] | None = None
@@ -158,7 +156,7 @@ class Loop:
         step = self.steps_done + 1
         held_out = self.config.data.held_out
         is_of_data = not packed or packed.is_of_data
-        program = self.programs.of(packed.records.capacity if packed else 1)
+        program = self.programs.of(packed.records.capacity, packed.records.has_trees) if packed else self.programs.of(1)
         with self._records(packed, program) if packed else self._data() as ready:
             compiled = self._fitted(program, ready)
             initial = self._score("initial_held_out") if held_out and step == 1 else {}
@@ -194,7 +192,8 @@ class Loop:
         with self.hosts.together():
             packed = self._packer.pack_with_places(records, Reading())
         batches = RowsInOrder(packed.rows, self.config.data.batch_size)
-        results = self._on_each_batch(self._stepper.log_probs, batches)
+        stepper = self.programs.of(1, packed.has_trees).stepper
+        results = self._on_each_batch(stepper.log_probs, stepper.layout, batches)
         places = np.concatenate([each.columns[PLACE][each.is_target] for each in results])
         return packed.by_record(places, np.concatenate([each.log_probs[each.is_target] for each in results]))
 
@@ -257,7 +256,7 @@ class Loop:
         """Yields the next batches of the config's data. After a step that fails, they start with its batch again."""
         if self._prefetch is None:
             batches = self.job.dataset.batches(self.config.seed, self.data_start)
-            self._prefetch = self._on_devices(batches, range(self.steps_done + 1, self.job.last_step + 1))
+            self._prefetch = _on_devices(self._layout, batches, range(self.steps_done + 1, self.job.last_step + 1))
             self._prefetch.top_up()
         try:
             yield self._prefetch
@@ -284,7 +283,7 @@ class Loop:
         batches = RowsInOrder(records.rows, records.capacity * self.config.data.batch_size)
 
         def fetch(step: int) -> Fetched:
-            batch, metrics = program.layout.fetch(partial(batches.row, step), batches.size)
+            batch, metrics = program.stepper.layout.fetch(partial(batches.row, step), batches.size)
             return Fetched(batch, metrics | records.metrics() | packed.metrics)
 
         return Prefetch(fetch, batches.steps)
@@ -317,15 +316,18 @@ class Loop:
             with self._saving_after_a_fault():
                 return {f"{prefix}_{name}": x for name, x in self.job.feed.score(self).items()}
         assert self._held_out
-        scores = jax.tree.map(lambda x: x.item(), self._on_each_batch(self._stepper.score, self._held_out))
+        scores = self._on_each_batch(self._stepper.score, self._layout, self._held_out)
+        scores = jax.tree.map(lambda x: x.item(), scores)
         total = jax.tree.map(lambda *x: sum(x), *scores)
         means = {f"{prefix}_{name}": x / total.weight for name, x in total.sums.items()}
         return means | {f"{prefix}_tokens": total.targets}
 
-    def _on_each_batch(self, function: jax.stages.Wrapped, batches: HeldOutBatches | RowsInOrder) -> list[Any]:
+    def _on_each_batch(
+        self, function: jax.stages.Wrapped, layout: Layout, batches: HeldOutBatches | RowsInOrder
+    ) -> list[Any]:
         """Applies a function of the weights, a batch and the base, and brings its results to the host."""
         results = []
-        with self._on_devices(batches, batches.steps) as ready:
+        with _on_devices(layout, batches, batches.steps) as ready:
             compiled = function.lower(self.state.weights, ready.peek().batch, self._base).compile()
             for _ in batches.steps:
                 batch = ready.take().batch
@@ -334,9 +336,6 @@ class Loop:
                     ready.top_up()
                     results.append(to_host(result))
         return results
-
-    def _on_devices(self, batches: Batches | HeldOutBatches | RowsInOrder, steps: range) -> Prefetch[Fetched]:
-        return Prefetch(lambda step: self._layout.fetch(partial(batches.row, step), batches.size), steps)
 
     def _in_any_process(self, is_true: bool) -> bool:
         with self.watchdog.waiting():
@@ -373,3 +372,7 @@ class Loop:
                 self.saver.wait(self.config.distributed.heartbeat_seconds / 2 if self.hosts.count > 1 else None)
             raise
         self.saver.wait()
+
+
+def _on_devices(layout: Layout, batches: Batches | HeldOutBatches | RowsInOrder, steps: range) -> Prefetch[Fetched]:
+    return Prefetch(lambda step: layout.fetch(partial(batches.row, step), batches.size), steps)

@@ -31,9 +31,9 @@ from jaxcp.distributed.hosts import Hosts
 from jaxcp.models.decoder import Weights
 from jaxcp.models.execution import KEEPING_PRODUCTS, Remat
 from jaxcp.parallel.batch import Batch
-from jaxcp.parallel.layout import Layout
 from jaxcp.parallel.mesh import lack_of_memory
 from jaxcp.train.config import Config
+from jaxcp.train.job import Job
 from jaxcp.train.remat import automatic_policies, memory_stats
 from jaxcp.train.step import State, Stepper
 
@@ -50,16 +50,12 @@ class StepProgram:
 
     def __init__(self, config: Config, stepper: Stepper, hosts: Hosts, limit: float | None) -> None:
         self._config = config
-        self._stepper = stepper
+        self.stepper = stepper
         self._hosts = hosts
         self._limit = limit
         self.compiled: Compiled | None = None
         self._temporary = 0  # the bytes of the compiled step's temporary arrays
         self._results = 0  # and of those results that overwrite no argument
-
-    @property
-    def layout(self) -> Layout:
-        return self._stepper.layout
 
     @property
     def is_watched(self) -> bool:
@@ -80,7 +76,7 @@ class StepProgram:
     def lack_of_room(self) -> str | None:
         """Says in words if the compiled step does not fit beside the arrays that this process holds now."""
         assert self._limit
-        needed = max(memory_stats(self._stepper.layout.mesh, "bytes_in_use")) + self._temporary + self._results
+        needed = max(memory_stats(self.stepper.layout.mesh, "bytes_in_use")) + self._temporary + self._results
         share = _COMPILED_SHARE if self._remat in KEEPING_PRODUCTS else 1
         if needed <= share * self._limit:
             return None
@@ -105,18 +101,18 @@ class StepProgram:
 
     @property
     def _remat(self) -> Remat:
-        return self._stepper.layout.execution.remat
+        return self.stepper.layout.execution.remat
 
     @property
     def _next(self) -> Remat | None:
         if self._config.train.remat != "auto":
             return None
-        return dict(pairwise(automatic_policies(self._stepper.layout.execution))).get(self._remat)
+        return dict(pairwise(automatic_policies(self.stepper.layout.execution))).get(self._remat)
 
     def _take_next(self, fault: str) -> None:
         assert self._next
         self._hosts.say(f"note: the step does not fit with remat {self._remat} ({fault}), so auto takes {self._next}.")
-        self._stepper = Stepper(self._config, self._stepper.sharded.under(self._next))
+        self.stepper = Stepper(self._config, self.stepper.sharded.under(self._next))
         self.compiled = None
 
     def _fault(self, state: State, batch: Batch, base: Weights | None) -> str | None:
@@ -127,7 +123,7 @@ class StepProgram:
                 return None
             if fault := self.lack_of_room():
                 return fault
-            _allocate_on_trial(self._stepper.layout.mesh, self._temporary)
+            _allocate_on_trial(self.stepper.layout.mesh, self._temporary)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             # Processes share XLA's autotuning, so the others may be waiting for this one inside their compiles.
             is_awaited = self.compiled is None and self._hosts.count > 1
@@ -137,27 +133,31 @@ class StepProgram:
         return None
 
     def _compile(self, state: State, batch: Batch, base: Weights | None) -> None:
-        self.compiled = self._stepper.step.lower(state, batch, base).compile()
+        self.compiled = self.stepper.step.lower(state, batch, base).compile()
         analysis: Any = self.compiled.memory_analysis()  # JAX gives None where a back end has no such count
         self._temporary = analysis.temp_size_in_bytes if analysis else 0
         self._results = analysis.output_size_in_bytes - analysis.alias_size_in_bytes if analysis else 0
 
 
 class StepPrograms:
-    """A run's programs, one for each capacity that its steps have needed. Each has a remat policy of its own."""
+    """A run's programs, one for each kind of batch that its steps have needed. Each has a remat policy of its own."""
 
-    def __init__(self, config: Config, stepper: Stepper, hosts: Hosts, limit: float | None) -> None:
-        self._config = config
-        self._sharded = stepper.sharded
-        self._make = partial(StepProgram, config, hosts=hosts, limit=limit)
-        self._programs = {1: self._make(stepper)}
+    def __init__(self, job: Job, hosts: Hosts) -> None:
+        self._job = job
+        self._hosts = hosts
+        self._usual = StepProgram(job.config, job.stepper, hosts, job.memory_limit)
+        self._programs = {(1, False): self._usual}
 
-    def of(self, capacity: int) -> StepProgram:
-        """Returns the program for batches of `capacity` times `data.batch_size` rows."""
-        if capacity not in self._programs:
-            layout = replace(self._programs[1].layout, capacity=capacity)
-            self._programs[capacity] = self._make(Stepper(self._config, replace(self._sharded, layout=layout)))
-        return self._programs[capacity]
+    def of(self, capacity: int, has_trees: bool = False) -> StepProgram:
+        """Returns the program for `capacity` times `data.batch_size` rows. All processes must call it together."""
+        usual = self._usual.stepper.sharded
+        adds_trees = has_trees and not usual.layout.mask_kind.is_tree
+        if (capacity, adds_trees) not in self._programs:
+            sharded = self._job.with_trees().under(usual.layout.execution.remat) if adds_trees else usual
+            stepper = Stepper(self._job.config, replace(sharded, layout=replace(sharded.layout, capacity=capacity)))
+            program = StepProgram(self._job.config, stepper, self._hosts, self._job.memory_limit)
+            self._programs[capacity, adds_trees] = program
+        return self._programs[capacity, adds_trees]
 
 
 def _allocate_on_trial(mesh: Mesh, size: int) -> None:

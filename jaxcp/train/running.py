@@ -33,7 +33,7 @@ def train(config: Config, callbacks: Sequence[Callback], signals: Signals, objec
 
 
 def _train(job: Job, callbacks: Sequence[Callback], hosts: Hosts, signals: Signals) -> Result:
-    programs = StepPrograms(job.config, job.stepper, hosts, job.memory_limit)
+    programs = StepPrograms(job, hosts)
     with claim(job.config.output_dir, hosts, signals.at_once) as run, jax.set_mesh(job.stepper.layout.mesh):
         hosts.say("\n".join(job.describe()))
         while True:

@@ -7,8 +7,9 @@ restore or initialise the state.
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
+import jax
 from jax.sharding import Mesh
 
 from jaxcp._errors import InputError, RunError
@@ -23,6 +24,7 @@ from jaxcp.kernels.tuning import agree
 from jaxcp.objectives import Objective
 from jaxcp.objectives.rewards import Rewards
 from jaxcp.parallel.mesh import explaining_lack_of_memory, make_mesh
+from jaxcp.parallel.sharded_model import ShardedModel
 from jaxcp.runs.checkpoint import Restored, restore
 from jaxcp.runs.folder import RunFolder
 from jaxcp.runs.saver import Saver, Standings, base_metadata, best_step, held_out_digest, save_base
@@ -121,7 +123,14 @@ def prepared(
         check_host_memory(stepper, config.data.batch_size, hosts.machines)
     settings = settings_of(config, source.architecture, dataset, objective)
     hosts.check_same(settings)
-    return Job(config, source, dataset, feed, stepper, settings, limit)
+
+    @cache
+    def with_trees() -> ShardedModel:
+        with jax.set_mesh(None):  # the kernels are checked on one device
+            sharded = sharded_model_of(with_sharing(config), source.architecture, mesh, hosts.machines, objective)
+            return replace(sharded, layout=replace(sharded.layout, kernels=checked_kernels(sharded.layout, hosts)))
+
+    return Job(config, source, dataset, feed, stepper, settings, limit, with_trees)
 
 
 def newest_state(job: Job, run: RunFolder, hosts: Hosts) -> Restored[State] | None:

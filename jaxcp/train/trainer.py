@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike, fspath
 from types import TracebackType
@@ -10,6 +11,7 @@ from typing import Any, Self
 import jax
 
 from jaxcp._errors import InputError, RunError
+from jaxcp.distributed.hosts import Hosts
 from jaxcp.objectives import Objective
 from jaxcp.runs.folder import claim
 from jaxcp.runtime.model import LanguageModel
@@ -51,13 +53,15 @@ class Trainer:
         with contextlib.ExitStack() as stack, explaining_failures(settings, hosts), jax.set_mesh(None):
             stack.enter_context(restoring_compile_cache())
             self._job = job = prepared(settings, objective, hosts, signals, has_default_data=False)
-            self._programs = StepPrograms(job.config, job.stepper, hosts, job.memory_limit)
+            self._programs = StepPrograms(job, hosts)
             self._run = stack.enter_context(claim(job.config.output_dir, hosts))
             hosts.say("\n".join(job.describe()))
             stack.enter_context(self._running)
             with jax.set_mesh(job.stepper.layout.mesh):
                 self._open_loop()
             self._resources = stack.pop_all()
+        self._is_in_a_block = False
+        self._if_abandoned = weakref.finalize(self, _abandon, self._resources, hosts)
 
     @property
     def steps_done(self) -> int:
@@ -95,6 +99,8 @@ class Trainer:
                 with contextlib.suppress(StateLostError), deferring_signals():
                     metrics = self._open().step(packed)
                     self._open().save_if_due()
+                    if not self._is_in_a_block:  # nothing would finish the checkpoint if the program ended now
+                        self._open().saver.wait()
                     return metrics
                 self._go_back()
         raise RunError(
@@ -116,6 +122,7 @@ class Trainer:
 
     def __enter__(self) -> Self:
         self._open()
+        self._is_in_a_block = True
         return self
 
     def __exit__(
@@ -216,4 +223,11 @@ class Trainer:
             self._last_step = loop.steps_done
             self._last_model = loop.model if loop.has_state else None
         self._loop = None  # which frees the optimizer's state
+        self._if_abandoned.detach()
         self._resources.__exit__(type(error) if error else None, error, error and error.__traceback__)
+
+
+def _abandon(resources: contextlib.ExitStack, hosts: Hosts) -> None:
+    """It cannot save, since that takes all processes at once, and threads that an ending program no longer gets."""
+    hosts.say("note: a trainer was not closed, so any steps after its newest checkpoint are not saved.")
+    resources.close()

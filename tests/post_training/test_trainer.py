@@ -18,6 +18,7 @@ from jaxcp.runs.export import export
 from jaxcp.runs.folder import checkpoints_of
 from jaxcp.train import Trainer, program, remat
 from jaxcp.train.loop import Loop
+from tests.data.templates import bot, user
 from tests.grids import grid
 from tests.post_training.helpers import (
     assert_same_weights,
@@ -30,6 +31,7 @@ from tests.post_training.helpers import (
     weights_of,
     write,
 )
+from tests.post_training.test_sharing import TEMPLATE
 from tests.training.helpers import column, read_metrics
 from tests.training.test_auto_remat import running_out
 from tests.training.test_hosts import ends, processes
@@ -201,6 +203,33 @@ def test_records_of_every_form_train_as_a_file_of_them_does(base, make, tmp_path
     assert_same_weights(weights_of(tmp_path / "run"), weights_of(tmp_path / "file"), base[1].state_dict(), 1e-5)
 
 
+@pytest.mark.exhaustive
+def test_turns_share_their_prefix_as_in_a_file(base, make, tmp_path):
+    (tmp_path / "chat.jinja").write_text(TEMPLATE)
+    records = [{"messages": [user(), bot("One.", reasoning_content="a"), user(), bot("Two.")]}]
+    file = write(tmp_path / "data.jsonl", records)
+    shared = f"data.chat_template={tmp_path}/chat.jinja", "data={seq_len: 128, batch_size: 1}", "parallel.context=2"
+    jaxcp.train.run(CONFIG, settings(base[0], *shared, f"data.files={file}", f"output_dir={tmp_path}/file"))
+    with make(*shared) as trainer:
+        metrics = [trainer.step(records), trainer.step(records)]
+        assert trainer.step(texts(9))["tokens"] == 8
+    expected = read_metrics(tmp_path / "file")[:2]
+    assert column(metrics, "processed_tokens") == column(expected, "processed_tokens")
+    np.testing.assert_allclose(column(metrics, "loss"), column(expected, "loss"), rtol=1e-5)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model", ["deepseek_tiny", "qwen3_next_tiny"])
+def test_more_rows_give_the_step_of_a_larger_batch_with_experts_and_mtp(make, tmp_path, model):
+    def steps(rows):
+        shared = f"model={{source: models/{model}.yaml, mtp_depth: 1}}", "parallel={context: 2, expert: 2}"
+        with make(*shared, f"data.batch_size={rows}", f"output_dir={tmp_path}/{rows}") as trainer:
+            metrics = [trainer.step(texts(40, 50, 60, 7)) for _ in range(2)]
+        return [[each["loss"], each["grad_norm"], each["mtp_loss"]["1"]] for each in metrics]
+
+    np.testing.assert_allclose(steps(1), steps(3), rtol=1e-4)
+
+
 def test_a_refused_step_leaves_the_trainer_as_it_was(base, make, tmp_path, capsys):
     good = groups(1)
     refusals = [
@@ -265,9 +294,11 @@ def test_after_an_exception_and_after_ctrl_c_a_new_trainer_goes_on_exactly(base,
     assert trainer.steps_done == 3
     for records in steps[3:]:
         trainer.step(records)
-    trainer.close()
-    assert column(read_metrics(tmp_path / "run"), "loss") == column(expected, "loss")
     assert saved_steps(tmp_path) == [6, 4, 3, 2, 1]
+    del trainer  # outside a `with` block, that unlocks the folder too
+    with make(*shared) as trainer:
+        assert trainer.steps_done == 6
+    assert column(read_metrics(tmp_path / "run"), "loss") == column(expected, "loss")
 
 
 @pytest.mark.exhaustive
