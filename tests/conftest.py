@@ -5,6 +5,8 @@ from pathlib import Path
 
 # Set before JAX is imported, and inherited by the processes that tests start.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")  # XLA copies each operation's source lines many times
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the idle threads of torch and NumPy spin on the other worker's core
 
 import jax
 import pytest
@@ -50,6 +52,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("exhaustive"):
             item.add_marker("slow")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the imported modules stay to the end, so no search for garbage needs to visit them
 
 
 def pytest_runtest_setup(item):

@@ -10,7 +10,7 @@ import pytest
 import jaxcp
 from benchmarks import same_code
 from benchmarks.gpu_code import plain_hlo
-from tests.gpu_compile.conftest import cuda_compiler  # noqa: F401
+from tests.gpu_compile.conftest import cuda_compiler, source_lines  # noqa: F401
 from tests.gpu_compile.test_ring_hop import PROGRAM
 
 

@@ -23,7 +23,16 @@ SIZES = {
     "num_key_value_heads": 2,
     "initializer_range": 0.2,
 }
-OF_TESTS = "XLA_FLAGS", "JAX_COMPILATION_CACHE_DIR", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "TESTS_START_QUICKLY"
+# tests/conftest.py and .ci/run set these to save time.
+OF_TESTS = (
+    "JAX_COMPILATION_CACHE_DIR",
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS",
+    "JAX_TRACEBACK_IN_LOCATIONS_LIMIT",
+    "LD_PRELOAD",
+    "OMP_NUM_THREADS",
+    "TESTS_START_QUICKLY",
+    "XLA_FLAGS",
+)
 
 
 def make_stepper(*overrides, architecture=None, devices=None):
