@@ -61,7 +61,7 @@ def generate(
         return []
     layout = layout_of(model, parallelism)
     weights = like(model.weights(), layout.model.weights())  # without any that the user has added, such as a head
-    key, free_bytes = _agreed(request, layout.mesh)
+    terms = _agreed(layout, request)
     longest = max(range(len(request.prompts)), key=lambda index: len(request.prompts[index]))
     remedies = f"the longest of the prompts is number {longest}, so shorten it, use more devices or fewer samples"
     with jax.set_mesh(layout.mesh), usual_promotion(), explaining_lack_of_memory(remedies):
@@ -80,21 +80,32 @@ def layout_of(model: Decoder, parallelism: Parallelism) -> GenerationLayout:
     return _known_layout(architecture, model.dtype.name, model.lora, parallelism, execution.implementation)
 
 
-def _agreed(request: Request, mesh: Mesh) -> tuple[np.ndarray, float]:
-    """Returns the key, and the bytes that are free on every device. Without a key, process 0 draws one."""
+class _Terms(NamedTuple):
+    """What all processes of a call go by."""
+
+    layout: GenerationLayout
+    key: np.ndarray
+    free_bytes: int  # on every device
+
+
+def _agreed(layout: GenerationLayout, request: Request) -> _Terms:
+    """Without a key, process 0 draws one. If a decode kernel has failed its check in any process, none takes it."""
     key = np.frombuffer(secrets.token_bytes(8), np.uint32) if request.key is None else request.key
-    free_kib = _free_bytes(mesh) // 1024
-    if not mesh.is_multi_process:
-        return key, free_kib * 1024
-    digest = np.frombuffer(request.digest(), np.uint32)
+    free_bytes = _free_bytes(layout.mesh)
+    if not layout.mesh.is_multi_process:
+        return _Terms(layout, key, free_bytes)
+    is_plain = np.uint32(sum((kernel.name == "xla") << bit for bit, kernel in enumerate(layout.kernels.values())))
+    local = np.frombuffer(request.digest(), np.uint32), key, np.uint32(free_bytes // 1024), is_plain
     with jax.set_mesh(None):
-        digests, keys, free = process_allgather((digest, key, np.uint32(free_kib)))
+        digests, keys, free_kib, are_plain = process_allgather(local)
     if (others := np.flatnonzero((digests != digests[0]).any(axis=1))).size:
         raise InputError(
             f"process {others[0]} called generate with other arguments than process 0; give all processes the same "
             "prompts, options and key."
         )
-    return keys[0], int(free.min()) * 1024
+    if (are_plain != are_plain[0]).any():
+        layout = replace(layout, implementation="xla")
+    return _Terms(layout, keys[0], int(free_kib.min()) * 1024)
 
 
 def _free_bytes(mesh: Mesh) -> int:
@@ -108,16 +119,8 @@ def _free_bytes(mesh: Mesh) -> int:
 class _Call:
     """The state of one call of `generate`."""
 
-    def __init__(
-        self,
-        layout: GenerationLayout,
-        weights: Weights,
-        request: Request,
-        key: np.ndarray,
-        free_bytes: float,
-        progress: Progress | None,
-        waiting: Waiting,
-    ) -> None:
+    def __init__(self, terms: _Terms, weights: Weights, request: Request, progress: Progress | None) -> None:
+        layout, key, free_bytes = terms
         self.request = request
         self.weights = weights
         self.free_bytes = free_bytes
