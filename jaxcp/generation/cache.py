@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxcp._arrays import pad_to_multiple
 from jaxcp.generation.layout import GenerationLayout, Shape
@@ -43,6 +44,11 @@ def as_keys(state: MixerState) -> MixerState:
     return {name: x.swapaxes(1, 2) for name, x in state.items()}
 
 
+def _in_row_major(state: MixerState) -> MixerState:
+    """XLA may give the keys another order in memory inside the loop over the layers, and copy them all after it."""
+    return {name: with_layout_constraint(x, Layout(tuple(range(x.ndim)))) for name, x in state.items()}
+
+
 @dataclass(frozen=True)
 class PromptWriter:
     """Turns the states of a prefill into the prompts' cache."""
@@ -66,7 +72,7 @@ class PromptWriter:
         assert isinstance(config, AttentionConfig)
         slots = self.layout.prompt_slots(config, self.shape)
         store = self._last_tokens if slots < len(self.places) else pad_to_multiple
-        return as_keys({name: store(x, slots) for name, x in state.items()})
+        return _in_row_major(as_keys({name: store(x, slots) for name, x in state.items()}))
 
     def _last_positions(self, slots: int) -> Array:
         """Returns as many of each prompt's last positions as all devices have slots. Some may be negative."""

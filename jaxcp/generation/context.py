@@ -67,11 +67,13 @@ class DecodeContext(Context):
 
     def experts(self, expert: Expert, weights: Any, x: Array, topk_weights: Array, topk_ids: Array) -> Array:
         moe = self.layout.architecture.moe
+        assert moe
         count = len(jax.tree.leaves(weights)[0])
-        axes = self.layout.axes.sequence if moe and count < moe.num_experts else ()
+        axes = self.layout.axes.sequence if count < moe.num_experts else ()
         local_ids = topk_ids - lax.axis_index(axes) * count
         local_ids = jnp.where((local_ids >= 0) & (local_ids < count), local_ids, -1)
-        out = routed_experts(expert, weights, x, topk_weights, local_ids, self.grouped_kernel)
+        kernel = self.grouped_kernel and self.grouped_kernel.for_rows(topk_ids.size / moe.num_experts)
+        out = routed_experts(expert, weights, x, topk_weights, local_ids, kernel)
         return lax.psum(out.astype(jnp.float32), axes).astype(out.dtype)
 
     def recurrence(self, block: RecurrentBlock, x: Array) -> tuple[Array, MixerState]:
@@ -103,12 +105,14 @@ class DecodeContext(Context):
             cache.answers = appended(self.layout, cache.answers, state, self.index)
         if latent is None:
             return self._attend(config.kind, cache, q[:, 0], sinks)[:, None]
-        # MLA's up-projection is absorbed into the queries and the output, so that the cache is never expanded.
+        # MLA's up-projection is absorbed into the queries and the output, so that the cache is never expanded. Both
+        # products take all of it, since cutting out the keys' or the values' part would copy it in every step.
         plain_dim = config.dim - latent.shared.shape[-1]
-        to_keys, to_values = jnp.split(latent.expansion, [plain_dim], axis=-1)
         q_plain, q_rope = jnp.split(q[:, 0], [plain_dim], axis=-1)
-        absorbed = jnp.concatenate([jnp.einsum("shd,rhd->shr", q_plain, to_keys), q_rope], axis=-1)
-        return jnp.einsum("shr,rhd->shd", self._attend(config.kind, cache, absorbed, sinks), to_values)[:, None]
+        q_plain = jnp.pad(q_plain, ((0, 0), (0, 0), (0, config.value_dim)))
+        absorbed = jnp.concatenate([jnp.einsum("shd,rhd->shr", q_plain, latent.expansion), q_rope], axis=-1)
+        out = self._attend(config.kind, cache, absorbed, sinks)
+        return jnp.einsum("shr,rhd->shd", out, latent.expansion)[:, None, :, plain_dim:]
 
     def _cache_for(self, config: AttentionConfig) -> LayerCache:
         """A layer that computes no K and V reads those of the last layer of its kind that does."""

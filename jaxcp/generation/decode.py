@@ -17,6 +17,8 @@ from jaxcp.models.mixers.contract import MixerState
 
 ROUND = 32  # between two rounds, the host can show progress and take a signal
 NO_TOKEN = -1
+# On a GPU, this pass turns the product of a lone token into a multiplication and a sum, and often writes out the terms.
+_WHOLE_PRODUCTS = {"xla_disable_hlo_passes": "dot-strength-reduction"}
 
 
 class Samples(NamedTuple):
@@ -69,7 +71,7 @@ def begin(
     return run(prompts, logits, samples, rules)
 
 
-@partial(jax.jit, static_argnums=(0, 1), donate_argnames="state")
+@partial(jax.jit, static_argnums=(0, 1), donate_argnames="state", compiler_options=_WHOLE_PRODUCTS)
 def decode(
     layout: GenerationLayout,
     shape: Shape,

@@ -10,6 +10,7 @@ expert's are dead, and cost no product. The backward pass is two more launches, 
 supports.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,7 +23,7 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 
-from jaxcp._arrays import ceil_div, pad_to_multiple, take_rows, to_host, vary_together
+from jaxcp._arrays import ceil_div, pad_to_multiple, power_of_two_from, take_rows, to_host, vary_together
 from jaxcp._shapes import Float, Int
 from jaxcp.kernels.accuracy import largest_error
 from jaxcp.kernels.cards import HOPPER, Capability, Device, needs_triton_lowering
@@ -62,6 +63,14 @@ class GroupedKernel:
             interpret=self.interpret,
             name=f"jaxcp_grouped{program.__name__}",
         )(*inputs)
+
+    def for_rows(self, rows: float) -> "GroupedKernel":
+        """Returns the kernel for experts that get about so many rows each. In decoding those are far below a tile.
+
+        Reading the matrices then takes all the time, so narrow blocks spread that over more multiprocessors.
+        """
+        tile = max(power_of_two_from(math.ceil(2 * rows)), _SMALLEST_BLOCK)
+        return self if tile >= self.tile else replace(self, tile=tile, block_n=64, block_k=128, warps=4)
 
     def most_tiles(self, choices: int, experts: int) -> int:
         """Returns a number of tiles that is enough for any routing."""
