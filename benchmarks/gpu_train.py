@@ -17,6 +17,8 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,8 +39,9 @@ from jaxcp.parallel.batch import Batch
 from jaxcp.parallel.counts import ModelCounts
 from jaxcp.parallel.hardware import hardware_of
 from jaxcp.parallel.mesh import make_mesh
+from jaxcp.tools.cluster import Cluster
 from jaxcp.tools.estimate import Estimate
-from jaxcp.tools.plan import Cluster, longest_row, memory_of, ranked
+from jaxcp.tools.plan import longest_row, memory_of, ranked
 from jaxcp.train.config import Config, load_config, with_dtype_for, with_overrides
 from jaxcp.train.host_memory import machine_memory, set_xlas_limit
 from jaxcp.train.inputs import source_of
@@ -81,21 +84,26 @@ def compiled_here(case: Case) -> CompiledStep:
 
 
 def compiled_apart(case: Case) -> CompiledStep:
-    """XLA's autotuner keeps its memory until its process ends. So another process compiles, and fills a cache."""
+    with cache_filled_by(partial(compiled_here, case)):
+        return compiled_here(case)
+
+
+@contextmanager
+def cache_filled_by(work: Callable[[], object]) -> Iterator[None]:
+    """XLA's autotuner keeps its memory until its process ends. So another process does the work, and fills a cache."""
     with tempfile.TemporaryDirectory() as cache:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            pool.submit(_fill, cache, case).result()
+            pool.submit(_fill, cache, work).result()
         _use(cache)
-        step = compiled_here(case)
+        yield
         _use(None)
-    return step
 
 
-def _fill(cache: str, case: Case) -> None:
+def _fill(cache: str, work: Callable[[], object]) -> None:
     """Several such processes may share the card, so this one gives back each buffer as soon as it is done with it."""
     os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
     _use(cache)
-    compiled_here(case)
+    work()
 
 
 def _use(cache: str | None) -> None:

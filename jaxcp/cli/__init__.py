@@ -13,7 +13,8 @@ from jaxcp._terminal import say
 from jaxcp.cli.errors import PlainErrors
 from jaxcp.cli.evaluation import compare, evaluate
 from jaxcp.cli.generation import generate
-from jaxcp.cli.options import numbers
+from jaxcp.cli.options import MAX_DEVICES, DevicesPerHost, Overrides, config_on_cpu, numbers
+from jaxcp.cli.planning import plan
 
 if TYPE_CHECKING:
     from jaxcp.data.dataset import Dataset
@@ -30,13 +31,8 @@ app = typer.Typer(
 data_app = typer.Typer(no_args_is_help=True, help="Prepare and inspect a config's data.")
 app.add_typer(data_app, name="data")
 
-_MAX_DEVICES = 2**16
 ConfigFile = Annotated[str, Option("--config", metavar="FILE", help="A YAML file, such as configs/llama_cp4.yaml.")]
-Overrides = Annotated[
-    list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=100. Values are YAML.")
-]
 DType = Literal["bfloat16", "float16", "float32"]
-DevicesPerHost = Annotated[int, Option(min=1, metavar="N", help="Devices that share the fast links.")]
 
 
 def _step_or_best(text: str) -> int | str:
@@ -92,32 +88,7 @@ def export(
 app.command()(generate)
 app.command()(compare)
 app.command("eval")(evaluate)
-
-
-@app.command()
-def plan(
-    config: ConfigFile,
-    gpu: Annotated[str, Option(metavar="NAME", help="Such as h100 or a100.")],
-    devices: Annotated[int, Option(min=1, max=_MAX_DEVICES, metavar="N", help="The total number of devices.")],
-    overrides: Overrides = None,
-    devices_per_host: DevicesPerHost = 8,
-    top: Annotated[int, Option(min=1, metavar="N", help="How many layouts to show.")] = 5,
-    confirms: Annotated[bool, Option("--compile", help="Confirm their memory by compiling for that card.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
-    longest: Annotated[
-        bool, Option("--longest", help="Plan for the longest row that fits, not for data.seq_len.")
-    ] = False,
-    host_memory: Annotated[
-        int | None, Option(min=1, metavar="GIB", help="The memory of each machine; by default 256 for each device.")
-    ] = None,
-) -> None:
-    """Rank the layouts that fit by their estimated step time. It needs no GPU."""
-    settings = _config_on_cpu(config, overrides)
-    from jaxcp.parallel.hardware import named_hardware
-    from jaxcp.tools.plan import Cluster, report
-
-    cluster = Cluster(named_hardware(gpu), devices, devices_per_host, host_memory)
-    report(settings, gpu, cluster, top, confirms, as_json, longest)
+app.command()(plan)
 
 
 @app.command()
@@ -128,14 +99,14 @@ def schedule(
     steps: Annotated[int, Option(min=1, max=10_000, metavar="N", help="How many steps to estimate.")] = 20,
     gpu: Annotated[str, Option(metavar="NAME", help="The card to estimate for, or cpu.")] = "h100",
     devices: Annotated[
-        int | None, Option(min=1, max=_MAX_DEVICES, metavar="N", help="The total, if one of the sizes is auto.")
+        int | None, Option(min=1, max=MAX_DEVICES, metavar="N", help="The total, if one of the sizes is auto.")
     ] = None,
     devices_per_host: DevicesPerHost = 8,
     output: Annotated[str, Option(metavar="NAME", help="Writes NAME.png.")] = "schedule",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace that file.")] = False,
 ) -> None:
     """Draw a step in static and in dynamic groups, and estimate the gain on the config's data."""
-    settings = _config_on_cpu(config, overrides)
+    settings = config_on_cpu(config, overrides)
     from jaxcp.tools.schedule import Machine, compare_schedules
 
     compare_schedules(settings, Machine(gpu, devices, devices_per_host), step, steps, output, overwrite)
@@ -217,20 +188,10 @@ def show(
 
 
 def _open_data(file: str, overrides: Overrides) -> tuple["Config", "Dataset"]:
-    config = _config_on_cpu(file, overrides)
+    config = config_on_cpu(file, overrides)
     from jaxcp.data.dataset import list_sources
 
     files = list_sources(config.data)
     from jaxcp.train.inputs import dataset_of, source_of
 
     return config, dataset_of(config, source_of(config), files)
-
-
-def _config_on_cpu(file: str, overrides: Overrides) -> "Config":
-    """Loads the config for a command that computes nothing, and leaves the accelerators free for a trainer."""
-    import jax
-
-    from jaxcp.train.config import load_config
-
-    jax.config.update("jax_platforms", "cpu")
-    return load_config(file, overrides or ())

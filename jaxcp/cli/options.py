@@ -1,18 +1,41 @@
 """The options and the checks that several commands share."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer import Argument, Option
 
 from jaxcp._errors import InputError
 
+if TYPE_CHECKING:
+    from jaxcp.train.config import Config
+
 MAX_TOKENS = 2**30
+MAX_DEVICES = 2**16
 MODEL_HELP = (
     "A run, a hub id or a Hugging Face folder; or, in YAML's braces, its source with any of step, revision, name, "
     "tokenizer, rope_scaling and replace_rope_scaling, as in "
     "'{source: base, rope_scaling: {rope_type: yarn, factor: 4}}'."
 )
+Overrides = Annotated[
+    list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=100. Values are YAML.")
+]
+DevicesPerHost = Annotated[int, Option(min=1, metavar="N", help="Devices that share the fast links.")]
+
+
+def stay_on_cpu() -> None:
+    """A command that computes nothing leaves the accelerators free for a trainer."""
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+
+
+def config_on_cpu(file: str, overrides: Overrides) -> "Config":
+    from jaxcp.train.config import load_config
+
+    stay_on_cpu()
+    return load_config(file, overrides or ())
 
 
 def numbers(flag: str, text: str, parse: Callable[[str], Any], least: int, most: int) -> list[Any]:

@@ -68,7 +68,7 @@ def in_batches(layout: GenerationLayout, rows: Sequence[Row], free_bytes: float)
     waiting = sorted(rows, key=lambda row: -len(row.tokens))
     samples = len(waiting[0].samples)
     new_tokens = max(row.limit for row in rows)
-    step = _TOKENS_IN_A_STEP.get(layout.mesh.devices.flat[0].platform, _TOKENS_IN_AN_ACCELERATORS_STEP)
+    step = _TOKENS_IN_A_STEP.get(layout.device.platform, _TOKENS_IN_AN_ACCELERATORS_STEP)
     cost_of_a_batch = layout.row_devices * new_tokens * step
 
     def shape_of(count: int, first: Row) -> Shape:

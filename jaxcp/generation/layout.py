@@ -6,14 +6,15 @@ Along those, every device runs all tokens, so a step sends only a few activation
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, lru_cache
+from typing import NamedTuple, cast
 
 from jax import P
 from jax.sharding import Mesh
 
 from jaxcp._arrays import ceil_div, power_of_two_from
-from jaxcp.attn.placement import Names
+from jaxcp.attn.placement import Names, device_of
+from jaxcp.kernels.cards import Device
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.lora import LoraConfig
@@ -29,6 +30,7 @@ from jaxcp.parallel.sharding import MeshAxes, size_of
 _LEAST_TOKENS = 64  # that a batch has room for, in a prompt and in an answer
 _COARSE_UP_TO = 8192  # tokens of a prompt on each device
 PREFILL_MLP_TILE = 16384
+_blank_model = lru_cache(maxsize=16)(Decoder.blank)
 
 
 class Shape(NamedTuple):
@@ -47,13 +49,17 @@ class GenerationLayout:
     architecture: Architecture
     dtype: str
     lora: LoraConfig | None
-    parallelism: Parallelism  # with a mesh whose axes are all `Auto`
+    parallelism: Parallelism  # with a mesh whose axes are all `Auto`; `jaxcp plan` gives an abstract one
     implementation: str = "auto"  # of the decode kernels
 
     @property
     def mesh(self) -> Mesh:
         assert self.parallelism.mesh
         return self.parallelism.mesh
+
+    @property
+    def device(self) -> Device:
+        return cast(Device, device_of(self.mesh))
 
     @cached_property
     def axes(self) -> MeshAxes:
@@ -91,9 +97,9 @@ class GenerationLayout:
         axis = tuple(name for name in self.mesh.axis_names if name in names)
         return replace(self, parallelism=replace(self.parallelism, axis=axis))
 
-    @cached_property
+    @property
     def model(self) -> Decoder:
-        return Decoder.blank(self.architecture, self.dtype, lora=self.lora)
+        return _blank_model(self.architecture, self.dtype, lora=self.lora)
 
     def prefill_model(self, shape: Shape) -> ShardedModel:
         """With no backward pass, the MLPs' tiles cost nothing, so a long prefill always has them."""
@@ -150,5 +156,4 @@ class GenerationLayout:
 
     @cached_property
     def kernels(self) -> dict[LayerKind, DecodeKernel]:
-        device = self.mesh.devices.flat[0]
-        return {kind: choose_decode_kernel(self.implementation, device, call) for kind, call in self.calls.items()}
+        return {kind: choose_decode_kernel(self.implementation, self.device, call) for kind, call in self.calls.items()}

@@ -28,27 +28,32 @@ def _unrolled(layout: GenerationLayout, weights: Weights) -> Decoder:
 @lru_cache(maxsize=16)
 def decoding_model(layout: GenerationLayout) -> Decoder:
     """Returns the unrolled model, whose weights are shapes with their types and shardings in decoding."""
-    model = jax.eval_shape(partial(_unrolled, layout), layout.model.weights())
+    return placed_for_decoding(layout, jax.eval_shape(partial(_unrolled, layout), layout.model.weights()))
+
+
+def placed_for_decoding(layout: GenerationLayout, model: Decoder) -> Decoder:
+    """Gives the shapes of the model's weights their types and shardings in decoding. Its layers may be stacked."""
     shapes = jax.tree.map(partial(_placed, layout), model.weights(), model.param_specs())
     model = model.with_weights(shapes)
     for _, linear in nnx.iter_modules(model):
         # Those that take FP8 are the large layers whose kernel is only ever multiplied by.
         if isinstance(linear, Linear) and linear.takes_fp8 and layout.devices > 1:
             kernel = linear.kernel.get_value()
-            if kernel.sharding.shard_shape(kernel.shape)[1] % layout.devices == 0:
-                linear.kernel.set_value(_split_further(kernel, 1, layout))
+            if kernel.sharding.shard_shape(kernel.shape)[-1] % layout.devices == 0:
+                linear.kernel.set_value(_split_further(kernel, -1, layout))
                 linear.column_axes = layout.axes.sequence
     return model
 
 
 def _placed(layout: GenerationLayout, x: jax.ShapeDtypeStruct, spec: ParamSpec) -> jax.ShapeDtypeStruct:
     """A vocabulary is split over the tensor and the sequence axes, or else over neither."""
-    is_whole = "vocab" in spec.axes and x.shape[0] % (layout.tensor * layout.devices)
+    first = spec.axes.count("layers")
+    is_whole = "vocab" in spec.axes and x.shape[first] % (layout.tensor * layout.devices)
     axes = MeshAxes(data=(), pipeline=(), fsdp=(), tensor=() if is_whole else layout.axes.tensor, sequence=())
     sharding = NamedSharding(layout.mesh, weight_spec(spec, x.shape, layout.mesh, axes=axes))
     x = jax.ShapeDtypeStruct(x.shape, "float32" if spec.needs_float32 else layout.dtype, sharding=sharding)
-    is_split = spec.axes[0] in ("vocab", "experts") and not is_whole and x.shape[0] % layout.devices == 0
-    return _split_further(x, 0, layout) if is_split else x
+    is_split = spec.axes[first] in ("vocab", "experts") and not is_whole and x.shape[first] % layout.devices == 0
+    return _split_further(x, first, layout) if is_split else x
 
 
 def _split_further(x: jax.ShapeDtypeStruct, dim: int, layout: GenerationLayout) -> jax.ShapeDtypeStruct:

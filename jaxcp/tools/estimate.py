@@ -1,7 +1,8 @@
 """Estimates a static layout's memory, traffic and step time by arithmetic. Each row counts as one document.
 
 The model's sizes come from `parallel.counts` and the memory from `train.memory`. The strategy and `train.remat=auto`
-are those that the trainer would choose.
+are those that the trainer would choose. Under GRPO, each row holds a prompt and as many of its answers as
+`samples_in_a_row` says, and all answers reach their limit.
 """
 
 import math
@@ -11,19 +12,25 @@ from typing import NamedTuple
 
 from jax.sharding import AbstractMesh
 
+from jaxcp._arrays import ceil_div
 from jaxcp.attn.strategies.choice import LATENT_RING, Choice
+from jaxcp.generation.layout import GenerationLayout
+from jaxcp.models.architecture import Architecture
 from jaxcp.models.execution import OFFLOADING, Execution, Remat
 from jaxcp.ops.expert_parallel import SPARE_ROOM
 from jaxcp.parallel.costs import OVERHEAD, CostModel, Costs
 from jaxcp.parallel.counts import ModelCounts, with_latent
 from jaxcp.parallel.hardware import Hardware
 from jaxcp.parallel.kernels import Kernels, choose_kernels
+from jaxcp.parallel.parallelism import Parallelism
 from jaxcp.parallel.sharding import DATA, FSDP, PIPELINE, SEQUENCE, TENSOR
 from jaxcp.parallel.static import Workload
+from jaxcp.tools.cluster import Cluster
+from jaxcp.tools.generation_estimate import Demand, GenerationEstimate, estimate_generation, on_cards
 from jaxcp.train.config import Config
-from jaxcp.train.layouts import extra_forward_passes
+from jaxcp.train.layouts import extra_forward_passes, has_trees
 from jaxcp.train.memory import Footprint, Memory
-from jaxcp.train.remat import first_remat, limit_of_kind
+from jaxcp.train.remat import first_remat, limit_of_kind, usable_gib
 
 _HOST_LINK = 25e9  # bytes a second, for offloading
 
@@ -31,6 +38,22 @@ _HOST_LINK = 25e9  # bytes a second, for offloading
 @lru_cache(maxsize=1024)
 def _kernels(counts: ModelCounts, card: Hardware, dtype: str, execution: Execution) -> Kernels:
     return choose_kernels(counts.architecture, card.device, dtype, execution)
+
+
+def samples_in_a_row(config: Config, architecture: Architecture) -> int:
+    """Under GRPO, a row holds a prompt's whole group if that can share its prompt and fits, and else one sample."""
+    objective = config.objective
+    fits = objective.tokens_of_group(1) <= config.data.seq_len
+    return objective.samples if fits and has_trees(config, architecture) else 1
+
+
+def demand_of(config: Config, architecture: Architecture) -> Demand:
+    """Returns the sampling of one round of GRPO, with prompts that fill the rows."""
+    objective = config.objective
+    is_shared = samples_in_a_row(config, architecture) > 1
+    answers = objective.tokens_of_group(0) if is_shared else objective.max_new_tokens
+    prompt_tokens = max(config.data.seq_len - answers, 1)
+    return Demand(objective.prompts_per_round, prompt_tokens, objective.samples, objective.max_new_tokens)
 
 
 class Traffic(NamedTuple):
@@ -55,6 +78,12 @@ class Estimate:
         self.mesh = mesh
         self._microbatches = config.train.microbatches or mesh.shape[PIPELINE]
         self._extra_passes = extra_forward_passes(config, counts.architecture)
+        self._batches = 1  # of `data.batch_size` rows in a step
+        if (objective := config.objective).is_grpo:
+            rows = objective.prompts_per_step * objective.samples // samples_in_a_row(config, counts.architecture)
+            self._batches = ceil_div(rows, config.data.batch_size)
+            # With several microbatches, the objective needs a forward pass over all of them first.
+            self._extra_passes += self._batches * self._microbatches > mesh.shape[PIPELINE]
         self._neighbours = math.gcd(mesh.shape[SEQUENCE], devices_per_host)
         tensor_groups = math.prod(mesh.shape[axis] for axis in (DATA, FSDP, SEQUENCE))
         # A tensor group holds this many tokens in a microbatch.
@@ -85,6 +114,24 @@ class Estimate:
     def on_host(self) -> float:
         return self.footprint.on_host()
 
+    @cached_property
+    def sampling(self) -> GenerationEstimate | None:
+        """A round of GRPO, beside the weights and the optimizer's state. It is None if that does not fit."""
+        config = self.config
+        architecture = self.counts.architecture
+        execution = Execution(expert=self._execution.expert)
+        parallelism = Parallelism(on_cards(self.mesh, self.card), execution=execution)  # type: ignore[arg-type]
+        layout = GenerationLayout(architecture, config.train.dtype, config.lora, parallelism)
+        free_bytes = usable_gib(self.card) * 2**30 - self.memory().state
+        cluster = Cluster(self.card, self.mesh.size, self.devices_per_host)
+        return estimate_generation(layout, demand_of(config, architecture), free_bytes, cluster)
+
+    def seconds_with_sampling(self) -> float:
+        """Under GRPO, each step bears its share of a round's sampling."""
+        objective = self.config.objective
+        sampling = objective.is_grpo and self.sampling
+        return self.seconds() + (sampling.seconds / objective.steps_per_round if sampling else 0)
+
     def traffic(self) -> float:
         # If computing takes no time and a byte takes a second, then the time in the layers is their traffic.
         costs = replace(self._costs, linear_rate=1e300, attention_rate=1e300, overlaps=False)
@@ -98,7 +145,7 @@ class Estimate:
         is_near = self._execution.expert * self.mesh.shape[TENSOR] <= self.devices_per_host
         work += sent.routed / (self.card.link if is_near else self.card.network) / 1e9
         if self._execution.remat in OFFLOADING:
-            work += 2 * self.footprint.kept * (self._microbatches if stages == 1 else 1) / _HOST_LINK
+            work += 2 * self._batches * self.footprint.kept * (self._microbatches if stages == 1 else 1) / _HOST_LINK
         gathers = sent.weights / self._bandwidth(FSDP if self.mesh.shape[FSDP] > 1 else SEQUENCE)
         # Each microbatch also reads the weights and adds up their gradients, as `Scheduler` counts it.
         work *= 1 + OVERHEAD / self._tokens
@@ -130,7 +177,7 @@ class Estimate:
             costs = with_latent(costs, self.counts.architecture)
         cost_model = CostModel(costs, self._choice.group_size(sizes[SEQUENCE]))
         per_row = cost_model.ring([data.seq_len], data.seq_len, sizes[SEQUENCE])
-        return per_row * data.batch_size / sizes[DATA] / sizes[FSDP] / sizes[PIPELINE]
+        return per_row * self._batches * data.batch_size / sizes[DATA] / sizes[FSDP] / sizes[PIPELINE]
 
     def _traffic(self) -> Traffic:
         counts = self.counts
@@ -139,7 +186,8 @@ class Estimate:
         gradient_size = self.footprint.gradient_size
         # These are the forward passes, with remat's repeat. Under `products` that repeat makes the exchanges too.
         passes = 1 + (self._execution.remat != "none") + self._extra_passes
-        stream = self._microbatches * self._tokens * counts.architecture.hidden_size * counts.itemsize
+        microbatches = self._batches * self._microbatches
+        stream = microbatches * self._tokens * counts.architecture.hidden_size * counts.itemsize
         tensor_exchanges = 4 * (passes + 1) * counts.layers / sizes[PIPELINE]
         routed_exchanges = (5 + 2 * self._extra_passes) * counts.expert_layers / sizes[PIPELINE]
         top_k = counts.moe.top_k if counts.moe else 0
@@ -147,7 +195,7 @@ class Estimate:
         return Traffic(
             tensor=tensor_exchanges * stream * (1 - 1 / sizes[TENSOR]),
             routed=routed_exchanges * SPARE_ROOM * top_k * (1 - 1 / self._execution.expert) * stream,
-            weights=self._microbatches * (gathered + gradient_size * shares.received_trained),
+            weights=microbatches * (gathered + gradient_size * shares.received_trained),
             replicas=2 * (1 - 1 / sizes[DATA]) * shares.trained * gradient_size,
         )
 

@@ -1,12 +1,12 @@
 """`jaxcp plan` lists every way to lay a config out on some cards, and ranks those that fit by their estimated time.
 
-With `--compile`, it confirms their memory by compiling the train step for cards that need not be there.
+With `--compile`, it confirms their memory by compiling the train step for cards that need not be there. Under GRPO,
+a layout fits only if its sampling does too.
 """
 
 import json
 import math
 import sys
-from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import redirect_stdout, suppress
 from itertools import product
@@ -31,32 +31,19 @@ from jaxcp.parallel.kernels import choose_kernels
 from jaxcp.parallel.mesh import mesh_of
 from jaxcp.parallel.sharding import AXES, DATA, FSDP, PIPELINE, SEQUENCE, TENSOR
 from jaxcp.tools.absent import absent_devices, compile_for
-from jaxcp.tools.estimate import Estimate
-from jaxcp.train.config import Config
-from jaxcp.train.host_memory import USABLE_SHARE
+from jaxcp.tools.cluster import MOST_DEVICES, Cluster, Listing, factorings, longest_that, more_devices_that
+from jaxcp.tools.estimate import Estimate, demand_of, samples_in_a_row
+from jaxcp.tools.generation_estimate import table_of
+from jaxcp.train.config import Config, with_overrides
 from jaxcp.train.inputs import source_of, with_dtype_of_run
-from jaxcp.train.layouts import sharded_model_of
+from jaxcp.train.layouts import sharded_model_of, with_rows_for_groups
 from jaxcp.train.memory import Memory
 from jaxcp.train.remat import is_estimated_to_fit, usable_gib
 from jaxcp.train.step import Stepper
 
-MOST_DEVICES = 2**16
 _MLP_TILE = 4096
-_LONGEST_ROW = 2**30
 _WORTHWHILE = 0.97  # a policy with more ways to save memory must cut the time to this share
 _LEAST_TOKENS = 16  # the fewest tokens of one row that a device may get
-
-
-class Cluster(NamedTuple):
-    card: Hardware
-    devices: int
-    devices_per_host: int = 8
-    host_gib: float | None = None  # of each machine
-
-    @property
-    def host_gib_per_device(self) -> float:
-        """What one device may offload. The default is the usual machine, which has 2 TiB for 8 cards."""
-        return USABLE_SHARE * (self.host_gib / min(self.devices, self.devices_per_host) if self.host_gib else 256)
 
 
 class MemoryPolicy(NamedTuple):
@@ -72,30 +59,32 @@ class MemoryPolicy(NamedTuple):
 
 def ranked(config: Config, counts: ModelCounts, cluster: Cluster) -> list[Estimate]:
     """Finds the fastest memory policy and `expert` size that fit for each mesh, and sorts the meshes by time."""
-    return sorted(_fitting(config, counts, cluster), key=Estimate.seconds)
+    return sorted(_fitting(config, counts, cluster), key=Estimate.seconds_with_sampling)
 
 
-def _fitting(config: Config, counts: ModelCounts, cluster: Cluster) -> Iterator[Estimate]:
+def _fitting(given: Config, counts: ModelCounts, cluster: Cluster, samples: bool = True) -> Iterator[Estimate]:
     """Yields the fastest candidate of each mesh that has any. All other `parallel` keys have their defaults.
 
     It tries further ways to save memory only while no candidate fits, or while the best one runs attention twice.
+    Without `samples`, it leaves out the sampling of GRPO.
     """
     limit = usable_gib(cluster.card) * 2**30
 
     def fits(estimate: Estimate) -> bool:
         fits_host = estimate.on_host() <= cluster.host_gib_per_device * 2**30
-        return fits_host and is_estimated_to_fit(estimate.footprint, limit)
+        fits_step = fits_host and is_estimated_to_fit(estimate.footprint, limit)
+        return fits_step and not (samples and given.objective.is_grpo and estimate.sampling is None)
 
-    def estimated(mesh: AbstractMesh, expert: int, policy: MemoryPolicy) -> Estimate:
+    def estimated(config: Config, mesh: AbstractMesh, expert: int, policy: MemoryPolicy) -> Estimate:
         parallel = ParallelConfig(**dict(zip(SIZES, mesh.axis_sizes, strict=True)), expert=expert)
         changes = {"parallel": parallel, "train": config.train.model_copy(update=policy._asdict())}
         return Estimate(config.model_copy(update=changes), counts, cluster.card, cluster.devices_per_host, mesh)
 
-    for mesh in _meshes(config, counts, cluster.devices):
+    for mesh, config in _meshes(given, counts, cluster.devices):
         sizes = expert_sizes(counts.architecture, mesh.shape[FSDP] * mesh.shape[SEQUENCE])
         best = None
         for policies in _policies(config, counts, mesh):
-            candidates = (estimated(mesh, size, policy) for size in sizes for policy in policies)
+            candidates = (estimated(config, mesh, size, policy) for size in sizes for policy in policies)
             found = min(filter(fits, candidates), key=_handicapped_seconds, default=None)
             if found and (not best or found.seconds() < _WORTHWHILE * best.seconds()):
                 best = found
@@ -111,39 +100,42 @@ def _handicapped_seconds(estimate: Estimate) -> float:
     return estimate.seconds() / (_WORTHWHILE if train.mlp_tile and train.remat in KEEPING_PRODUCTS else 1)
 
 
-def devices_needed(config: Config, counts: ModelCounts, cluster: Cluster) -> int | None:
-    """Returns the first power of two above the cluster's devices on which the config fits."""
-    sizes = (2**power for power in range(cluster.devices.bit_length(), MOST_DEVICES.bit_length()))
-    return next((count for count in sizes if any(_fitting(config, counts, cluster._replace(devices=count)))), None)
-
-
 def longest_row(config: Config, counts: ModelCounts, cluster: Cluster) -> int | None:
-    """Bisects over lengths that have at most five binary digits, which are at most 6% apart."""
-    most = _LONGEST_ROW if counts.architecture.rotary_dim else counts.architecture.max_position_embeddings
-    lengths = [length for power in range(3, 27) for digits in range(16, 32) if (length := digits << power) <= most]
-    count = bisect_left(lengths, True, key=lambda each: not any(_fitting(_with_length(config, each), counts, cluster)))
-    return lengths[count - 1] if count else None
+    architecture = counts.architecture
+    most = math.inf if architecture.rotary_dim else architecture.max_position_embeddings
+    return longest_that(lambda length: any(_fitting(_with_length(config, length), counts, cluster)), most)
 
 
 def _with_length(config: Config, length: int) -> Config:
     return config.model_copy(update={"data": config.data.model_copy(update={"seq_len": length})})
 
 
-def _meshes(config: Config, counts: ModelCounts, devices: int) -> Iterator[AbstractMesh]:
-    for data, pipeline, fsdp, tensor, context in _factorings(devices, len(SIZES)):
-        if context > 1 and config.data.seq_len < _LEAST_TOKENS * context:
+def with_prompts_of(config: Config, tokens: int) -> Config:
+    """Gives a config of GRPO the rows that hold a prompt of so many tokens, and its answers."""
+    objective = config.objective
+    if not objective.is_grpo:
+        raise InputError(
+            f"--prompt-tokens={tokens} has no effect without --generate or objective.name=grpo; set data.seq_len."
+        )
+    shared = with_overrides(config, [f"data.seq_len={objective.tokens_of_group(tokens)}"])
+    with redirect_stdout(None):  # the report gives any notes on the model
+        architecture = source_of(shared).architecture
+    is_shared = samples_in_a_row(shared, architecture) > 1
+    return shared if is_shared else _with_length(config, tokens + objective.max_new_tokens)
+
+
+def _meshes(given: Config, counts: ModelCounts, devices: int) -> Iterator[tuple[AbstractMesh, Config]]:
+    """Yields each mesh with the config for it, since under GRPO the number of rows may follow from the mesh."""
+    for sizes in factorings(devices, len(SIZES)):
+        data, pipeline, fsdp, tensor, context = sizes
+        if context > 1 and given.data.seq_len < _LEAST_TOKENS * context:
             continue
+        mesh = AbstractMesh(sizes, AXES)
         with suppress(InputError):
+            config = with_rows_for_groups(given, counts.architecture, mesh.shape)
             check_batch_fits(config.data.batch_size, data, fsdp, pipeline, pipeline)
             check_model_fits(counts.architecture, pipeline, fsdp, tensor)
-            yield AbstractMesh((data, pipeline, fsdp, tensor, context), AXES)
-
-
-def _factorings(number: int, count: int) -> Iterator[tuple[int, ...]]:
-    if count == 1:
-        yield (number,)
-        return
-    yield from ((first, *rest) for first in divisors_of(number) for rest in _factorings(number // first, count - 1))
+            yield mesh, config
 
 
 def _policies(config: Config, counts: ModelCounts, mesh: AbstractMesh) -> Iterator[list[MemoryPolicy]]:
@@ -163,9 +155,8 @@ def _policies(config: Config, counts: ModelCounts, mesh: AbstractMesh) -> Iterat
     ]
 
 
-def report(
-    config: Config, gpu: str, cluster: Cluster, top: int, confirms: bool, as_json: bool, wants_longest: bool
-) -> None:
+def report(config: Config, cluster: Cluster, listing: Listing) -> None:
+    gpu, top, confirms, as_json, wants_longest = listing
     with redirect_stdout(sys.stderr):  # a note must not spoil the JSON
         config = with_dtype_of_run(config, cluster.card.device)
         counts = ModelCounts(Decoder.blank(source_of(config).architecture, config.train.dtype, lora=config.lora))
@@ -176,7 +167,11 @@ def report(
     if wants_longest and longest:
         found = ranked(_with_length(config, longest), counts, cluster)
     layouts = [_described(estimate, config, confirms) for estimate in found[:top]]
-    needed = cluster.devices if found else devices_needed(config, counts, cluster)
+
+    def fits_on(devices: int) -> bool:
+        return any(_fitting(config, counts, cluster._replace(devices=devices)))
+
+    needed = cluster.devices if found else more_devices_that(fits_on, cluster)
     on_host = cluster.host_gib_per_device
     room = f"{cluster.devices} x {gpu}, with {limit:.0f} GiB each for JAX and {on_host:,.0f} on the host"
     if as_json:
@@ -186,12 +181,14 @@ def report(
     if not found:
         remedy = f"{needed} devices would" if needed else f"nor would {MOST_DEVICES:,} devices"
         shorter = f"these take rows of up to data.seq_len={longest}" if longest else "no shorter row fits these either"
+        if config.objective.is_grpo and any(_fitting(config, counts, cluster, samples=False)):
+            room += f", since its train step does, but not its sampling of {demand_of(config, counts.architecture)}"
         raise InputError(f"no layout fits {room}; {remedy}, and {shorter}.")
     if as_json:
         return
 
     if wants_longest:
-        say(f"By the estimate, {config.data.batch_size} x {longest:,} tokens is the longest batch that fits.")
+        say(f"By the estimate, {found[0].config.data.batch_size} x {longest:,} tokens is the longest batch that fits.")
     say(f"{len(found)} {'layout fits' if len(found) == 1 else 'layouts fit'} {room}.")
     in_fp8 = " with FP8 linear layers" if config.train.quantize_linear else ""
     say(f"The type is {config.train.dtype}{in_fp8}, and the kernel is {kernel}.")
@@ -199,6 +196,10 @@ def report(
     memory = ["GiB", "compiled GiB"] if confirms else ["GiB"]
     heading = ["", *layouts[0]["parallel"], "remat", "estimated s/step", *memory, "host GiB", "GB sent"]
     say("\n".join(table([heading, *([str(rank), *_cells(each, limit)] for rank, each in enumerate(layouts, 1))])))
+    if config.objective.is_grpo:
+        demand = demand_of(found[0].config, counts.architecture)
+        say(f"Each round first samples {demand}. That fits too, and counts in the rank:")
+        say("\n".join(table_of([each["sampling"] for each in layouts])))
     for rank, each in enumerate(layouts, 1):
         say(f"{rank}: {' '.join(each['overrides']) or 'the config as it is'}")
     if config.parallel.dynamic:
@@ -216,6 +217,8 @@ def _described(estimate: Estimate, given: Config, confirms: bool) -> dict[str, A
         "estimated_traffic_bytes": round(estimate.traffic()),
         "overrides": _overrides(given, estimate),
     }
+    if config.objective.is_grpo and estimate.sampling:
+        described["sampling"] = estimate.sampling.described(estimate.memory().state, confirms)
     if confirms:
         stepper = stepper_for(config, estimate.counts.architecture, estimate.card, estimate.devices_per_host)
         compiled = compile_step(stepper, config.data.batch_size, config.data.seq_len)

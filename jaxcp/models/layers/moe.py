@@ -38,6 +38,10 @@ class MoeConfig(NamedTuple):
     gates_shared: bool = False  # whether a sigmoid gate of each token multiplies the shared expert's output
     asks_for_loss: bool = False  # whether transformers adds a load-balancing loss when it trains this model
 
+    def share_chosen(self, tokens: int) -> float:
+        """Returns the share of the experts that at least one of so many tokens chooses, if they choose at random."""
+        return 1 - (1 - self.top_k / self.num_experts) ** tokens
+
 
 class RouterStats(NamedTuple):
     """Sums over one layer's tokens, without the padding."""
