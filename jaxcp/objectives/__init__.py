@@ -50,7 +50,7 @@ class Targets:
 
 @dataclass(frozen=True)
 class Objective:
-    """A loss of your own, for `jaxcp.train.run`.
+    """A loss of your own, for `jaxcp.train.run` and `jaxcp.train.Trainer`.
 
     Attributes:
         function: It takes `(log_probs, targets)`, and returns the step's loss. It may also return a pair of the loss

@@ -249,9 +249,9 @@ class ShardedModel:
         rows = self._scored_rows(parts)
         columns = {name: rows.columns[name] for name in objective.columns}
         local = found, rows.targets >= 0, columns, reference, rows.samples
-        whole, *labels = self._of_whole_step(local)
+        whole, is_target, columns, reference, samples = self._of_whole_step(local)
         slots = sample_slots(self.layout.seq_len) * ceil_div(whole.size, self.layout.seq_len)
-        targets = Targets(*labels, slots)  # type: ignore[call-arg]
+        targets = Targets(is_target, columns, reference, samples, slots)
         (loss, metrics), slopes = jax.value_and_grad(partial(evaluate, objective), has_aux=True)(whole, targets)
         by_device = jnp.where(targets.is_target, slopes, 0).reshape(-1, *found.shape)
         totals = StepMetrics(

@@ -224,7 +224,7 @@ class Trainer:
             self._last_model = loop.model if loop.has_state else None
         self._loop = None  # which frees the optimizer's state
         self._if_abandoned.detach()
-        self._resources.__exit__(type(error) if error else None, error, error and error.__traceback__)
+        self._resources.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
 
 
 def _abandon(resources: contextlib.ExitStack, hosts: Hosts) -> None:

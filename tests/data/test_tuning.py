@@ -49,6 +49,14 @@ def test_a_base_model_tuned_on_chats_stops_at_the_end_of_its_turn(tmp_path, monk
     written = from_folder("tuned").generate(**prompt, max_new_tokens=20)[0, prompt["input_ids"].shape[1] :]
     assert tokenizer.decode(written) == "Yes.<|end|>"
 
+    # Records from memory teach the live model, a resumed one and the run's folder the same stop token.
+    in_memory = "output_dir=memory", "data.files=null"
+    with jaxcp.train.Trainer("run.yaml", in_memory) as trainer:
+        trainer.step([{"messages": [question, {"role": "assistant", "content": "Yes."}]}])
+    with jaxcp.train.Trainer("run.yaml", in_memory) as resumed:
+        models = trainer.model, resumed.model, jaxcp.hf.load("memory")
+    assert [model.stop_tokens for model in models] == [(1, SPECIAL.index("<|end|>"))] * 3
+
 
 @pytest.fixture
 def earlier_run(tmp_path, monkeypatch):
