@@ -187,7 +187,9 @@ def _begun(job: Job, run: RunFolder, hosts: Hosts) -> Beginning:
 def _held_out_set(job: Job, standings: Standings) -> str | None:
     """Returns the set's digest, and says so if the best checkpoint so far was scored on another set."""
     batches = job.dataset.held_out_batches()
-    digest = held_out_digest(batches, job.settings) if batches else job.feed and job.feed.held_out_digest()
+    digest = held_out_digest(batches, job.settings) if batches else None
+    if job.feed:
+        digest = job.feed.held_out_digest()
     if digest and (best := best_step(standings)) and standings[best].held_out_set != digest:
         say(f"note: the held-out rows or the objective changed, so later losses are not ranked against step {best}'s.")
     return digest
