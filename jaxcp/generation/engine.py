@@ -65,7 +65,7 @@ def generate(
     longest = max(range(len(request.prompts)), key=lambda index: len(request.prompts[index]))
     remedies = f"the longest of the prompts is number {longest}, so shorten it, use more devices or fewer samples"
     with jax.set_mesh(layout.mesh), usual_promotion(), explaining_lack_of_memory(remedies):
-        return _Call(layout, weights, request, key, free_bytes, progress, waiting).run()
+        return _Call(terms, weights, request, progress, waiting).run()
 
 
 def layout_of(model: Decoder, parallelism: Parallelism) -> GenerationLayout:
@@ -119,7 +119,9 @@ def _free_bytes(mesh: Mesh) -> int:
 class _Call:
     """The state of one call of `generate`."""
 
-    def __init__(self, terms: _Terms, weights: Weights, request: Request, progress: Progress | None) -> None:
+    def __init__(
+        self, terms: _Terms, weights: Weights, request: Request, progress: Progress | None, waiting: Waiting
+    ) -> None:
         layout, key, free_bytes = terms
         self.request = request
         self.weights = weights
