@@ -15,6 +15,7 @@ import torch
 import transformers
 
 import jaxcp
+from jaxcp.runtime.model import LanguageModel
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -35,9 +36,8 @@ def timed(generate: Generate) -> Timed:
     return Timed(times[1] - times[0], later_tokens / (times[-1] - times[1]), answers[0])
 
 
-def in_jaxcp(prompt: list[int], new_tokens: int, samples: int) -> Generate:
+def in_jaxcp(model: LanguageModel, prompt: list[int], new_tokens: int, samples: int) -> Generate:
     """The time after the first token includes making the copy of the weights that decoding reads."""
-    model = jaxcp.hf.load(MODEL)
 
     def generate(tick: Callable[[], None]) -> list[list[int]]:
         options = {"temperature": float(samples > 1), "key": jax.random.key(0), "stop_tokens": [], "samples": samples}
@@ -46,19 +46,20 @@ def in_jaxcp(prompt: list[int], new_tokens: int, samples: int) -> Generate:
     return generate
 
 
-def in_transformers(prompt: list[int], new_tokens: int, samples: int) -> Generate:
-    """With PyTorch's fused attention, and the default cache."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32", attn_implementation="sdpa")
+def in_transformers(model: transformers.PreTrainedModel, prompt: list[int], new_tokens: int, samples: int) -> Generate:
+    """With the default cache."""
     model.generation_config.eos_token_id = None
     options = {"do_sample": True, "top_k": 0, "num_return_sequences": samples} if samples > 1 else {}
 
     def generate(tick: Callable[[], None]) -> list[list[int]]:
         def never_stops(tokens: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+            tokens[0, -1].item()  # waits for a GPU
             tick()
-            return torch.zeros(len(tokens), dtype=torch.bool)
+            return torch.zeros(len(tokens), dtype=torch.bool, device=tokens.device)
 
         criteria = transformers.StoppingCriteriaList([never_stops])
-        texts = model.generate(torch.tensor([prompt]), max_new_tokens=new_tokens, stopping_criteria=criteria, **options)
+        tokens = torch.tensor([prompt], device=model.device)
+        texts = model.generate(tokens, max_new_tokens=new_tokens, stopping_criteria=criteria, **options)
         return texts[:, len(prompt) :].tolist()
 
     return generate
@@ -73,7 +74,8 @@ def main() -> None:
     options = parser.parse_args()
     prompt = np.random.default_rng(0).integers(0, 49_152, options.prompt).tolist()
     sizes = prompt, options.new_tokens, options.samples
-    sides = {"jaxcp": in_jaxcp(*sizes), "transformers": in_transformers(*sizes)}
+    peer = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32", attn_implementation="sdpa")
+    sides = {"jaxcp": in_jaxcp(jaxcp.hf.load(MODEL), *sizes), "transformers": in_transformers(peer, *sizes)}
     timed(sides["jaxcp"])  # compiles
     rounds = [{name: timed(side) for name, side in sides.items()} for _ in range(options.rounds)]
 

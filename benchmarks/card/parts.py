@@ -61,11 +61,23 @@ def check_kernels() -> Iterator[Result]:
 
 
 def train_step(case_name: str, overrides: Sequence[str], peer: str | None) -> Iterator[Result]:
-    from benchmarks.card.steps import timed_step, tiny
-    from tests.instruments.step_counts import CASES
+    from benchmarks.card.steps import timed_step
+    from tests.instruments.step_counts import CASES, tiny
 
     case = CASES[case_name].with_overrides(overrides)
     yield from timed_step(tiny(case) if _is_rehearsal() else case, _folder(), sys.argv[1], peer)
+
+
+def decoding() -> Iterator[Result]:
+    from benchmarks.card import generation
+
+    yield from generation.decoding(generation.REHEARSED if _is_rehearsal() else generation.FULL)
+
+
+def grpo_step() -> Iterator[Result]:
+    from benchmarks.card import generation
+
+    yield from generation.grpo_step(generation.REHEARSED if _is_rehearsal() else generation.FULL)
 
 
 def longest_row() -> Iterator[Result]:
@@ -112,6 +124,8 @@ PARTS = {
     "experts": Work(grouped_products, 60),
     "expert_block": Work(whole_blocks, 30),
     "deltanet": Work(delta_rule, 60),
+    "generate": Work(decoding, 45, seconds_to_prepare=180),
+    "grpo": Work(grpo_step, 45, seconds_to_prepare=180),
     "masks": Work(beside_flex_attention, 120),
     "kernels": Work(partial(other_kernels, _HEADLINE)),
     **(_bench(16, 128) | _bench(64, 128) | _bench(4, 128) | _bench(16, 64) | _bench(64, 64) | _bench(4, 64)),

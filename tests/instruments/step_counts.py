@@ -60,6 +60,32 @@ CASES = {
     "8b": _LLAMA_8B,
     "8b_fp8": _LLAMA_8B.with_overrides(["train.quantize_linear=fp8"]),
 }
+_TINY = {
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 16,
+    "vocab_size_per_layer_input": 256,
+    "hidden_size_per_layer_input": 16,
+    "moe_intermediate_size": 32,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+
+
+def tiny(case: Case) -> Case:
+    """Returns a case of the same kind that a CPU can run."""
+    architecture = case.architecture
+    changes = tuple((key, size) for key, size in _TINY.items() if getattr(architecture, key, None))
+    return case._replace(layers=case.layers or 2, changes=changes).with_overrides(["data.seq_len=64"])
 
 
 class AttentionRates(NamedTuple):
