@@ -38,7 +38,7 @@ planes {
 
 
 def test_a_profile_sums_the_streams_of_the_card_by_kernel_and_by_kind():
-    product = Launch("fusion.1", "product", 2, 0, 0, (), (), "jvp()/dot_general", is_in_open_loop=False)
+    product = Launch("fusion.1", "dot", "product", 2, 0, 0, (), (), "jvp()/dot_general", is_in_open_loop=False)
     times = kernel_times(ProfileData.from_text_proto(TRACE_OF_A_CARD), [product], "gpu")
     assert times[0] == ("fusion_1", "product", 2, pytest.approx(0.004), "jvp()/dot_general")
     sums = [(each.kind, each.launches, round(1e3 * each.seconds, 6)) for each in totals(times)]

@@ -44,6 +44,7 @@ class Launch(NamedTuple):
     """One operation of the program. Its FLOPs and bytes are those of one run."""
 
     name: str
+    opcode: str
     kind: Kind
     runs: int
     bytes: int
@@ -168,6 +169,7 @@ def _launch(
     main = special[0] if special else instruction
     return Launch(
         name=instruction.name,
+        opcode=main.opcode,
         kind=main.kind,
         runs=runs,
         bytes=_bytes_read(body) + _bytes_written(body, body.root),

@@ -69,8 +69,11 @@ def bytes_sent(shape: Shape, order: str | None = "zigzag", **options: Any) -> np
     return bytes_in(shape.lowered(order, **options), shape.devices)
 
 
-def bytes_in(program: jax.stages.Lowered, devices: int) -> np.ndarray:
-    """`[sender, receiver]`. A gather or a scatter counts as sent straight to each peer."""
+def bytes_in(program: jax.stages.Lowered, devices: int, trips: float | None = None) -> np.ndarray:
+    """`[sender, receiver]`. A gather or a scatter counts as sent straight to each peer.
+
+    With `trips`, every loop counts that many times.
+    """
     module = program.compiler_ir()
     functions = {op.attributes["sym_name"].value: op for op in module.body.operations}
     sent = np.zeros((devices, devices))
@@ -83,7 +86,7 @@ def bytes_in(program: jax.stages.Lowered, devices: int) -> np.ndarray:
             size = times * sum(math.prod(x.type.shape) * x.type.element_type.width / 8 for x in op.operands)
             _record(sent, name, op, size)
         else:
-            times *= _trips(op) if name == "while" else 1
+            times *= (trips or _trips(op)) if name == "while" else 1
             for inner in (inner for region in op.regions for block in region for inner in block):
                 visit(inner, times)
 
