@@ -42,7 +42,7 @@ class Question(NamedTuple):
     origin: str  # the record's file and place, in words
 
     def digest(self) -> bytes:
-        columns = json.dumps(sorted(self.columns.items()), default=str)
+        columns = json.dumps(sorted(self.columns.items()), default=str, skipkeys=True)
         return hashlib.sha256(self.ids.tobytes() + columns.encode()).digest()
 
 
@@ -60,6 +60,7 @@ class Prompts:
     entries: list[_Entry]
     fingerprint: dict[str, int | str]  # it identifies the ids and the columns, wherever the files lie
     columns: list[str]
+    has_texts: bool  # whether any prompt is a text, which may or may not go into the chat template
     notes: list[str]
 
     def __len__(self) -> int:
@@ -104,6 +105,9 @@ class PromptSet(Dataset):
         self._vocab_size = vocab_size
         self._objective = objective
         read = {key: self._read(*source) for key, source in sources.items()}
+        chosen = [key for key, (_, reading) in sources.items() if reading.apply_chat_template != "auto"]
+        if chosen and not any(read[key].has_texts for key in chosen):
+            raise InputError(f"apply_chat_template has no effect on {chosen[0]}, where no prompt is a text; remove it.")
         self.columns = list(dict.fromkeys(name for prompts in read.values() for name in prompts.columns))
         self.held_out_prompts = [read.pop(HELD_OUT)] if HELD_OUT in read else []
         if config.held_out and read:
@@ -167,6 +171,7 @@ class PromptSet(Dataset):
         columns: dict[str, None] = {}
         passed_over: set[str] = set()
         dropped = []
+        has_texts = False
         digest = hashlib.sha256()
         for question, unseen in self._checked(_records(listing, self._reader(reading)), reading):
             if not self._has_room(question):
@@ -175,6 +180,7 @@ class PromptSet(Dataset):
             entries.append(_Entry(pickle.dumps(question), len(question.ids), _key_of(question)))
             columns |= dict.fromkeys(question.columns)
             passed_over.update(unseen)
+            has_texts |= isinstance(question.content, str)
             digest.update(question.digest())
         if not entries:
             raise InputError(f"{listing.key} has no prompt that leaves room for {self._room}; add some, or raise that.")
@@ -187,7 +193,7 @@ class PromptSet(Dataset):
         if taken := [name for name in columns if name in KEYWORDS]:
             notes.append(f"columns not read, since the rewards get other values by those names: {', '.join(taken)}")
         return Prompts(
-            listing, entries, {"prompts": len(entries), "digest": digest.hexdigest()[:16]}, [*columns], notes
+            listing, entries, {"prompts": len(entries), "digest": digest.hexdigest()[:16]}, [*columns], has_texts, notes
         )
 
     def _reader(self, reading: Reading) -> PromptReader:

@@ -16,7 +16,7 @@ import sys
 import threading
 import traceback
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from functools import cache, cached_property
 from pathlib import Path
 from types import ModuleType
@@ -30,7 +30,8 @@ from jaxcp.storage.files import shipped_samples, user_path
 
 # Every call has these keywords, beside the records' columns.
 KEYWORDS = "prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"
-_RECORDS_NAMED = 16
+_RECORDS_NAMED = 64
+_OWN_FILES = __file__, contextlib.__file__, importlib.__file__  # their frames are left out of a message
 _USERS_FAULTS = Exception, SystemExit  # a function that runs generated code may well meet `sys.exit`
 
 
@@ -186,11 +187,9 @@ def _numbers(result: Any, entry: str, origins: Sequence[str]) -> list[float]:
     subject = f"the reward function {entry}"
     if isinstance(result, _Failure):
         raise RunError(f"{subject} raised {_in_words(result.error)}, {_for_records(origins)}") from result.error
-    is_list = (
-        isinstance(result, Iterable) and getattr(result, "ndim", 1) and not isinstance(result, str | bytes | Mapping)
-    )
-    if not is_list or len(values := list(result)) != len(origins):
-        found = f"{len(values)} values" if is_list else reprlib.repr(result)
+    values = list(result) if _is_list(result) else []
+    if len(values) != len(origins):
+        found = f"{len(values)} values" if _is_list(result) else reprlib.repr(result)
         raise RunError(
             f"{subject} returned {found} in place of one for each of its {len(origins)} completions, "
             f"{_for_records(origins)}"
@@ -203,6 +202,11 @@ def _numbers(result: Any, entry: str, origins: Sequence[str]) -> list[float]:
                 "number or None."
             )
     return numbers
+
+
+def _is_list(result: Any) -> bool:
+    is_other = isinstance(result, str | bytes | Mapping | Set) or getattr(result, "ndim", 1) == 0
+    return isinstance(result, Iterable) and not is_other
 
 
 def _number(value: Any) -> float:
@@ -227,6 +231,3 @@ def _in_words(error: BaseException) -> str:
     users = [each for each in frames if each.filename == frames[0].filename and not each.filename.startswith("<")]
     place = f" at line {users[-1].lineno} of {users[-1].filename}" if users else ""
     return f"{type(error).__name__} ({str(error)[:500]}){place}"
-
-
-_OWN_FILES = __file__, contextlib.__file__, importlib.__file__

@@ -119,10 +119,10 @@ def _prompt_set_of(config: Config, source: Source, files: Sources, objective: Ob
     if checkpoint := _newest_readable(config):
         saved = checkpoint.metadata()["settings"]
         start = Start(**saved["data_start"])
-        of_prompts = changes_between(saved, _data_settings(config, prompts))
-        if not (of_prompts or changes_between(saved, config.objective.as_settings())):
+        is_other_data = saved["objective.name"] != "grpo" or changes_between(saved, _data_settings(config, prompts))
+        if not (is_other_data or changes_between(saved, config.objective.as_settings())):
             prompts.start = start
-        elif config.checkpoint.allow_changes and of_prompts:
+        elif config.checkpoint.allow_changes and is_other_data:
             prompts.start = Start(checkpoint.step)
         elif config.checkpoint.allow_changes:
             steps = saved["objective.steps_per_generation"]

@@ -130,10 +130,10 @@ class Rollouts:
     def _progress(self, loop: "Loop") -> TrainerState:
         objective = self._objective
         start = loop.data_start
-        prompts = (
-            start.row + start.steps_before(loop.steps_done + 1) * objective.prompts_per_step / objective.num_iterations
-        )
-        return TrainerState(loop.steps_done, loop.config.train.last_step, prompts / max(sum(self._prompts.sizes), 1))
+        steps = start.steps_before(loop.steps_done + 1) / objective.num_iterations
+        prompts_done = start.row + steps * objective.prompts_per_step
+        epoch = prompts_done / max(sum(self._prompts.sizes), 1)
+        return TrainerState(loop.steps_done, loop.config.train.last_step, epoch)
 
     def _rollout(self, loop: "Loop", questions: list[Question], key_number: int) -> Rollout:
         started = time.perf_counter()
@@ -175,14 +175,13 @@ class Rollouts:
 
     def _keywords(self, questions: list[Question], answers: list[Answer]) -> dict[str, list[Any]]:
         """A record that lacks a column has None in it. An answer to messages is a list of one message."""
-        decode = self._prompts.tokenizer.decode
-        texts = [self._prompts.tokenizer.decode_answer(answer.tokens) for answer in answers]
+        tokenizer = self._prompts.tokenizer
+        prompts = [tokenizer.decode(each.ids) if each.content is None else each.content for each in questions]
+        texts = [tokenizer.decode_answer(answer.tokens) for answer in answers]
         names = dict.fromkeys([*self._prompts.columns, *(name for each in questions for name in each.columns)])
         of_samples = self._repeated(questions)
         return {name: [each.columns.get(name) for each in of_samples] for name in names} | {
-            "prompts": self._repeated(
-                [decode(each.ids) if each.content is None else each.content for each in questions]
-            ),
+            "prompts": self._repeated(prompts),
             "completions": [
                 [{"role": "assistant", "content": text}] if isinstance(question.content, list) else text
                 for question, text in zip(of_samples, texts, strict=True)
@@ -199,18 +198,14 @@ class Rollouts:
         old_log_probs: list[Any] = [0.0] * len(answers)  # a round's first step takes them from its own forward pass
         if objective.steps_per_round > 1:
             old_log_probs = [each.tolist() for each in loop.log_probs(self._records(rollout.questions, completions))]
-        columns = zip(rollout.advantages.ravel().tolist(), weights.tolist(), old_log_probs, answers, strict=True)
+        of_samples = zip(rollout.advantages.ravel().tolist(), weights.tolist(), old_log_probs, answers, strict=True)
+        columns = [
+            Columns(advantage, weight, 1.0, old, answer.log_probs) for advantage, weight, old, answer in of_samples
+        ]
         size = len(rollout.questions) // objective.steps_per_generation
-        return _Round(
-            completions=completions,
-            columns=[
-                Columns(advantage, weight, 1.0, old, answer.log_probs)._asdict()
-                for advantage, weight, old, answer in columns
-            ],
-            metrics=[
-                rollout_metrics(rollout, slice(first, first + size)) for first in range(0, len(rollout.questions), size)
-            ],
-        )
+        parts = [slice(first, first + size) for first in range(0, len(rollout.questions), size)]
+        metrics = [rollout_metrics(rollout, part) for part in parts]
+        return _Round(completions, [each._asdict() for each in columns], metrics)
 
     def _records(self, questions: list[Question], completions: list[list[int]]) -> list[dict[str, Any]]:
         pairs = zip(self._repeated(questions), completions, strict=True)

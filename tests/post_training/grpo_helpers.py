@@ -20,6 +20,9 @@ FAULT = Path(__file__).with_name("fault")
 def scored(ids):
     return None if ids[0] % 7 == 0 else sum(ids) % 5 / 4
 
+def idle(completions):
+    return [None] * len(completions)
+
 def logged(completion_ids, prompt_ids, trainer_state, **_):
     if FAULT.exists() and trainer_state.global_step == int(FAULT.read_text()):
         raise KeyError("no such answer")

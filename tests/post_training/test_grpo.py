@@ -268,3 +268,9 @@ def test_a_long_prompt_is_dropped_only_on_request_and_prompts_must_be_named(tmp_
     )
     with pytest.raises(InputError, match=r"data\.files is missing, but objective\.name=grpo needs prompts"):
         prompts_of()
+
+
+def test_a_choice_of_the_chat_template_needs_prompts_that_are_texts(tmp_path):
+    write(tmp_path / "a.jsonl", [{"prompt_ids": [5]}])
+    with pytest.raises(InputError, match="apply_chat_template has no effect"):
+        prompts_of("data={files: a.jsonl, apply_chat_template: false}")

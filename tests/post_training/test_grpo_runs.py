@@ -129,7 +129,10 @@ def test_a_run_in_a_bucket_keeps_its_samples_across_a_resume(unbroken, tmp_path,
 def test_a_round_of_several_steps_gives_each_its_own_prompts_and_a_change_begins_a_new_round(tmp_path):
     prepare(tmp_path)
     both = "objective={steps_per_generation: 2, num_iterations: 2}", "optimizer.learning_rate=0.02", "train.steps=6"
+    both += (f"objective.rewards=[{tmp_path}/rewards.py:logged, {tmp_path}/rewards.py:idle]",)
+    train(tmp_path, *both, "train.stop_after=1")
     metrics = train(tmp_path, *both, "train.stop_after=5")
+    assert metrics[1]["rewards"] == {"logged": metrics[1]["reward"], "idle": None}
     first, second = taken_calls(tmp_path)
     tokens = [sum(map(len, first["completion_ids"][start : start + 8])) for start in (0, 8)]
     assert column(metrics, "tokens")[:4] == tokens * 2
