@@ -14,7 +14,7 @@ from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh
 
 from jaxcp._arrays import to_host, usual_promotion
-from jaxcp._errors import InputError
+from jaxcp._errors import InputError, RunError
 from jaxcp.generation.batches import Row, RowBatch, fitted_layout, in_batches
 from jaxcp.generation.decode import NO_TOKEN, Drawn, Rules, Samples, begin, decode
 from jaxcp.generation.layout import GenerationLayout
@@ -131,11 +131,11 @@ class _Call:
         self.rope = layout.architecture.rope("full_attention")
         is_stop_token = np.isin(np.arange(layout.architecture.vocab_size), request.stop_tokens)
         self.rules = Rules(request.sampler, key, is_stop_token)  # type: ignore[arg-type]
+        self.first_rows = [self._row(index, range(request.samples), []) for index in range(len(request.prompts))]
+        self.layout = fitted_layout(layout, self.first_rows, free_bytes)
         self.tokens: list[list[int]] = [[] for _ in range(len(request.prompts) * request.samples)]
         self.log_probs: list[list[float]] = [[] for _ in self.tokens]
         self.done = 0  # the tokens that are drawn, or that a stop has made needless
-        self.first_rows = [self._row(index, range(request.samples), []) for index in range(len(request.prompts))]
-        self.layout = fitted_layout(layout, self.first_rows, free_bytes)
 
     def run(self) -> list[Answer]:
         """Where RoPE's frequencies change with the length, the whole cache changes too. The text is then run again."""
@@ -190,6 +190,11 @@ class _Call:
 
     def _record(self, rows: Sequence[Row], drawn: Drawn) -> bool:
         """Adds the tokens to their answers, and returns whether any sample of the batch goes on."""
+        if np.isnan(drawn.log_probs[drawn.tokens != NO_TOKEN]).any():
+            raise RunError(
+                f"the model gives logits that are not finite in {self.layout.dtype}, so no token can be drawn; check "
+                "its weights, or use a wider type."
+            )
         request = self.request
         goes_on = False
         for place, row in enumerate(rows):

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import jaxcp
+from jaxcp._errors import RunError
 from jaxcp.generation import PromptError
 from tests.cases import cpu_mesh
 from tests.generation.helpers import assert_uncached, greedy_in_transformers, oracle_of, prompts_of, uncached_logits
@@ -117,6 +118,13 @@ def test_no_prompts_get_no_answers_and_bad_ones_are_named(model):
     without_window = jaxcp.hf.from_torch(tiny_model("llama3"))
     with pytest.raises(PromptError, match=r"prompts\[1\] has 3 tokens, and does not fit"):
         without_window.generate([[1], [1, 2, 3]], 2**30, samples=64)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_are_not_finite_give_no_answer(model, temperature):
+    broken = model.with_weights({"norm": {"scale": model.norm.scale[...] * np.inf}})
+    with pytest.raises(RunError, match="logits that are not finite in float32"):
+        broken.generate(PROMPTS, 5, temperature=temperature, samples=32 if temperature else 1)
 
 
 def probe(sink):
