@@ -343,7 +343,7 @@ def _first_few(names: Sequence[str], count: int = 4) -> str:
 
 
 def _zeros(shape: jax.ShapeDtypeStruct) -> Array:
-    return jax.jit(partial(jnp.zeros, shape.shape, shape.dtype), out_shardings=shape.sharding)()
+    return jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=shape.sharding)(shape.shape, shape.dtype)
 
 
 def _filled(stack: Array | None, shape: jax.ShapeDtypeStruct, index: tuple[int, ...], tensor: np.ndarray) -> Array:
