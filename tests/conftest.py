@@ -5,6 +5,7 @@ from pathlib import Path
 
 # Set before JAX is imported, and inherited by the processes that tests start.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")  # XLA copies each operation's source lines many times
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the idle threads of torch and NumPy spin on the other worker's core
 
@@ -74,7 +75,6 @@ def data_cache_of_its_own(tmp_path_factory):
         base = tmp_path_factory.getbasetemp()
         shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
         patch.setenv("JAX_COMPILATION_CACHE_DIR", str(shared / "compiled"))
-        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
         yield
 
 

@@ -1,0 +1,1 @@
+from tests.training.conftest import shared_programs  # noqa: F401
