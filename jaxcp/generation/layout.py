@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple, cast
 
+import jax
 from jax import P
 from jax.sharding import Mesh
 
@@ -23,14 +24,20 @@ from jaxcp.models.mixers.deltanet import DeltaNetConfig
 from jaxcp.models.visibility import LayerKind
 from jaxcp.ops.decode.contract import DecodeCall, DecodeKernel
 from jaxcp.ops.decode.registry import choose_decode_kernel
-from jaxcp.parallel.parallelism import Parallelism
+from jaxcp.parallel.parallelism import NO_MESH, Parallelism
 from jaxcp.parallel.sharded_model import ShardedModel
 from jaxcp.parallel.sharding import MeshAxes, size_of
 
 _LEAST_TOKENS = 64  # that a batch has room for, in a prompt and in an answer
 _COARSE_UP_TO = 8192  # tokens of a prompt on each device
 PREFILL_MLP_TILE = 16384
-_blank_model = lru_cache(maxsize=16)(Decoder.blank)
+
+
+@lru_cache(maxsize=16)
+def _blank_model(architecture: Architecture, dtype: str, lora: LoraConfig | None) -> Decoder:
+    """Layouts on any meshes share it, so its shapes must not carry the mesh that is in context."""
+    with jax.sharding.use_abstract_mesh(NO_MESH):
+        return Decoder.blank(architecture, dtype, lora=lora)
 
 
 class Shape(NamedTuple):

@@ -73,6 +73,15 @@ def test_the_mesh_may_be_explicit_and_may_come_from_the_context(axes, place):
     check(oracle, answers)
 
 
+@pytest.mark.slow
+def test_the_first_calls_explicit_mesh_stays_out_of_what_later_calls_share():
+    oracle = oracle_of("llama3", num_hidden_layers=1, intermediate_size=24)  # no other test has these sizes
+    model = jaxcp.hf.from_torch(oracle)
+    with jax.set_mesh(mesh_with(AxisType.Explicit, sequence=2)):
+        check(oracle, sample(model, PROMPTS[:1]), PROMPTS[:1])
+    check(oracle, sample(model, PROMPTS[:1]), PROMPTS[:1])
+
+
 @pytest.mark.parametrize("variant", grid(["qwen2", "gpt2", "deepseek_v3", "qwen3_next", "gpt_oss"], in_ci=["qwen2"]))
 def test_adapters_count_as_if_they_were_merged(variant):
     mesh = mesh_with(AxisType.Explicit, sequence=2, tensor=2)
