@@ -84,7 +84,9 @@ def generate(
     Standard output gets only the answers: one as plain text, and several as JSON Lines. Each line has its record's
     fields, generated_text and is_truncated.
     """
-    prompts, texts, files = prompt or [], text or [], records or []
+    prompts = prompt or []
+    texts = text or []
+    files = records or []
     _check_inputs(prompts, texts, files)
     refuse_idle(options, bool(files), "--records", "prompt_column", "ignore_columns")
     refuse_idle(options, output is not None, "--output", "overwrite", "resume")

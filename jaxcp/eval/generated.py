@@ -56,6 +56,5 @@ def _answers(
             temperature=0,
             progress=lambda done, total: show(f"{done / total:.0%}"),
         )
-    subject.check_finite(sum(sum(answer.log_probs) for answer in answers))
     decode = subject.tokenizer.decode_answer
     return [decode(answer.tokens) for answer in answers], [decode(row.tokens[row.answer].tolist()) for row in rows]

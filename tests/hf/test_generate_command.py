@@ -163,6 +163,12 @@ def test_finished_answers_outlast_a_stop_and_no_file_is_replaced_in_silence(here
     assert Path("new/out.jsonl").read_text() == after and len(parsed(after)) == 4
 
 
+def test_a_job_does_not_resume_after_other_prompts_of_the_same_length(here, calls):
+    options = "chat", "--prompt", "Why?", "--output", "out.jsonl"
+    generate(*options, "--system", "S")
+    assert "line 1: not the answer" in generate(*options, "--resume", "--system", "T", code=2).stderr
+
+
 def test_a_question_follows_the_texts_and_a_pipe_gets_the_exact_answer(here, calls):
     Path("book.txt").write_text("1 and 1 make 2.\n" * 20)
     calls.text = "a\x1b[2J\r\tü\n"

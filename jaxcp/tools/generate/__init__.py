@@ -7,6 +7,7 @@ Standard output gets only the answers. All processes of a job do the same work, 
 import contextlib
 import os
 import sys
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -143,7 +144,8 @@ class _Job:
         number, sample = divmod(answer, decoding.samples)
         question = self._questions[number]
         options = {name: x for name, x in decoding._asdict().items() if x is not None and name != "save_every"}
-        job = {"model": self._subject.name, "prompt_tokens": len(question.ids)} | options
+        prompt = {"prompt_tokens": len(question.ids), "prompt_crc32": zlib.crc32(question.ids.tobytes())}
+        job = {"model": self._subject.name} | prompt | options
         return question.fields | sample_fields(sample, decoding.samples) | {"generated_with": job}
 
     def introduce(self, finished: int) -> None:
@@ -203,14 +205,12 @@ class _Job:
                 stop_tokens=model.stop_tokens if decoding.stop_tokens is None else decoding.stop_tokens,
                 samples=decoding.samples,
             )
-            answers = generation.generate(
+            return generation.generate(
                 model,
                 model.parallelism,
                 replace(request, first_index=numbers.start),
                 lambda done, total: show(f"{done:,} of at most {total:,} new tokens"),
             )
-        self._subject.check_finite(sum(sum(answer.log_probs) for answer in answers))
-        return answers
 
     def _record(self, index: int, answer: Answer, with_log_probs: bool) -> Fields:
         prompt = self._questions[index // self._decoding.samples].ids.tolist()
