@@ -152,10 +152,10 @@ class Reach(NamedTuple):
             answer_stop=local_before(index + 1),
         )
 
-    def of_prompt(self, cache: LayerCache) -> CachedKeys:
+    def prompt_keys(self, cache: LayerCache) -> CachedKeys:
         return CachedKeys(cache.prompt["k"], cache.prompt.get("v"), cache.repeat, self.prompt_start, self.prompt_stop)
 
-    def of_answers(self, cache: LayerCache) -> CachedKeys:
+    def answer_keys(self, cache: LayerCache) -> CachedKeys:
         return CachedKeys(cache.answers["k"], cache.answers.get("v"), 0, self.answer_start, self.answer_stop)
 
 

@@ -129,14 +129,14 @@ class DecodeContext(Context):
         group = by_sample.shape[2]
         by_prompt = by_sample.reshape(rows, -1, kv_heads, group, dim).swapaxes(1, 2).reshape(rows, kv_heads, -1, dim)
 
-        def joined(of_prompt: Array, of_answer: Array) -> Array:
-            per_head = of_answer.shape[4:]
-            of_prompt = of_prompt.reshape(len(of_prompt), rows, kv_heads, -1, group, *per_head).swapaxes(2, 3)
-            return jnp.concatenate([x.reshape(len(x), *q.shape[:2], *per_head) for x in (of_prompt, of_answer)])
+        def joined(prompt_parts: Array, answer_parts: Array) -> Array:
+            per_head = answer_parts.shape[4:]
+            regrouped = prompt_parts.reshape(len(prompt_parts), rows, kv_heads, -1, group, *per_head).swapaxes(2, 3)
+            return jnp.concatenate([x.reshape(len(x), *q.shape[:2], *per_head) for x in (regrouped, answer_parts)])
 
-        of_prompt = kernel.attend(by_prompt, reach.of_prompt(cache), call)
-        of_answer = kernel.attend(by_sample, reach.of_answers(cache), call)
-        return self._merged(jax.tree.map(joined, of_prompt, of_answer), sinks).astype(q.dtype)
+        prompt_parts = kernel.attend(by_prompt, reach.prompt_keys(cache), call)
+        answer_parts = kernel.attend(by_sample, reach.answer_keys(cache), call)
+        return self._merged(jax.tree.map(joined, prompt_parts, answer_parts), sinks).astype(q.dtype)
 
     def _merged(self, parts: AttentionOutput, sinks: Array | None) -> Array:
         """Merges the parts of all devices. A sink joins after the sum over the devices, so that it counts once."""

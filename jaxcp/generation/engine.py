@@ -57,11 +57,11 @@ def generate(
 
     `waiting` is entered for each wait for the devices, so that a watchdog can time it.
     """
+    layout = layout_of(model, parallelism)
+    terms = _agreed(layout, request)
     if not request.prompts:
         return []
-    layout = layout_of(model, parallelism)
     weights = like(model.weights(), layout.model.weights())  # without any that the user has added, such as a head
-    terms = _agreed(layout, request)
     longest = max(range(len(request.prompts)), key=lambda index: len(request.prompts[index]))
     remedies = f"the longest of the prompts is number {longest}, so shorten it, use more devices or fewer samples"
     with jax.set_mesh(layout.mesh), usual_promotion(), explaining_lack_of_memory(remedies):
@@ -166,9 +166,9 @@ class _Call:
         layout = self.layout
         shape = batch.shape
         # Prefill does not depend on the answers, so one program serves any of their sizes.
-        of_prompts = shape._replace(samples=0, new_tokens=0)
+        prefill_shape = shape._replace(samples=0, new_tokens=0)
         tokens = layout.prefill_model(shape).layout.distribute(padded_batch([row.tokens for row in batch.rows], shape))
-        prompts, logits = prefill(layout, of_prompts, self._stored_weights(), tokens)
+        prompts, logits = prefill(layout, prefill_shape, self._stored_weights(), tokens)
         samples = _samples_of(batch, self.request.first_index)
         state, drawn = begin(layout, shape, prompts, logits, samples, self.rules)
         while self._record(batch.rows, self._awaited(drawn)):
@@ -211,7 +211,8 @@ class _Call:
                 self.done += (request.max_new_tokens if has_stopped else len(tokens)) - before
                 goes_on |= not has_stopped and len(tokens) < row.drawn + row.limit
         if self.progress:
-            self.progress(self.done, len(self.tokens) * request.max_new_tokens)
+            with jax.set_mesh(None):  # the function may use JAX on other devices
+                self.progress(self.done, len(self.tokens) * request.max_new_tokens)
         return goes_on
 
 

@@ -220,3 +220,12 @@ def test_a_kernel_that_does_not_compile_gives_way_with_one_note_even_inside_a_tr
     assert names == ["xla"] * 2
     assert capsys.readouterr().err.count("note: the mosaic kernel for decoding fails (") == 1
     assert jax.eval_shape(lambda: jnp.zeros(int(passes(XlaKernel(), call)))).shape == (1,)
+
+
+def test_the_plain_form_sums_its_blocks_in_float32_under_x64():
+    call = DecodeCall("float32", 8, 8, scale=1.0)
+    keys = random_cache(call, [(3, 200)], slots=256)
+    attend = partial(XlaKernel(block_values=1).attend, call=call)
+    with jax.enable_x64(True):
+        found = jax.eval_shape(attend, random_queries(call, keys, 2), keys)
+    assert found.out.dtype == found.lse.dtype == np.float32

@@ -73,6 +73,7 @@ def test_the_mesh_may_be_explicit_and_may_come_from_the_context(axes, place):
     check(oracle, answers)
 
 
+<<<<<<< HEAD
 @pytest.mark.slow
 def test_the_first_calls_explicit_mesh_stays_out_of_what_later_calls_share():
     oracle = oracle_of("llama3", num_hidden_layers=1, intermediate_size=24)  # no other test has these sizes
@@ -80,6 +81,16 @@ def test_the_first_calls_explicit_mesh_stays_out_of_what_later_calls_share():
     with jax.set_mesh(mesh_with(AxisType.Explicit, sequence=2)):
         check(oracle, sample(model, PROMPTS[:1]), PROMPTS[:1])
     check(oracle, sample(model, PROMPTS[:1]), PROMPTS[:1])
+=======
+def test_neither_a_call_nor_its_progress_depends_on_a_mesh_in_context():
+    """No other test has these sizes, so their shapes are first made under the explicit mesh."""
+    oracle = oracle_of("mistral", num_hidden_layers=1, vocab_size=301)
+    model = jaxcp.hf.from_torch(oracle, mesh=mesh_with(sequence=2))
+    elsewhere = jax.device_put(1, jax.devices()[-1])
+    with jax.set_mesh(mesh_with(AxisType.Explicit, x=3)):
+        answers = model.generate(PROMPTS, 4, temperature=0, progress=lambda done, _: elsewhere + done)
+    assert_uncached(oracle, PROMPTS, answers)
+>>>>>>> 7e870b1 (Let generate run under an explicit mesh in context, and keep its own mesh from progress)
 
 
 @pytest.mark.parametrize("variant", grid(["qwen2", "gpt2", "deepseek_v3", "qwen3_next", "gpt_oss"], in_ci=["qwen2"]))
@@ -124,7 +135,7 @@ with jax.set_mesh(mesh):
     key = jax.jit(lambda: jax.random.key(5), out_shardings=jax.P())()
 assert not key.is_fully_addressable
 try:
-    model.generate(prompts[host:], 12, key=key, **options)
+    model.generate([] if host else prompts, 12, key=key, **options)
 except ValueError as error:
     refusal = str(error)
 print(json.dumps([refusal, model.generate(prompts, 12, key=key, **options), model.generate(prompts, 12, **options)]))

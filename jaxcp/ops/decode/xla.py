@@ -37,8 +37,9 @@ class XlaKernel(DecodeKernel):
         first = keys.start.min(where=has_keys, initial=keys.stop.max()) // size
         end = -(-keys.stop.max(where=has_keys, initial=0) // size)
         end = jnp.minimum(end, first + slots // size)
-        nothing = AttentionOutput(jnp.zeros((*q.shape[:3], call.value_dim)), jnp.full(q.shape[:3], -jnp.inf))
-        return _with_parts(lax.fori_loop(first, end, add_block, nothing))
+        out = jnp.zeros((*q.shape[:3], call.value_dim), jnp.float32)
+        lse = jnp.full(q.shape[:3], -jnp.inf, jnp.float32)
+        return _with_parts(lax.fori_loop(first, end, add_block, AttentionOutput(out, lse)))
 
 
 def _attend_to_block(q: Array, keys: CachedKeys, call: DecodeCall, index: Array | int, size: int) -> AttentionOutput:
