@@ -73,7 +73,6 @@ def test_the_mesh_may_be_explicit_and_may_come_from_the_context(axes, place):
     check(oracle, answers)
 
 
-<<<<<<< HEAD
 @pytest.mark.slow
 def test_the_first_calls_explicit_mesh_stays_out_of_what_later_calls_share():
     oracle = oracle_of("llama3", num_hidden_layers=1, intermediate_size=24)  # no other test has these sizes
@@ -81,7 +80,8 @@ def test_the_first_calls_explicit_mesh_stays_out_of_what_later_calls_share():
     with jax.set_mesh(mesh_with(AxisType.Explicit, sequence=2)):
         check(oracle, sample(model, PROMPTS[:1]), PROMPTS[:1])
     check(oracle, sample(model, PROMPTS[:1]), PROMPTS[:1])
-=======
+
+
 def test_neither_a_call_nor_its_progress_depends_on_a_mesh_in_context():
     """No other test has these sizes, so their shapes are first made under the explicit mesh."""
     oracle = oracle_of("mistral", num_hidden_layers=1, vocab_size=301)
@@ -90,7 +90,6 @@ def test_neither_a_call_nor_its_progress_depends_on_a_mesh_in_context():
     with jax.set_mesh(mesh_with(AxisType.Explicit, x=3)):
         answers = model.generate(PROMPTS, 4, temperature=0, progress=lambda done, _: elsewhere + done)
     assert_uncached(oracle, PROMPTS, answers)
->>>>>>> 7e870b1 (Let generate run under an explicit mesh in context, and keep its own mesh from progress)
 
 
 @pytest.mark.parametrize("variant", grid(["qwen2", "gpt2", "deepseek_v3", "qwen3_next", "gpt_oss"], in_ci=["qwen2"]))
