@@ -64,13 +64,13 @@ def plan(
     from jaxcp.parallel.hardware import named_hardware
     from jaxcp.tools.cluster import Cluster, Listing
     from jaxcp.tools.generation_estimate import Demand
-    from jaxcp.tools.plan import report, with_prompts_of
+    from jaxcp.tools.plan import report
     from jaxcp.tools.plan_generation import report_generation
 
     cluster = Cluster(named_hardware(gpu), devices, devices_per_host, host_memory)
     listing = Listing(gpu, top, confirms, as_json, longest)
     if settings:
-        report(with_prompts_of(settings, prompt_tokens) if prompt_tokens else settings, cluster, listing)
+        report(settings, cluster, listing, prompt_tokens)
     elif generate is not None:
         demand = Demand(prompts, prompt_tokens or 1, samples, max_new_tokens)
         report_generation(generate, dtype, demand, cluster, listing)

@@ -32,15 +32,19 @@ class GenerationMemory(NamedTuple):
     @classmethod
     def of(cls, layout: GenerationLayout, shape: Shape) -> "GenerationMemory":
         rows = shape.rows // layout.row_devices
-        prompt = answer = 0
+        prompt = answer = recurrent = 0
         for config, layers in layout.architecture.mixers.items():
             size = layers * _state_bytes(layout, config)
-            is_attention = isinstance(config, AttentionConfig)
-            prompt += size * (layout.prompt_slots(config, shape) if is_attention else 1)
-            answer += size * (layout.answer_slots(config, shape) if is_attention else 1)
-        logits = 4 * rows * shape.samples * layout.architecture.vocab_size
-        working = max(_prefill_bytes(layout, shape), 4 * logits)
-        return cls(_weight_bytes(layout).whole, rows * prompt, rows * shape.samples * answer, working)
+            if isinstance(config, AttentionConfig):
+                prompt += size * layout.prompt_slots(config, shape)
+                answer += size * layout.answer_slots(config, shape)
+            else:
+                recurrent += size
+        samples = rows * shape.samples
+        logits = 4 * samples * layout.architecture.vocab_size
+        # XLA may transpose the recurrent states for the loop, and then holds them twice.
+        working = max(_prefill_bytes(layout, shape), 4 * logits + samples * recurrent)
+        return cls(_weight_bytes(layout).whole, rows * (prompt + recurrent), samples * (answer + recurrent), working)
 
 
 def weights_read(layout: GenerationLayout, tokens: int) -> float:

@@ -29,6 +29,7 @@ from jaxcp.tools.generation_programs import GenerationPrograms
 LAUNCH_SECONDS = 2e-6
 COLLECTIVE_SECONDS = 10e-6
 _COLLECTIVE_SECONDS_BETWEEN_HOSTS = 30e-6
+_PASSES_OVER_LOGITS = 5
 _LAUNCHES_IN_A_LAYER = 25
 _MORE_LAUNCHES_FOR_EXPERTS = 20
 _SEQUENCE_COLLECTIVES_IN_A_LAYER = 6
@@ -90,14 +91,19 @@ class GenerationEstimate:
         layout = self.layout
         architecture = layout.architecture
         memory = self.memory
-        read = weights_read(layout, self._local_rows * self.shape.samples) + memory.prompts + memory.answers / 2
+        card = self.cluster.card
+        tokens = self._local_rows * self.shape.samples
+        flops = 2 * tokens * weights_read(layout, 1) / layout.model.dtype.itemsize
+        in_products = max(weights_read(layout, tokens) / card.memory_rate, flops / (card.peak_tflops * 1e12))
+        logits = _PASSES_OVER_LOGITS * 4 * tokens * architecture.vocab_size
+        in_others = (memory.prompts + memory.answers / 2 + logits) / card.memory_rate
         layers = architecture.num_hidden_layers
         launches = layers * _LAUNCHES_IN_A_LAYER + architecture.expert_layers * _MORE_LAUNCHES_FOR_EXPERTS
         collectives = layers * _SEQUENCE_COLLECTIVES_IN_A_LAYER if layout.devices > 1 else 0
         collectives += layers * _TENSOR_COLLECTIVES_IN_A_LAYER if layout.tensor > 1 else 0
         is_near = layout.devices * layout.tensor <= self.cluster.devices_per_host
         latency = COLLECTIVE_SECONDS if is_near else _COLLECTIVE_SECONDS_BETWEEN_HOSTS
-        return read / self.cluster.card.memory_rate + launches * LAUNCH_SECONDS + collectives * latency
+        return in_products + in_others + launches * LAUNCH_SECONDS + collectives * latency
 
     @property
     def seconds(self) -> float:

@@ -33,7 +33,9 @@ class GenerationPrograms:
         self.shape = shape
         self.stored = layout.prefill_model(shape).all_shapes
         self._samples = Samples(*np.zeros((len(Samples._fields), shape.rows, shape.samples), np.int32))
-        self._rules = Rules(Sampler(), np.zeros(2, np.uint32), np.zeros(layout.architecture.vocab_size, bool))
+        key = np.zeros(2, np.uint32)
+        is_stop_token = np.zeros(layout.architecture.vocab_size, bool)
+        self._rules = Rules(Sampler(), key, is_stop_token)  # type: ignore[arg-type]
 
     @cached_property
     def prefill(self) -> Compiled:

@@ -34,7 +34,7 @@ from jaxcp.tools.absent import absent_devices, compile_for
 from jaxcp.tools.cluster import MOST_DEVICES, Cluster, Listing, factorings, longest_that, more_devices_that
 from jaxcp.tools.estimate import Estimate, demand_of, samples_in_a_row
 from jaxcp.tools.generation_estimate import table_of
-from jaxcp.train.config import Config, with_overrides
+from jaxcp.train.config import Config
 from jaxcp.train.inputs import source_of, with_dtype_of_run
 from jaxcp.train.layouts import sharded_model_of, with_rows_for_groups
 from jaxcp.train.memory import Memory
@@ -110,16 +110,14 @@ def _with_length(config: Config, length: int) -> Config:
     return config.model_copy(update={"data": config.data.model_copy(update={"seq_len": length})})
 
 
-def with_prompts_of(config: Config, tokens: int) -> Config:
+def _with_prompts_of(config: Config, architecture: Architecture, tokens: int) -> Config:
     """Gives a config of GRPO the rows that hold a prompt of so many tokens, and its answers."""
     objective = config.objective
     if not objective.is_grpo:
         raise InputError(
             f"--prompt-tokens={tokens} has no effect without --generate or objective.name=grpo; set data.seq_len."
         )
-    shared = with_overrides(config, [f"data.seq_len={objective.tokens_of_group(tokens)}"])
-    with redirect_stdout(None):  # the report gives any notes on the model
-        architecture = source_of(shared).architecture
+    shared = _with_length(config, objective.tokens_of_group(tokens))
     is_shared = samples_in_a_row(shared, architecture) > 1
     return shared if is_shared else _with_length(config, tokens + objective.max_new_tokens)
 
@@ -155,18 +153,19 @@ def _policies(config: Config, counts: ModelCounts, mesh: AbstractMesh) -> Iterat
     ]
 
 
-def report(config: Config, cluster: Cluster, listing: Listing) -> None:
+def report(given: Config, cluster: Cluster, listing: Listing, prompt_tokens: int | None = None) -> None:
     gpu, top, confirms, as_json, wants_longest = listing
     with redirect_stdout(sys.stderr):  # a note must not spoil the JSON
-        config = with_dtype_of_run(config, cluster.card.device)
-        counts = ModelCounts(Decoder.blank(source_of(config).architecture, config.train.dtype, lora=config.lora))
+        given = with_dtype_of_run(given, cluster.card.device)
+        counts = ModelCounts(Decoder.blank(source_of(given).architecture, given.train.dtype, lora=given.lora))
+    config = _with_prompts_of(given, counts.architecture, prompt_tokens) if prompt_tokens else given
     kernel = choose_kernels(counts.architecture, cluster.card.device, config.train.dtype, config.execution).describe()
     limit = usable_gib(cluster.card)
     found = [] if wants_longest else ranked(config, counts, cluster)
     longest = None if found else longest_row(config, counts, cluster)
     if wants_longest and longest:
         found = ranked(_with_length(config, longest), counts, cluster)
-    layouts = [_described(estimate, config, confirms) for estimate in found[:top]]
+    layouts = [_described(estimate, given, confirms) for estimate in found[:top]]
 
     def fits_on(devices: int) -> bool:
         return any(_fitting(config, counts, cluster._replace(devices=devices)))

@@ -48,7 +48,7 @@ def test_grpo_shows_its_sampling_beside_the_step():
     assert [sampling[key] for key in ("prompts", "prompt_tokens", "samples", "max_new_tokens")] == [6, 4096, 8, 512]
     assert sampling["held_bytes"] == pytest.approx(3 * 4 * 1.236e9, rel=0.01)  # the weights and AdamW's moments
     assert sampling["prompt_cache_bytes"] == 8 * 4096 * 16 * 2 * 8 * 64 * 2  # a batch has room for 8 prompts
-    load_config(GRPO[1], [*GRPO[2:], *layout["overrides"]])
+    assert load_config(GRPO[1], [*GRPO[2:], *layout["overrides"]]).data.seq_len == 4095 + 8 * 513
     assert "Each round first samples 6 prompts of 4,096 tokens" in plan(2, *GRPO, "--prompt-tokens", "4096").output
 
 

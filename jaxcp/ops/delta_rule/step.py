@@ -28,9 +28,7 @@ def deltanet_step(
     update = tokens.beta[:, 0, :, None, None] * (v - (k * decayed).sum(axis=2, keepdims=True))
     recurrent = decayed + k * update
     out = (tokens.scale * (q * recurrent).sum(axis=2)).astype(tokens.v.dtype)
-    # A gather along the last axis would make XLA transpose the whole state, and hold it twice.
-    parts = lax.all_gather(out[None], value_axes, tiled=True)
-    out = lax.collapse(jnp.moveaxis(parts, 0, 2), 2)
+    out = lax.all_gather(out, value_axes, axis=2, tiled=True)
     return out[:, None], {"recurrent": recurrent} | {name: window[:, 1:] for name, window in windows.items()}
 
 
