@@ -132,7 +132,9 @@ class _Call:
         is_stop_token = np.isin(np.arange(layout.architecture.vocab_size), request.stop_tokens)
         self.rules = Rules(request.sampler, key, is_stop_token)  # type: ignore[arg-type]
         self.first_rows = [self._row(index, range(request.samples), []) for index in range(len(request.prompts))]
-        self.layout = fitted_layout(layout, self.first_rows, free_bytes)
+        # A row's limit may end at a change of RoPE, but the rest of its answers must fit too.
+        whole_rows = [row._replace(limit=request.max_new_tokens) for row in self.first_rows]
+        self.layout = fitted_layout(layout, whole_rows, free_bytes)
         self.tokens: list[list[int]] = [[] for _ in range(len(request.prompts) * request.samples)]
         self.log_probs: list[list[float]] = [[] for _ in self.tokens]
         self.done = 0  # the tokens that are drawn, or that a stop has made needless

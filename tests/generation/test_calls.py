@@ -127,6 +127,12 @@ def test_logits_that_are_not_finite_give_no_answer(model, temperature):
         broken.generate(PROMPTS, 5, temperature=temperature, samples=32 if temperature else 1)
 
 
+def test_an_answer_that_would_not_fit_after_a_change_of_rope_is_refused_at_once():
+    model = jaxcp.hf.from_torch(tiny_model("llama3", rope_scaling={"rope_type": "dynamic", "factor": 2.0}))
+    with pytest.raises(PromptError, match=r"prompts\[0\] has 1 tokens, and does not fit"):
+        model.generate([[1]], 2**30, samples=64, stop_tokens=range(300))
+
+
 def probe(sink):
     """Returns a gpt-oss with a window of 8, whose queries are 0 and whose value for token j is j.
 
