@@ -7,6 +7,7 @@ import pytest
 @pytest.fixture(autouse=True)
 def cuda_compiler(monkeypatch):
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")  # a cached program would leave no dump to read
+    monkeypatch.delenv("LD_PRELOAD", raising=False)  # ptxas runs often and briefly, and tcmalloc slows its start
     if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
         pytest.skip("compiling for a GPU needs JAX's CUDA plugin, which exists only for Linux")
 
