@@ -24,7 +24,7 @@ from jaxcp.runs.migrations import migrated_settings
 from jaxcp.runs.streaming import DiskArray, copy_chunks
 from jaxcp.storage.files import Location, bucket_failure, folders_in, is_local, reaching, rename_folder
 
-FORMAT = 3  # formats 1 and 2 hold the same arrays, and `migrations.py` reads their settings
+FORMAT = 4  # the earlier formats hold the same arrays, and `migrations.py` reads their settings
 CHECKSUMS = "ordered_checksums"  # their key in a checkpoint's metadata
 BASE = "base"  # a folder beside the checkpoints, which holds the base as a checkpoint of step 1
 

@@ -77,6 +77,6 @@ def test_differences_are_put_into_words():
 def test_a_newer_format_is_refused(tmp_path):
     folder = shutil.copytree(Path(__file__).parent / "format_1/run/checkpoints/2", tmp_path / "2")
     file = folder / "_CHECKPOINT_METADATA"
-    file.write_text(file.read_text().replace('"format": 1', '"format": 4'))
-    with pytest.raises(InputError, match="has checkpoint format 4, but this jaxcp reads 1 to 3; upgrade"):
+    file.write_text(file.read_text().replace('"format": 1', '"format": 5'))
+    with pytest.raises(InputError, match="has checkpoint format 5, but this jaxcp reads 1 to 4; upgrade"):
         Checkpoint(folder).metadata()
