@@ -40,6 +40,7 @@ class Hosts:
     def __init__(self) -> None:
         self._client, self.index, self.count = coordination_client()
         self.is_first = self.index == 0
+        self._last_key: str | None = None
         self.machines: list[str] = self.exchange(socket.gethostname())
 
     def exchange(self, value: Any, seconds: float | None = None) -> list[Any]:
@@ -52,6 +53,9 @@ class Hosts:
         name = f"jaxcp/{next(_exchanges)}/"
         self._client.key_value_set(f"{name}{self.index}", json.dumps(value))
         _in_a_thread(self._client.wait_at_barrier, name, round(1000 * seconds) if seconds else _WEEK_MS).result()
+        if self._last_key:  # all have read it by now, and the coordinator would keep it for good
+            self._client.key_value_delete(self._last_key)
+        self._last_key = f"{name}{self.index}"
         found = dict(self._client.key_value_dir_get(name))
         return [json.loads(found[f"{name}{index}"]) for index in range(self.count)]
 

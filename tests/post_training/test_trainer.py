@@ -348,6 +348,7 @@ with Trainer("configs/llama_cp4.yaml", overrides) as trainer:
         trainer.step([{"input_ids": [4, 777 if is_second else 5]}])
     for records in steps:
         trainer.step(records)
+    assert len(trainer._hosts._client.key_value_dir_get("jaxcp/")) <= 4  # of the last exchange and the next
     if is_second:
         raise ZeroDivisionError
     trainer.step(steps[0])
