@@ -18,4 +18,4 @@ class UnreachableError(RunError):
 
 
 class Interrupted(BaseException):
-    """A signal ended the work before there was a step to save."""
+    """A signal ended the work before the first step, or between two steps."""

@@ -7,6 +7,7 @@ It returns one number for each, or None where it does not apply. NaN counts as N
 import asyncio
 import contextlib
 import importlib
+import importlib.machinery
 import inspect
 import json
 import math
@@ -141,12 +142,20 @@ def _module(source: str) -> ModuleType:
     path = next((each for each in (user_path(source), *shipped_samples(source)) if each.is_file()), None)
     if path is None:
         raise InputError(f"objective.rewards: {source!r} does not exist; give its path from the working directory.")
-    module = ModuleType(f"jaxcp_rewards_{path.stem}")
-    module.__file__ = str(path.resolve())
-    sys.modules[module.__name__] = module  # `dataclasses` and `pickle` look a module up there
-    with _importing(source, path.resolve().parent):
-        exec(compile(path.read_bytes(), module.__file__, "exec"), vars(module))
+    path = path.resolve()
+    with _importing(source, path.parent):
+        module = ModuleType(_module_name(path))
+        module.__file__ = str(path)
+        sys.modules[module.__name__] = module  # `dataclasses` and `pickle` look a module up there
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
+
+
+def _module_name(path: Path) -> str:
+    """Returns the name by which a worker process can import the file, unless another module has that name."""
+    found = importlib.machinery.PathFinder.find_spec(path.stem)
+    is_free = found and found.origin == str(path) and path.stem not in sys.stdlib_module_names
+    return path.stem if is_free else f"jaxcp_rewards_{path.stem}"
 
 
 @contextlib.contextmanager

@@ -32,7 +32,7 @@ class Feed(Protocol):
     def supply(self, loop: "Loop", given: Sequence[Any] | None) -> Supply:
         """All processes call it before each step, with the records that the user has `given` in place of the files'.
 
-        If it raises `InputError` or `RunError`, it must do so in all. The loop then saves the last finished step.
+        If it raises `InputError`, `RunError` or `Interrupted`, it must do so in all. The loop then saves the last step.
         """
 
     def score(self, loop: "Loop") -> Metrics:

@@ -17,7 +17,7 @@ from jax.stages import Compiled
 from pydantic import JsonValue
 
 from jaxcp._arrays import to_host
-from jaxcp._errors import InputError, RunError
+from jaxcp._errors import InputError, Interrupted, RunError
 from jaxcp.data.batches import Batches, HeldOutBatches, Start
 from jaxcp.data.config import Reading
 from jaxcp.data.memory import PLACE, RecordPacker, RowsInOrder, StepRecords
@@ -201,7 +201,7 @@ class Loop:
         """Starts a checkpoint of the last step if one is due. It returns whether any process `stops` after it."""
         step = self.steps_done
         self.saver.wait(seconds=0)
-        stops = self._in_any_process(stops)
+        stops = self.in_any_process(stops)
         is_due = stops or step % self.config.checkpoint.every == 0 or step == self.job.last_step
         standing = self._standing._replace(is_extra=not is_due)
         if is_due or self._is_among_best(standing):
@@ -213,6 +213,10 @@ class Loop:
         if self.steps_done:
             self._start_saving(self._standing, keep_all)
         self.saver.wait()
+
+    def in_any_process(self, is_true: bool) -> bool:
+        with self.watchdog.waiting():
+            return self.hosts.any(is_true, self._layout.mesh)
 
     def _start_saving(self, standing: Standing, keep_all: bool = False) -> None:
         settings = self.job.settings | {"data_start": self.data_start._asdict()}
@@ -230,6 +234,8 @@ class Loop:
             yield
         except (InputError, RunError) as error:
             raise type(error)(f"{error} {self._save_after_a_fault()}") from error
+        except Interrupted:
+            raise Interrupted(f"stopped by a signal. {self._save_after_a_fault()}") from None
 
     def _fail(self, fault: str, remedy: str) -> NoReturn:
         raise RunError(f"{fault}. {self._save_after_a_fault()} {remedy}")
@@ -292,7 +298,7 @@ class Loop:
         return self._stepper.counts.most_flops(capacity * self.config.data.batch_size, self.config.data.seq_len)
 
     def _fitted(self, program: StepProgram, ready: Prefetch[Fetched]) -> Compiled:
-        if program.compiled and not (program.is_watched and self._in_any_process(bool(program.lack_of_room()))):
+        if program.compiled and not (program.is_watched and self.in_any_process(bool(program.lack_of_room()))):
             return program.compiled
         with self.hosts.together():
             batch = ready.peek().batch
@@ -337,14 +343,10 @@ class Loop:
                     results.append(to_host(result))
         return results
 
-    def _in_any_process(self, is_true: bool) -> bool:
-        with self.watchdog.waiting():
-            return self.hosts.any(is_true, self._layout.mesh)
-
     def _is_among_best(self, standing: Standing) -> bool:
         if standing.held_out_loss is None:
             return False
-        return self._in_any_process(self.saver.is_among_best(self.steps_done, standing))
+        return self.in_any_process(self.saver.is_among_best(self.steps_done, standing))
 
     @cached_property
     def _blank_model(self) -> LanguageModel:

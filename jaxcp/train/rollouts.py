@@ -2,8 +2,11 @@
 
 A *round* samples once, for `steps_per_generation` steps' worth of prompts. Its steps then take those prompts part by
 part, `num_iterations` times over. Every process gets all samples, and only process 0 calls the reward functions.
+
+Sampling and rewarding may take longer than a preempted job has left, so a signal ends them at once.
 """
 
+import base64
 import hashlib
 import json
 import math
@@ -14,15 +17,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxcp._errors import InputError, RunError
+from jaxcp._errors import InputError, Interrupted, RunError
 from jaxcp.data.prompt_set import PromptSet, Question
 from jaxcp.generation.engine import Answer, generate
-from jaxcp.generation.request import checked_request
+from jaxcp.generation.request import PromptError, checked_request
 from jaxcp.objectives.grpo import Columns, advantages, token_weights
 from jaxcp.objectives.rewards import Rewarded, Rewards, TrainerState
 from jaxcp.train.config import Config
 from jaxcp.train.feed import Supply
 from jaxcp.train.rollout_logs import Rollout, rollout_metrics, sample_lines
+from jaxcp.train.stop import Signals
 from jaxcp.train.watch import Metrics
 
 if TYPE_CHECKING:
@@ -31,24 +35,38 @@ if TYPE_CHECKING:
 _HELD_OUT_KEY = 0  # a round's key is that of its first step, and steps count from 1
 # The held-out reward depends on these keys of the objective.
 _DECIDE_THE_SCORE = {"rewards", "reward_weights", "samples", "max_new_tokens", "temperature", "top_k", "top_p"}
+_DRAWN = np.dtype([("token", "<i4"), ("old_log_prob", "<f4"), ("sampler_log_prob", "<f4")])
 
 
 class _Round(NamedTuple):
     """All that the steps of a round need, as JSON. A checkpoint in the middle of a round stores it."""
 
-    completions: list[list[int]]  # for each sample, prompt by prompt
-    columns: list[dict[str, Any]]  # for each sample, the loss's `Columns` in the round's first step
+    drawn: list[str]  # for each sample, its array of `_DRAWN` in base64, since a round may have millions of tokens
+    advantages: list[float]
+    weights: list[float]
     metrics: list[Metrics]  # for each step's part of the prompts
+
+    def record(self, sample: int, question: Question, is_fresh: bool) -> dict[str, Any]:
+        drawn = np.frombuffer(base64.b64decode(self.drawn[sample]), _DRAWN)
+        columns = Columns(
+            advantage=self.advantages[sample],
+            weight=self.weights[sample],
+            is_fresh=float(is_fresh),
+            old_log_probs=drawn["old_log_prob"],
+            sampler_log_probs=drawn["sampler_log_prob"],
+        )
+        return _record(question, drawn["token"]) | columns._asdict()
 
 
 class Rollouts:
     """The `Feed` of a GRPO run. `config` has the sizes of the rows, and only process 0 has `rewards`."""
 
-    def __init__(self, config: Config, prompts: PromptSet, rewards: Rewards | None) -> None:
+    def __init__(self, config: Config, prompts: PromptSet, rewards: Rewards | None, signals: Signals) -> None:
         self._config = config
         self._objective = config.objective
         self._prompts = prompts
         self._rewards = rewards
+        self._signals = signals
         if rewards and prompts.sizes:
             rewards.check_keywords(prompts.columns)
 
@@ -79,11 +97,10 @@ class Rollouts:
         present = self._round(loop, rollout) if rollout else _Round(**loop.carry)  # type: ignore[arg-type]
 
         part = earlier_steps % objective.steps_per_generation
-        size = len(present.completions) // objective.steps_per_generation
-        records = self._records(questions, present.completions)
+        size = len(present.drawn) // objective.steps_per_generation
         records = [
-            records[index] | present.columns[index] | {"is_fresh": float(not earlier_steps)}
-            for index in range(part * size, (part + 1) * size)
+            present.record(sample, questions[sample // objective.samples], is_fresh=not earlier_steps)
+            for sample in range(part * size, (part + 1) * size)
         ]
         seconds = {
             "sampling_seconds": rollout.sampling_seconds if rollout else 0.0,
@@ -137,10 +154,14 @@ class Rollouts:
 
     def _rollout(self, loop: "Loop", questions: list[Question], key_number: int) -> Rollout:
         started = time.perf_counter()
-        answers = self._sampled(loop, questions, key_number)
+        try:
+            answers = self._sampled(loop, questions, key_number)
+        except PromptError as error:
+            raise InputError(f"{questions[error.index].origin} {error.fault}") from None
         sampled = time.perf_counter()
         rewarded = None
-        with loop.hosts.together(), jax.set_mesh(None):  # a function that uses JAX must not wait for other processes
+        # With no mesh, a function that uses JAX does not wait for the other processes.
+        with loop.hosts.together(), self._signals.at_once(), jax.set_mesh(None):
             if self._rewards:
                 keywords = self._keywords(questions, answers) | {"trainer_state": self._progress(loop)}
                 rewarded = self._rewards(keywords, [each.origin for each in self._repeated(questions)])
@@ -171,7 +192,12 @@ class Rollouts:
                 stop_tokens=model.stop_tokens,
                 samples=objective.samples,
             )
-        return generate(model, model.parallelism, request, None, loop.watchdog.waiting)
+
+        def stop_at_a_signal(*_: int) -> None:
+            if loop.in_any_process(self._signals.came):
+                raise Interrupted
+
+        return generate(model, model.parallelism, request, stop_at_a_signal, loop.watchdog.waiting)
 
     def _keywords(self, questions: list[Question], answers: list[Answer]) -> dict[str, list[Any]]:
         """A record that lacks a column has None in it. An answer to messages is a list of one message."""
@@ -192,28 +218,31 @@ class Rollouts:
     def _round(self, loop: "Loop", rollout: Rollout) -> _Round:
         objective = self._objective
         answers = rollout.answers
-        completions = [answer.tokens for answer in answers]
+        lengths = [len(answer.tokens) for answer in answers]
         is_masked = np.array([objective.mask_truncated_completions and answer.is_truncated for answer in answers])
-        weights = token_weights(np.where(is_masked, 0, list(map(len, completions))), objective)
-        old_log_probs: list[Any] = [0.0] * len(answers)  # a round's first step takes them from its own forward pass
+        weights = token_weights(np.where(is_masked, 0, lengths), objective)
+        old_log_probs = list(map(np.zeros, lengths))  # a round's first step takes them from its own forward pass
         if objective.steps_per_round > 1:
-            old_log_probs = [each.tolist() for each in loop.log_probs(self._records(rollout.questions, completions))]
-        of_samples = zip(rollout.advantages.ravel().tolist(), weights.tolist(), old_log_probs, answers, strict=True)
-        columns = [
-            Columns(advantage, weight, 1.0, old, answer.log_probs) for advantage, weight, old, answer in of_samples
-        ]
+            samples = zip(self._repeated(rollout.questions), answers, strict=True)
+            old_log_probs = loop.log_probs([_record(question, answer.tokens) for question, answer in samples])
+        drawn = list(map(_encoded, answers, old_log_probs))
         size = len(rollout.questions) // objective.steps_per_generation
         parts = [slice(first, first + size) for first in range(0, len(rollout.questions), size)]
         metrics = [rollout_metrics(rollout, part) for part in parts]
-        return _Round(completions, [each._asdict() for each in columns], metrics)
-
-    def _records(self, questions: list[Question], completions: list[list[int]]) -> list[dict[str, Any]]:
-        pairs = zip(self._repeated(questions), completions, strict=True)
-        return [{"prompt_ids": question.ids, "completion_ids": tokens} for question, tokens in pairs]
+        return _Round(drawn, rollout.advantages.ravel().tolist(), weights.tolist(), metrics)
 
     def _repeated(self, of_prompts: list[Any]) -> list[Any]:
         """Turns an entry for each prompt into one for each sample."""
         return [each for each in of_prompts for _ in range(self._objective.samples)]
+
+
+def _record(question: Question, completion: Sequence[int] | np.ndarray) -> dict[str, Any]:
+    return {"prompt_ids": question.ids, "completion_ids": completion}
+
+
+def _encoded(answer: Answer, old_log_probs: np.ndarray) -> str:
+    drawn = np.rec.fromarrays([np.array(answer.tokens), old_log_probs, np.array(answer.log_probs)], _DRAWN)
+    return base64.b64encode(drawn.tobytes()).decode()
 
 
 def _digest(questions: list[Question], options: str = "") -> str:

@@ -111,7 +111,7 @@ def prepared(
             config = with_rows_for_groups(config, source.architecture, mesh.shape, dataset.longest)
             sharded = sharded_model_of(config, source.architecture, mesh, hosts.machines)
             dataset.purpose = purpose_of(config, source.architecture)
-            feed = Rollouts(config, dataset, rewards)
+            feed = Rollouts(config, dataset, rewards, signals)
         config = _with_epochs_as_steps(config, dataset, hosts)
         if config.data.share_prefixes == "auto" and dataset.purpose.sharing:  # the rows turned out to hold trees
             sharded = sharded_model_of(with_sharing(config), source.architecture, mesh, hosts.machines, objective)

@@ -1,6 +1,7 @@
 """Turns SIGTERM and Ctrl-C into a request to stop, which the loop honours at the end of a step."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -24,7 +25,7 @@ class Signals:
 
     @contextlib.contextmanager
     def at_once(self) -> Iterator[None]:
-        """Makes a signal interrupt the block at once. It is for long work that leaves nothing to save."""
+        """Makes a signal interrupt the block at once. It is for long work that changes nothing to be saved."""
         self._stops_at_once = True
         try:
             self._raise_if_due()
@@ -48,7 +49,8 @@ class Signals:
 def deferring_signals() -> Iterator[None]:
     """Lets the program's own handler of Ctrl-C or SIGTERM run only after the block. A second signal reaches it at once.
 
-    An exception from that handler in the middle of a step would lose the state, which the step overwrites.
+    An exception from that handler in the middle of a step would lose the state, which the step overwrites. It
+    would also take this process out of step with the others, so that they could not save together.
     """
     came = []
 
@@ -66,6 +68,15 @@ def deferring_signals() -> Iterator[None]:
             signal.signal(number, handler)
         for number in came:
             signal.raise_signal(number)
+
+
+def _let_a_child_be_terminated() -> None:
+    """A forked process inherits the handlers. A pool of workers would then wait forever for those that it has ended."""
+    if isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), Signals):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_let_a_child_be_terminated)
 
 
 def _catchable() -> tuple[int, ...]:

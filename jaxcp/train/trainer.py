@@ -93,10 +93,10 @@ class Trainer:
         given = None if records is None else list(records)  # the user's generator runs outside the run's mesh
         self._check_has_a_step(given)
         step = self.steps_done + 1
-        with self._working():
+        with self._working(), deferring_signals():
             packed = self._packed(given)
             while self.steps_done + 1 == step:
-                with contextlib.suppress(StateLostError), deferring_signals():
+                with contextlib.suppress(StateLostError):
                     metrics = self._open().step(packed)
                     self._open().save_if_due()
                     if not self._is_in_a_block:  # nothing would finish the checkpoint if the program ended now

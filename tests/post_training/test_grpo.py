@@ -1,6 +1,8 @@
 """GRPO's arithmetic, its settings, its reward functions and its prompts. Nothing here runs a model."""
 
 import math
+import signal
+import subprocess
 import sys
 import textwrap
 
@@ -24,6 +26,27 @@ from jaxcp.train.layouts import with_rows_for_groups
 from tests.post_training.helpers import write
 
 GRPO = "objective={name: grpo, rewards: r.py:f, max_new_tokens: 4, samples: 3, prompts_per_step: 2}"
+IN_WORKERS = """
+import concurrent.futures, multiprocessing
+def length(text):
+    return len(text)
+def lengths(completions):
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return list(pool.map(length, completions))
+"""
+FORKED = """
+import multiprocessing, time
+from jaxcp.train.stop import Signals
+context = multiprocessing.get_context("fork")
+has_started = context.Event()
+with Signals().caught() as signals:
+    child = context.Process(target=lambda: (has_started.set(), time.sleep(30)))
+    child.start()
+    has_started.wait()
+    child.terminate()
+    child.join()
+print(child.exitcode, signals.came)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -190,6 +213,19 @@ def test_rewards_come_from_modules_and_from_the_shipped_samples(tmp_path):
     rewards = Rewards(objective(rewards=["my_own_rewards:correct", "configs/samples/who_has.py:correct"]))
     found = rewards({"completions": [" Bob, Ann", " Ann."], "answer": ["Ann", "Ann"]}, ["here"] * 2)
     assert found.by_function == {"my_own_rewards:correct": [3, 3], "configs/samples/who_has.py:correct": [0, 1]}
+
+
+def test_a_file_of_rewards_can_hand_its_functions_to_new_processes(tmp_path):
+    (tmp_path / "in_workers.py").write_text(IN_WORKERS)
+    found = Rewards(objective(rewards="in_workers.py:lengths"))({"completions": ["a", "bcd"]}, ["here"] * 2)
+    assert found.totals == [1, 3]
+    (tmp_path / "math.py").write_text("def f(**_): return [7]")
+    assert Rewards(objective(rewards="math.py:f"))({}, ["here"]).totals == [7] and sys.modules["math"] is math
+
+
+def test_a_process_that_is_forked_during_a_run_can_be_terminated():
+    result = subprocess.run([sys.executable, "-c", FORKED], capture_output=True, text=True, timeout=300)
+    assert result.stdout.split() == [str(-signal.SIGTERM), "False"], result.stderr
 
 
 def prompts_of(*overrides):

@@ -11,6 +11,8 @@ import pytest
 import jaxcp
 from jaxcp._errors import InputError, RunError
 from jaxcp.eval.verify import verify
+from jaxcp.generation import engine
+from jaxcp.runs.folder import checkpoints_of
 from jaxcp.train.config import load_config
 from tests.grids import grid
 from tests.post_training.grpo_helpers import prepare, read_lines, results, taken_calls, train
@@ -72,7 +74,9 @@ def test_a_layout_changes_neither_the_samples_nor_the_updates(unbroken, tmp_path
 def test_a_failed_reward_saves_the_last_step_and_a_resume_is_exact_even_within_a_round(unbroken, tmp_path):
     prepare(tmp_path)
     (tmp_path / "fault").write_text("2")
-    train(tmp_path, *ROUNDS, "train.stop_after=1")
+    (first,) = train(tmp_path, *ROUNDS, "train.stop_after=1")
+    (checkpoint,) = checkpoints_of(str(tmp_path / "run"))
+    assert sum(map(len, checkpoint.metadata()["carry"]["drawn"])) == 16 * first["tokens"]  # bytes
     with pytest.raises(
         RunError, match=r"rewards.py:logged raised KeyError .*prompts.jsonl', line \d.* Step 2 is saved"
     ):
@@ -97,6 +101,66 @@ def test_two_processes_reward_each_sample_once_and_both_stop_when_that_fails(unb
             assert code == 1 and "rewards.py:logged raised KeyError" in error and "Step 2 is saved" in error, error
     assert taken_calls(tmp_path) == unbroken[1][:1]
     assert_close(read_metrics(tmp_path / "run"), unbroken[0][:2])
+
+
+SIGNALLED = """
+import os, signal, sys, time, jax, jaxcp
+from jaxcp.generation.engine import _Call
+from jaxcp.objectives.rewards import Rewards
+
+def signal_in_second_round(owner, name, process, number, seconds=0):
+    usual = getattr(owner, name)
+    calls = []
+    def signalling(*arguments):
+        calls.append(name)
+        if len(calls) == 2 and jax.process_index() == process:
+            os.kill(os.getpid(), number)
+            time.sleep(seconds)
+        return usual(*arguments)
+    setattr(owner, name, signalling)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+moment, *overrides = sys.argv[1:]
+if moment == "sampling":
+    signal_in_second_round(_Call, "run", 1, signal.SIGTERM)
+    print(*jaxcp.train.run("run.yaml", overrides))
+elif moment == "rewards":
+    signal_in_second_round(Rewards, "__call__", 0, signal.SIGTERM, seconds=60)
+    print(*jaxcp.train.run("run.yaml", overrides))
+else:
+    signal_in_second_round(Rewards, "__call__", 0, signal.SIGINT)
+    with jaxcp.train.Trainer("run.yaml", overrides) as trainer:
+        for _ in range(4):
+            trainer.step()
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("moment", ["sampling", "rewards"])
+def test_a_signal_to_one_process_ends_a_round_at_once_and_saves_the_last_step(unbroken, tmp_path, moment):
+    prepare(tmp_path)
+    command = "-c", SIGNALLED, moment, *ROUNDS, "parallel.context=2"
+    with processes(tmp_path, command, command) as started:
+        for output, error, _ in ends(started):
+            assert output.endswith("preempted 2\n"), output + error
+    assert_close(train(tmp_path, *ROUNDS), unbroken[0])
+    assert taken_calls(tmp_path) == unbroken[1]
+
+
+@pytest.mark.exhaustive
+def test_ctrl_c_during_the_rewards_lets_the_trainers_of_all_processes_finish_the_step_and_save(tmp_path):
+    prepare(tmp_path)
+    command = "-c", SIGNALLED, "trainer", *ROUNDS, "parallel.context=2"
+    with processes(tmp_path, command, command) as started:
+        (_, first, _), (_, second, _) = ends(started)
+    assert "KeyboardInterrupt" in first and "all have saved step 3" in second, first + second
+
+
+@pytest.mark.exhaustive
+def test_a_prompt_that_does_not_fit_the_memory_is_refused_by_its_record(tmp_path, monkeypatch):
+    prepare(tmp_path)
+    with pytest.raises(InputError, match=r"prompts.jsonl', line \d has \d+ tokens, and does not fit.* Step 1 is saved"):
+        train(tmp_path, callbacks=[lambda _: monkeypatch.setattr(engine, "_free_bytes", lambda _: 10)])
 
 
 KILLED = """
