@@ -181,7 +181,25 @@ def test_the_example_of_dynamic_groups_gives_one_devices_loss_and_gradients():
 @pytest.mark.slow
 def test_the_training_pages_callback_stops_the_run(tmp_path):
     names = {"jaxcp": jaxcp, "overrides": [f"output_dir={tmp_path}", "data.seq_len=64", "parallel.context=1"]}
-    exec(*examples("docs/training.md"), names)
+    exec(examples("docs/training.md")[0], names)
     *earlier, last = column(read_metrics(tmp_path), "loss")
     assert (names["outcome"], names["last_step"]) == ("stopped", len(earlier) + 1)
     assert min(earlier) >= 5.5 > last
+
+
+@pytest.mark.slow
+def test_the_training_pages_trainer_learns_its_record(tmp_path):
+    names = {"jaxcp": jaxcp, "overrides": [f"output_dir={tmp_path}", "data.seq_len=64", "parallel.context=1"]}
+    exec(examples("docs/training.md")[1], names)
+    first, _, last = column(read_metrics(tmp_path), "loss")
+    assert names["metrics"]["loss"] == last < first
+    assert len(names["answers"]) == 1
+
+
+def test_the_generation_pages_example_samples_from_the_model(tmp_path):
+    (original := tiny_model()).save_pretrained(tmp_path)
+    exec(*examples("docs/generation.md"), names := {"source": tmp_path, "mesh": cpu_mesh(2)})
+    assert len(names["answers"]) == 8
+    tokens, log_probs, _ = names["answers"][0]
+    expected = jax.nn.log_softmax(logits_of(original, np.array([[5, 17, 9, *tokens]]))[0, 2:-1] / 0.8)
+    np.testing.assert_allclose(log_probs, expected[np.arange(len(tokens)), tokens], atol=1e-4)

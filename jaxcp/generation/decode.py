@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, P, lax
 
+from jaxcp._xla_flags import xla_flags
 from jaxcp.generation.cache import PromptCache, Reach, empty_answers, layer_caches
 from jaxcp.generation.context import DecodeContext
 from jaxcp.generation.layout import GenerationLayout, Shape
@@ -18,7 +19,8 @@ from jaxcp.models.mixers.contract import MixerState
 ROUND = 32  # between two rounds, the host can show progress and take a signal
 NO_TOKEN = -1
 # On a GPU, this pass turns the product of a lone token into a multiplication and a sum, and often writes out the terms.
-_WHOLE_PRODUCTS = {"xla_disable_hlo_passes": "dot-strength-reduction"}
+_DISABLED_PASSES = "dot-strength-reduction", xla_flags().get("xla_disable_hlo_passes")
+_WHOLE_PRODUCTS = {"xla_disable_hlo_passes": ",".join(filter(None, _DISABLED_PASSES))}
 
 
 class Samples(NamedTuple):

@@ -23,6 +23,7 @@ from jaxcp.generation.request import Request
 from jaxcp.generation.weights import decoding_weights
 from jaxcp.models.decoder import Decoder, Weights
 from jaxcp.models.lora import like
+from jaxcp.parallel.hardware import card_of
 from jaxcp.parallel.mesh import explaining_lack_of_memory
 from jaxcp.parallel.parallelism import Parallelism
 from jaxcp.parallel.sharding import placed
@@ -109,10 +110,12 @@ def _agreed(layout: GenerationLayout, request: Request) -> _Terms:
 
 
 def _free_bytes(mesh: Mesh) -> int:
-    """CPU devices report no memory. They share half of the machine's."""
+    """A device that reports no memory, as a CPU does, counts with half of its card or of its share of the machine."""
     reports = [device.memory_stats() or {} for device in mesh.local_devices]
     if all("bytes_limit" in report for report in reports):
         return max(min(report["bytes_limit"] - report["bytes_in_use"] for report in reports), 0)
+    if card := card_of(mesh.local_devices[0].device_kind):
+        return round(card.memory_gib * 2**30 / 2)
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // (2 * len(reports))
 
 

@@ -145,7 +145,7 @@ class _Job:
         question = self._questions[number]
         options = {name: x for name, x in decoding._asdict().items() if x is not None and name != "save_every"}
         prompt = {"prompt_tokens": len(question.ids), "prompt_crc32": zlib.crc32(question.ids.tobytes())}
-        job = {"model": self._subject.name} | prompt | options
+        job = {"model": self._subject.name, "dtype": self._subject.dtype} | prompt | options
         return question.fields | sample_fields(sample, decoding.samples) | {"generated_with": job}
 
     def introduce(self, finished: int) -> None:
