@@ -17,7 +17,7 @@ from jaxcp.train.config import load_config
 from tests.grids import grid
 from tests.post_training.grpo_helpers import prepare, read_lines, results, taken_calls, train
 from tests.post_training.helpers import write
-from tests.training.helpers import column, read_metrics
+from tests.training.helpers import column, read_metrics, users_environment
 from tests.training.test_hosts import ends, processes
 
 pytestmark = pytest.mark.slow
@@ -260,3 +260,12 @@ def test_verify_takes_a_config_of_grpo(tmp_path, capsys):
     prepare(tmp_path)
     verify(load_config(str(tmp_path / "run.yaml"), [*ROUNDS, "parallel={context: 2, fsdp: 2}"]))
     assert "this layout matches one device" in capsys.readouterr().out
+
+
+@pytest.mark.exhaustive
+def test_smollm2_learns_the_shipped_task(tmp_path):
+    """A name that is picked from the prompt by chance earns 1/3."""
+    command = [sys.executable, "-m", "jaxcp", "train", "--config", "configs/smollm2_grpo.yaml"]
+    subprocess.run(command, cwd=tmp_path, env=users_environment(), check=True, timeout=1800)
+    rewards = column(read_metrics(tmp_path / "runs/smollm2_grpo"), "reward")
+    assert np.mean(rewards[:3]) < 0.3 and np.mean(rewards[-15:]) > 0.42
