@@ -10,7 +10,7 @@ from tests.post_training.helpers import write
 from tests.training.helpers import read_metrics
 
 STOPS = list(range(50))  # a sixth of the vocabulary
-RATE = 0.1
+RATE = 0.02  # after a much larger step some ratios are huge, and they magnify rounding
 REWARDS = """
 import json
 from pathlib import Path

@@ -96,5 +96,7 @@ def test_two_steps_have_the_loss_and_the_gradient_of_trl(tmp_path, loss_type, ca
     for after, expected in zip(weights, gradients, strict=True):
         assert max(x.abs().max() for x in expected.values()) > 1e-2
         for name, gradient in expected.items():
-            np.testing.assert_allclose((before[name] - after[name]) / RATE, gradient, atol=1e-5, rtol=0, err_msg=name)
+            found = (before[name] - after[name]) / RATE
+            scale = max(gradient.abs().max().item(), 1)  # float32's rounding grows with the entries
+            np.testing.assert_allclose(found, gradient, atol=1e-5 * scale, rtol=0, err_msg=name)
         before = after

@@ -21,7 +21,7 @@ from tests.training.helpers import column, read_metrics, users_environment
 from tests.training.test_hosts import ends, processes
 
 pytestmark = pytest.mark.slow
-ROUNDS = "objective={num_iterations: 2, temperature: 0.5, top_k: 40, beta: 0.1}", "optimizer.learning_rate=0.02"
+ROUNDS = ("objective={num_iterations: 2, temperature: 0.5, top_k: 40, beta: 0.1}",)
 TRAIN = "-m", "jaxcp.train", "--config", "run.yaml", *ROUNDS
 
 
@@ -192,7 +192,7 @@ def test_a_run_in_a_bucket_keeps_its_samples_across_a_resume(unbroken, tmp_path,
 @pytest.mark.exhaustive
 def test_a_round_of_several_steps_gives_each_its_own_prompts_and_a_change_begins_a_new_round(tmp_path):
     prepare(tmp_path)
-    both = "objective={steps_per_generation: 2, num_iterations: 2}", "optimizer.learning_rate=0.02", "train.steps=6"
+    both = "objective={steps_per_generation: 2, num_iterations: 2}", "train.steps=6"
     both += (f"objective.rewards=[{tmp_path}/rewards.py:logged, {tmp_path}/rewards.py:idle]",)
     train(tmp_path, *both, "train.stop_after=1")
     metrics = train(tmp_path, *both, "train.stop_after=5")
