@@ -253,7 +253,7 @@ def test_the_gradient_at_128k_tokens_takes_a_fraction_of_the_logits_memory():
 def test_the_manuals_own_loop(tmp_path):
     tiny_model("qwen2").save_pretrained(tmp_path / "base")
     names = {"source": tmp_path / "base", "folder": tmp_path / "tuned", "mesh": cpu_mesh(1)}
-    exec(examples("docs/post-training.md")[1], names := names | {"tokens": TOKENS, "segment_ids": IDS})
+    exec(*examples("docs/post-training.md", "Your own loop"), names := names | {"tokens": TOKENS, "segment_ids": IDS})
     tuned = from_folder(tmp_path / "tuned")
     assert tuned.config.rope_parameters["factor"] == 2
     assert (

@@ -84,7 +84,7 @@ def test_the_manuals_grpo_matches_a_plain_pytorch_loop(layout, tmp_path):
             {"input_ids": ids, "completion_mask": mask, "advantage": advantage, "old_log_probs": old.tolist()}
         )
     write(tmp_path / "data.jsonl", records)
-    example = examples("docs/post-training.md")[0]
+    (example,) = examples("docs/post-training.md", "Your own objective")
     exec(example, {"config": "configs/llama_cp4.yaml", "overrides": settings(tmp_path, *LAYOUTS[layout])})
 
     def loss():
