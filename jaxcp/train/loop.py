@@ -125,8 +125,11 @@ class Loop:
     @property
     def model(self) -> LanguageModel:
         """The present weights, with no copy. The next step overwrites them."""
+        return self.model_with(self.state.weights)
+
+    def model_with(self, weights: Weights) -> LanguageModel:
         dataset = self.job.dataset
-        model = self._blank_model.with_weights(overlaid(self._base, self.state.weights))
+        model = self._blank_model.with_weights(overlaid(self._base, weights))
         trained = [*dataset.stop_tokens, *dataset.ids_of_stops(self._stops)]
         model.stop_tokens = self.job.source.stop_tokens(dataset.tokenizer, trained)
         return model

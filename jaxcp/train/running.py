@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 import jax
 
@@ -56,7 +57,8 @@ def _from_newest_state(
     with loop_from(restored, job, programs, run, hosts).running(has_bar=True) as loop:
         stops = False
         while not stops and loop.steps_done < job.last_step:
-            event = Step(loop.step(loop.from_feed()), lambda: loop.model)
+            metrics = loop.step(loop.from_feed())
+            event = Step(metrics, partial(loop.model_with, loop.state.weights))
             for callback in callbacks:
                 callback(event)
             stops = loop.save_if_due(signals.came or event._stops)

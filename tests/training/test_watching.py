@@ -42,7 +42,10 @@ def test_callbacks_signals_and_dashboards():
             os.kill(os.getpid(), signal.SIGTERM)
 
     watched = *SMALL, "watch={profile: [2, 3], peak_tflops: 0.5}", "checkpoint.every=2"
-    assert jaxcp.train.run("configs/llama_cp4.yaml", watched, [look]) == ("stopped", 4)
+    steps = []
+    assert jaxcp.train.run("configs/llama_cp4.yaml", watched, [look, steps.append]) == ("stopped", 4)
+    with pytest.raises(RuntimeError, match="anew"):  # it must not give a later step's weights
+        steps[0].model.log_probs(tokens)
     assert next_losses[:-1] == pytest.approx(column(read_metrics(Path("run")), "loss")[1:], abs=1e-5)
     assert any(Path("run/tensorboard/process 0/plugins/profile").rglob("*.xplane.pb"))
 
