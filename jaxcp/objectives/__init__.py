@@ -78,6 +78,13 @@ class Objective:
         object.__setattr__(self, "temperature", checked_temperature(self.temperature))
 
 
+class SumOverTokens(Objective):
+    """An objective whose loss adds up a term for each entry, which reads no other entry. Its metrics may be anything.
+
+    Each microbatch can then take its gradient as soon as its own forward pass is done.
+    """
+
+
 def evaluate(objective: Objective, log_probs: Array, targets: Targets) -> tuple[Array, dict[str, Array]]:
     """Returns the loss and the metrics in float32."""
     result = objective.function(log_probs, targets)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcp.objectives import Objective, Targets
+from jaxcp.objectives import Objective, SumOverTokens, Targets
 from jaxcp.objectives.config import ObjectiveConfig
 
 _LEAST_DEVIATION = 1e-4  # it is added to the standard deviation that divides the advantages
@@ -66,7 +66,7 @@ def grpo(config: ObjectiveConfig) -> Objective:
             metrics["kl"] = mean(kl)
         return jnp.sum(columns.weight * losses), metrics
 
-    return Objective(
+    return SumOverTokens(
         loss, columns=Columns._fields, uses_reference=config.uses_reference, temperature=config.temperature
     )
 

@@ -6,7 +6,7 @@ the forward pass, and `ShardedModel` loops over the microbatches and sums the gr
 The next token's loss is a sum over tokens, so each device differentiates its own share. An `Objective` may be any
 function of the whole step's log-probabilities. So all devices gather those and evaluate it, and each passes its own
 tokens' part of the derivative back through the model. With several microbatches, that takes a forward pass over all of
-them first.
+them first, unless the objective is a `SumOverTokens`.
 """
 
 from collections.abc import Callable
@@ -24,7 +24,7 @@ from jaxcp.models.context import KeepState
 from jaxcp.models.decoder import Decoder, Output, Weights
 from jaxcp.models.execution import Remat
 from jaxcp.models.lora import like, overlaid
-from jaxcp.objectives import Objective, Targets, evaluate
+from jaxcp.objectives import Objective, SumOverTokens, Targets, evaluate
 from jaxcp.ops.head import HeadLabels, HeadLoss, Scores, cross_entropy, log_probs, token_scores, total_scores
 from jaxcp.parallel.batch import Batch, sample_slots, without_order
 from jaxcp.parallel.fsdp import as_shards, summed_over_copies
@@ -62,6 +62,16 @@ class LogProbs(NamedTuple):
     log_probs: Array
     is_target: Array
     columns: dict[str, Array]
+
+
+class _Entries(NamedTuple):
+    """What an `Objective` reads of each slot."""
+
+    log_probs: Array
+    is_target: Array
+    columns: dict[str, Array]
+    reference: Array | None
+    samples: Array
 
 
 @dataclass(frozen=True)
@@ -146,7 +156,7 @@ class ShardedModel:
         def on_device(weights: Weights, batch: Batch, base: Weights | None) -> StepMetrics:
             parts, count = self.layout.split(batch)
             found = self._log_probs_of_parts(self.model, overlaid(base, weights), parts, count)
-            return self._evaluated(found, parts, count, base)[0]
+            return self._evaluated(found, parts, self._reference(parts, count, base))[0]
 
         return self.on_each_device(on_device, P(), weights, batch, base)
 
@@ -228,32 +238,54 @@ class ShardedModel:
             _, backward = forward(part)
             return backward(cotangents)
 
-        if len(parts.tokens.array) == 1:
+        def passes_of_a_sum(numbered: tuple[Array, Batch, Array | None]) -> tuple[tuple[list[Array], Weights], Array]:
+            """It also returns the log-probabilities in their place among zeros, for the whole step's metrics."""
+            number, part, reference = numbered
+            found, backward = forward(part)
+            rows = without_order(rows_of_stage(part, self.layout.axes.pipeline))
+            _, slopes = self._value_and_slopes(jax.tree.map(jnp.ravel, self._entries(found, rows, reference)))
+            in_place = jnp.zeros((room, *found.shape), found.dtype).at[number].set(found)
+            return backward(slopes.reshape(found.shape)), in_place
+
+        room = len(parts.tokens.array)
+        reference = self._reference(parts, count, base)
+        if room == 1:
             found, backward = forward(_part(parts, 0))
-            metrics, cotangents = self._evaluated(found[None], parts, count, base)
+            metrics, cotangents = self._evaluated(found[None], parts, reference)
             counts, gradients = backward(cotangents[0])
+        elif isinstance(self.objective, SumOverTokens):
+            (counts, gradients), found = _sum_over(passes_of_a_sum, (jnp.arange(room), parts, reference), count)
+            metrics, _ = self._evaluated(found, parts, reference)
         else:
             found = self._log_probs_of_parts(self.model, overlaid(base, weights), parts, count)
-            metrics, cotangents = self._evaluated(found, parts, count, base)
+            metrics, cotangents = self._evaluated(found, parts, reference)
             counts, gradients = _sum_over(both_passes, (parts, cotangents), count)
         return metrics._replace(counts=lax.psum(counts, self._scoring_axes)), self._completed(gradients)
 
-    def _evaluated(self, found: Array, parts: Batch, count: Count, base: Weights | None) -> tuple[StepMetrics, Array]:
+    def _reference(self, parts: Batch, count: Count, base: Weights | None) -> Array | None:
+        if not self.uses_reference:
+            return None
+        plain = Decoder.blank(self.model.architecture, self.model.dtype)
+        return self._log_probs_of_parts(plain, base or {}, parts, count)
+
+    def _evaluated(self, found: Array, parts: Batch, reference: Array | None) -> tuple[StepMetrics, Array]:
         """Evaluates the objective on the whole step, and returns its derivative for this device's `found` too."""
-        objective = self.objective
-        assert objective
-        reference = None
-        if objective.uses_reference:
-            plain = Decoder.blank(self.model.architecture, self.model.dtype)
-            reference = self._log_probs_of_parts(plain, base or {}, parts, count)
-        rows = self._scored_rows(parts)
-        columns = {name: rows.columns[name] for name in objective.columns}
-        local = found, rows.targets >= 0, columns, reference, rows.samples
-        whole, is_target, columns, reference, samples = self._of_whole_step(local)
-        slots = sample_slots(self.layout.seq_len) * ceil_div(whole.size, self.layout.seq_len)
-        targets = Targets(is_target, columns, reference, samples, slots)
-        (loss, metrics), slopes = jax.value_and_grad(partial(evaluate, objective), has_aux=True)(whole, targets)
-        by_device = jnp.where(targets.is_target, slopes, 0).reshape(-1, *found.shape)
+        entries = self._of_whole_step(self._entries(found, self._scored_rows(parts), reference))
+        totals, slopes = self._value_and_slopes(entries)
+        return totals, slopes.reshape(-1, *found.shape)[lax.axis_index(self._scoring_axes)]
+
+    def _entries(self, found: Array, rows: Batch, reference: Array | None) -> _Entries:
+        assert self.objective
+        columns = {name: rows.columns[name] for name in self.objective.columns}
+        return _Entries(found, rows.targets >= 0, columns, reference, rows.samples)
+
+    def _value_and_slopes(self, entries: _Entries) -> tuple[StepMetrics, Array]:
+        """Takes flat arrays, and returns the objective's derivative for each of them too."""
+        assert self.objective
+        slots = sample_slots(self.layout.seq_len) * ceil_div(entries.log_probs.size, self.layout.seq_len)
+        targets = Targets(entries.is_target, entries.columns, entries.reference, entries.samples, slots)
+        differentiate = jax.value_and_grad(partial(evaluate, self.objective), has_aux=True)
+        (loss, metrics), slopes = differentiate(entries.log_probs, targets)
         totals = StepMetrics(
             targets=targets.is_target.sum()[None],
             losses=loss[None],
@@ -262,7 +294,7 @@ class ShardedModel:
             objective_metrics=metrics,
             samples=targets.is_sample.sum(),
         )
-        return totals, by_device[lax.axis_index(self._scoring_axes)]
+        return totals, jnp.where(targets.is_target, slopes, 0)
 
     def _scored_rows(self, parts: Batch) -> Batch:
         return without_order(jax.vmap(partial(rows_of_stage, axis=self.layout.axes.pipeline))(parts))
