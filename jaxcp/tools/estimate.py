@@ -82,8 +82,6 @@ class Estimate:
         if (objective := config.objective).is_grpo:
             rows = objective.prompts_per_step * objective.samples // samples_in_a_row(config, counts.architecture)
             self._batches = ceil_div(rows, config.data.batch_size)
-            # With several microbatches, the objective needs a forward pass over all of them first.
-            self._extra_passes += self._batches * self._microbatches > mesh.shape[PIPELINE]
         self._neighbours = math.gcd(mesh.shape[SEQUENCE], devices_per_host)
         tensor_groups = math.prod(mesh.shape[axis] for axis in (DATA, FSDP, SEQUENCE))
         # A tensor group holds this many tokens in a microbatch.
