@@ -12,7 +12,7 @@ import jaxcp
 from jaxcp.models.lora import ADAPTERS
 from tests.attention.test_deltanet import by_token, random_inputs
 from tests.cases import cpu_mesh, in_ranges
-from tests.hf.helpers import logits_of, random_tokens, tiny_model
+from tests.hf.helpers import logits_of, random_tokens, tiny_model, tiny_tokenizer
 from tests.training.helpers import column, read_metrics
 
 ROOT = Path(__file__).parents[1]
@@ -196,10 +196,21 @@ def test_the_training_pages_trainer_learns_its_record(tmp_path):
     assert len(names["answers"]) == 1
 
 
-def test_the_generation_pages_example_samples_from_the_model(tmp_path):
+def test_the_generation_pages_example_samples_from_the_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 2)
     (original := tiny_model()).save_pretrained(tmp_path)
-    exec(*examples("docs/generation.md"), names := {"source": tmp_path, "mesh": cpu_mesh(2)})
-    assert len(names["answers"]) == 8
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    tokenizer.save_pretrained(tmp_path)
+    exec(*examples("docs/generation.md"), names := {"source": tmp_path})
+    prompt = names["prompt"]
+    assert len(names["answers"]) == 4
     tokens, log_probs, _ = names["answers"][0]
-    expected = jax.nn.log_softmax(logits_of(original, np.array([[5, 17, 9, *tokens]]))[0, 2:-1] / 0.8)
-    np.testing.assert_allclose(log_probs, expected[np.arange(len(tokens)), tokens], atol=1e-4)
+    logits = logits_of(original, np.array([prompt + tokens]))[0, len(prompt) - 1 : -1]
+    np.testing.assert_allclose(log_probs, jax.nn.log_softmax(logits / 0.8)[np.arange(len(tokens)), tokens], atol=1e-4)
+
+
+def test_the_reward_function_of_the_manual_reads_texts_and_messages():
+    exec(*examples("docs/post-training.md", "GRPO"), names := {})
+    completions = ["It is 42.", "No.", [{"role": "assistant", "content": "It is 42."}]]
+    assert names["correct"](completions, ["42"] * 3, prompts=[]) == [1, 0, 1]

@@ -144,6 +144,8 @@ def _candidates(names: tuple[str, ...], column: str | None) -> tuple[str, ...]:
         raise RecordError(
             "a preference record; set objective.name=dpo, or set `column` beside `files` to train on one answer."
         )
+    if column is None and "prompt" in names and (ids := set(_ANSWER_IDS).intersection(names)):
+        raise RecordError(f"{min(ids)} needs the prompt as token ids too; give `prompt_ids` in place of `prompt`.")
     wanted = repr(column) if column else "of text, messages, conversations, prompt with completion, or input_ids"
     listed = ", ".join(repr(name[:40]) for name in names[:20])
     raise RecordError(
@@ -176,6 +178,8 @@ def _read(record: Fields, name: str) -> Content:
         document = TokenIds(ids, np.arange(len(ids)) >= len(prompt_ids))
         return Content(f"prompt_ids and {name}", [document], ("prompt_ids", name))
     if name == "input_ids" or (isinstance(value, list) and not isinstance(value[0], str | dict)):
+        if name in ANSWERS and not is_blank(record.get("prompt")):
+            raise RecordError(f"{name} holds token ids; give `prompt_ids` with `completion_ids`, or both as texts.")
         documents, unused = token_documents(record, name)
         return Content(name, documents, {name, *TOKEN_COLUMNS} - unused)
 

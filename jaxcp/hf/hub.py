@@ -73,7 +73,8 @@ class _Request:
             return InputError(f"{lack}, which HF_HUB_OFFLINE keeps from being fetched; run once without that.")
         status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
         if status and status < 500 and status not in (408, 429):
-            return InputError(f"the hub refuses {name} ({_reason(error)}); check the name and HF_TOKEN.")
+            refusal = f"the hub refuses {name} ({_reason(error)}); check the name and HF_TOKEN."
+            return InputError(f"{no_folder}, and {refusal}" if is_model else refusal)
         if not status and isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
             return InputError(
                 f"{name} cannot be saved in {constants.HF_HUB_CACHE} ({error.strerror}); make room, or set HF_HOME."

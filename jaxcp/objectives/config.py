@@ -15,6 +15,7 @@ from pydantic import (
 from jaxcp._schema import Section
 
 _FOR_ALL = {"name", "beta"}  # the other keys are GRPO's
+_FROM_TRL = {"reward_funcs": "rewards", "num_generations": "samples", "max_completion_length": "max_new_tokens"}
 
 
 class ObjectiveConfig(Section):
@@ -44,6 +45,15 @@ class ObjectiveConfig(Section):
     @classmethod
     def _default_beta(cls, values: Any) -> Any:
         return {"beta": 0.0} | values if isinstance(values, dict) and values.get("name") == "grpo" else values
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_trls_names(cls, values: Any) -> Any:
+        """The nearest spelling would be a poor hint, since `num_generations` is close to `num_iterations`."""
+        for theirs, ours in _FROM_TRL.items():
+            if isinstance(values, dict) and theirs in values:
+                raise ValueError(f"objective.{theirs} is a key of TRL, and not of jaxcp; write objective.{ours}.")
+        return values
 
     @model_validator(mode="after")
     def _refuse_what_has_no_effect(self) -> Self:

@@ -107,6 +107,8 @@ def progress(steps_done: int, last_step: int, has_bar: bool = True) -> Iterator[
         status = f"loss {metrics['loss']:.4f}  {metrics['processed_tokens_per_second']:,.0f} tokens/s"
         if "reward" in metrics:
             status += f"  reward {metrics['reward']:.3f}"
+        if metrics.get("uniform_groups") == 1:
+            status += " (nothing to learn: each group's rewards are equal)"
         if "reward_accuracy" in metrics:
             status += f"  accuracy {metrics['reward_accuracy']:.0%}"
         if "mfu" in metrics:

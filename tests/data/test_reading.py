@@ -278,6 +278,8 @@ BAD = [
     ("a.jsonl", b'["Hi", "Ho"]\n["Ha", "He"]', r"line 1 \(record 2\): a list that more JSON follows"),
     ("a.json", b'{"data": [{"text": "ab"}]}', "no column of text, messages, .* but it has 'data'"),
     ("a.jsonl", b"[1, 2]\n[3, 4]", 'line 1: 1 is no record; write {"text"'),
+    ("a.jsonl", b'{"prompt": "a", "completion": [1, 2]}', "give `prompt_ids` with `completion_ids`"),
+    ("a.jsonl", b'{"prompt": "a", "completion_ids": [1, 2]}', "give `prompt_ids` in place of `prompt`"),
     ("a.jsonl", GOOD + b'{"content": "ab"}', "line 2: no column of .* it has 'content'. Set `column`"),
     ("a.jsonl", b'{"text": ["a", "b"]}', r"text=\['a', 'b'\] must be a text"),
     ("a.jsonl", b'{"text": "ab", "input_ids": [1, 2]}', "both input_ids and text"),
