@@ -76,7 +76,7 @@ def compiled_here(case: Case) -> CompiledStep:
     batch = Batch.stack([Rows(Corpus.of([tokens]), data)[0] for tokens in documents])
     with jax.set_mesh(mesh):
         stepper = Stepper(config, sharded_model_of(config, architecture, mesh))
-        shapes = stepper.abstract_state, stepper.sharded.base_shapes
+        shapes = stepper.abstract_state, stepper.sharded.frozen_shapes
         start = jax.jit(stepper.start, out_shardings=jax.tree.map(lambda x: x.sharding, shapes)).lower().compile()
         step = stepper.step.lower(shapes[0], stepper.layout.distribute(batch), shapes[1]).compile()
     counts = count_step(stepper, step, data.batch_size, data.seq_len)
@@ -154,7 +154,7 @@ def in_transformers(architecture: Architecture, batch: Batch, device: str) -> tu
 def in_jaxcp(compiled: CompiledStep, weights: Weights | None) -> Callable[[], float]:
     """Returns a function that makes the next step, and gives its loss."""
     _reserve(sum(memory_of(compiled.step)))
-    state, base = compiled.start()
+    state, frozen = compiled.start()
     if weights is not None:
         given = jax.tree.map(_in_place_of, state.weights, weights)
         state = State(given, state.optimizer)
@@ -162,7 +162,7 @@ def in_jaxcp(compiled: CompiledStep, weights: Weights | None) -> Callable[[], fl
 
     def step() -> float:
         nonlocal state
-        state, outcome = jax.block_until_ready(compiled.step(state, batch, base))
+        state, outcome = jax.block_until_ready(compiled.step(state, batch, frozen))
         return outcome.loss.item()
 
     return step
@@ -257,10 +257,10 @@ def at_the_longest_row(*overrides: str) -> Result:
     with jax.set_mesh(mesh):
         stepper = Stepper(config, sharded_model_of(config, architecture, mesh))
         batch = stepper.layout.distribute(Batch.stack([Rows(Corpus.of(documents), config.data)[0]]))
-        state, base = stepper.start()
-        step = stepper.step.lower(state, batch, base).compile()
+        state, frozen = stepper.start()
+        step = stepper.step.lower(state, batch, frozen).compile()
         started = time.perf_counter()
-        _, outcome = jax.block_until_ready(step(state, batch, base))
+        _, outcome = jax.block_until_ready(step(state, batch, frozen))
     seconds, stats = time.perf_counter() - started, device.memory_stats()
     result = {"name": f"a LoRA step on {outcome.processed_tokens:,} tokens", "loss": outcome.loss.item()}
     if not outcome.is_finite:

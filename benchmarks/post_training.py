@@ -42,12 +42,12 @@ def stepper(records: list[dict[str, Any]], losses: list[float], *overrides: str)
         stepper = Stepper(config, sharded_model_of(config, source.architecture, mesh))
         batch = stepper.layout.distribute(dataset.batches(0).read(1))
     with jax.set_mesh(mesh):
-        state, base = stepper.start(source.read_weights and source.read_weights(stepper.source_shapes))
+        state, frozen = stepper.start(source.read_weights and source.read_weights(stepper.source_shapes))
 
     def step() -> None:
         nonlocal state
         with jax.set_mesh(mesh):
-            state, outcome = jax.block_until_ready(stepper.step(state, batch, base))
+            state, outcome = jax.block_until_ready(stepper.step(state, batch, frozen))
         losses.append(outcome.loss.item())
 
     return step

@@ -29,7 +29,7 @@ from jaxcp.parallel.batch import Batch
 from jaxcp.parallel.kernels import choose_kernels
 from jaxcp.parallel.layout import Layout
 from jaxcp.parallel.mesh import describe, explaining_lack_of_memory
-from jaxcp.parallel.sharded_model import ShardedModel
+from jaxcp.parallel.sharded_model import Frozen, ShardedModel
 from jaxcp.parallel.sharding import FSDP, PIPELINE, SEQUENCE, TENSOR
 from jaxcp.train.config import Config, with_overrides
 from jaxcp.train.inputs import source_of
@@ -137,9 +137,9 @@ def _compare(sharded: ShardedModel, reference: Callable[[int], tuple[Problem, So
     loosest = "fp8 linear layers" if sharded.layout.execution.quantize_linear else loosest
 
     @jax.jit
-    def run(weights: Weights, batch: Batch, base: Weights | None) -> tuple[jax.Array, Weights, list[jax.Array]]:
-        metrics, gradients = sharded.metrics_and_gradients(weights, batch, base)
-        return sharded.scores(weights, batch, base).losses, gradients, metrics.counts
+    def run(weights: Weights, batch: Batch, frozen: Frozen) -> tuple[jax.Array, Weights, list[jax.Array]]:
+        metrics, gradients = sharded.metrics_and_gradients(weights, batch, frozen)
+        return sharded.scores(weights, batch, frozen).losses, gradients, metrics.counts
 
     for problem, expected in map(reference, range(_ATTEMPTS)):
         hosts.exchange(None)  # all wait here, since a collective could time out on a process that is far behind
@@ -168,9 +168,10 @@ def _errors(
         return float(np.nan_to_num(gap / scale, nan=1e30, posinf=1e30))
 
     batch = problem.batch
-    weights, base = jax.tree.map(on_mesh, (problem.weights, problem.base), (sharded.shapes, sharded.base_shapes))
+    weights = jax.tree.map(on_mesh, problem.weights, sharded.shapes)
+    frozen = jax.tree.map(on_mesh, Frozen(problem.base), sharded.frozen_shapes)
     with jax.default_matmul_precision("highest" if sharded.model.dtype == "float32" else "default"):
-        losses, gradients, counts = run(weights, sharded.layout.distribute(batch), base)
+        losses, gradients, counts = run(weights, sharded.layout.distribute(batch), frozen)
     jax.block_until_ready((losses, gradients))  # for the reason that `to_host` gives
     if not all(map(np.array_equal, counts, expected.counts)):
         yield _ROUTING, 1.0

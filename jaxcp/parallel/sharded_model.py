@@ -33,8 +33,16 @@ from jaxcp.parallel.pipeline import rows_of_stage
 from jaxcp.parallel.sharded_context import ShardedContext
 from jaxcp.parallel.sharding import placed
 
+
+class Frozen(NamedTuple):
+    """The weights that a step reads and does not train."""
+
+    base: Weights | None = None  # what LoRA leaves frozen, or an objective's reference model
+    teacher: Weights | None = None
+
+
 Result = TypeVar("Result")
-OnDevice = Callable[[Weights, Batch, Weights | None], Result]  # it takes the trained weights, the batch and the base
+OnDevice = Callable[[Weights, Batch, Frozen], Result]  # its first argument is the trained weights
 Count = int | Array  # a layout may know its number of microbatches only when the step runs
 
 
@@ -76,9 +84,9 @@ class _Entries(NamedTuple):
 
 @dataclass(frozen=True)
 class ShardedModel:
-    """Its methods take the trained weights, a batch that `layout` put on the devices, and the frozen base, if any.
+    """Its methods take the trained weights, a batch that `layout` put on the devices, and the frozen weights.
 
-    The weights and the base are sharded as `shapes` and `base_shapes` say.
+    The weights are sharded as `shapes` and `frozen_shapes` say.
     """
 
     model: Decoder  # only the shapes of its weights are read
@@ -97,8 +105,8 @@ class ShardedModel:
         return self.model.trained(self.all_shapes)
 
     @cached_property
-    def base_shapes(self) -> Weights | None:
-        return self.model.base(self.all_shapes, self.uses_reference)
+    def frozen_shapes(self) -> Frozen:
+        return Frozen(self.model.base(self.all_shapes, self.uses_reference))
 
     @property
     def uses_reference(self) -> bool:
@@ -109,22 +117,22 @@ class ShardedModel:
         return replace(self, layout=replace(self.layout, execution=self.layout.execution.under(remat)))
 
     def on_each_device(
-        self, function: OnDevice[Result], out_specs: Any, weights: Weights, batch: Batch, base: Weights | None
+        self, function: OnDevice[Result], out_specs: Any, weights: Weights, batch: Batch, frozen: Frozen
     ) -> Result:
         mesh = self.layout.mesh
         if mesh.empty:
-            return function(weights, batch, base)
+            return function(weights, batch, frozen)
         # JAX gives the residuals of a nested `shard_map` shardings that do not lower, so keep none.
         if mesh.manual_axes:
             function = jax.checkpoint(function)
         return jax.shard_map(
             function,
             mesh=mesh,
-            in_specs=(self._specs(weights), self.layout.batch_spec, base and self._specs(base)),
+            in_specs=(self._specs(weights), self.layout.batch_spec, self._frozen_specs(frozen)),
             out_specs=out_specs,
             axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
             check_vma=False,  # JAX then sums no gradient inside, so that sum can wait until the last microbatch is done
-        )(weights, batch, base)
+        )(weights, batch, frozen)
 
     def forward(
         self, model: Decoder, weights: Weights, part: Batch, keep_state: KeepState | None = None
@@ -137,50 +145,48 @@ class ShardedModel:
         later_tokens = [each.tokens for each in rows.ahead]
         return model.with_weights(shards).forward(context, rows.tokens, rows.positions, later_tokens), rows
 
-    def scores(self, weights: Weights, batch: Batch, base: Weights | None = None) -> Scores:
+    def scores(self, weights: Weights, batch: Batch, frozen: Frozen = Frozen()) -> Scores:
         """Returns each token's loss, in the order in which the layout holds the tokens."""
 
-        def on_device(weights: Weights, batch: Batch, base: Weights | None) -> Scores:
+        def on_device(weights: Weights, batch: Batch, frozen: Frozen) -> Scores:
             def score(part: Batch) -> Scores:
-                output, rows = self.forward(self.model, overlaid(base, weights), part)
+                output, rows = self.forward(self.model, overlaid(frozen.base, weights), part)
                 return token_scores(self.head_loss, output.hidden[0], output.head, HeadLabels(rows.targets))
 
             scores = _stack_over(score, *self.layout.split(batch._replace(ahead=())))
             return jax.tree.map(lambda x: lax.collapse(x, 0, 2), scores)
 
-        return self.on_each_device(on_device, self.layout.score_spec, weights, batch, base)
+        return self.on_each_device(on_device, self.layout.score_spec, weights, batch, frozen)
 
-    def objective_value(self, weights: Weights, batch: Batch, base: Weights | None = None) -> StepMetrics:
+    def objective_value(self, weights: Weights, batch: Batch, frozen: Frozen = Frozen()) -> StepMetrics:
         """Evaluates the `objective` with no backward pass."""
 
-        def on_device(weights: Weights, batch: Batch, base: Weights | None) -> StepMetrics:
+        def on_device(weights: Weights, batch: Batch, frozen: Frozen) -> StepMetrics:
             parts, count = self.layout.split(batch)
-            found = self._log_probs_of_parts(self.model, overlaid(base, weights), parts, count)
-            return self._evaluated(found, parts, self._reference(parts, count, base))[0]
+            found = self._log_probs_of_parts(self.model, overlaid(frozen.base, weights), parts, count)
+            return self._evaluated(found, parts, self._reference(parts, count, frozen.base))[0]
 
-        return self.on_each_device(on_device, P(), weights, batch, base)
+        return self.on_each_device(on_device, P(), weights, batch, frozen)
 
-    def log_probs(self, weights: Weights, batch: Batch, base: Weights | None = None) -> LogProbs:
+    def log_probs(self, weights: Weights, batch: Batch, frozen: Frozen = Frozen()) -> LogProbs:
         """Returns what the `objective` would get, on every device."""
 
-        def on_device(weights: Weights, batch: Batch, base: Weights | None) -> LogProbs:
+        def on_device(weights: Weights, batch: Batch, frozen: Frozen) -> LogProbs:
             parts, count = self.layout.split(batch)
-            found = self._log_probs_of_parts(self.model, overlaid(base, weights), parts, count)
+            found = self._log_probs_of_parts(self.model, overlaid(frozen.base, weights), parts, count)
             rows = self._scored_rows(parts)
             return self._of_whole_step(LogProbs(found, rows.targets >= 0, rows.columns))
 
-        return self.on_each_device(on_device, P(), weights, batch, base)
+        return self.on_each_device(on_device, P(), weights, batch, frozen)
 
     def metrics_and_gradients(
-        self, weights: Weights, batch: Batch, base: Weights | None = None
+        self, weights: Weights, batch: Batch, frozen: Frozen = Frozen()
     ) -> tuple[StepMetrics, Weights]:
         step = replace(self, layout=replace(self.layout, is_in_train_step=True))
         differentiate = step._differentiate_objective if self.objective else step._differentiate_mean_loss
-        return self.on_each_device(differentiate, (P(), self._specs(weights)), weights, batch, base)
+        return self.on_each_device(differentiate, (P(), self._specs(weights)), weights, batch, frozen)
 
-    def _differentiate_mean_loss(
-        self, weights: Weights, batch: Batch, base: Weights | None
-    ) -> tuple[StepMetrics, Weights]:
+    def _differentiate_mean_loss(self, weights: Weights, batch: Batch, frozen: Frozen) -> tuple[StepMetrics, Weights]:
         # Every loss is divided by the whole step's count. A mean of the devices' means would depend on the layout.
         found = self._count([batch.segment_ids, batch.targets, *(each.targets for each in batch.ahead)], batch)
         tokens = jnp.maximum(found[0], 1)
@@ -191,7 +197,7 @@ class ShardedModel:
 
         def share_of_loss(weights: Weights, part: Batch) -> tuple[Array, tuple[Scores, list[Array]]]:
             """The shares of all devices and microbatches add up to the loss times `divisor`."""
-            output, rows = self.forward(self.model, overlaid(base, weights), part)
+            output, rows = self.forward(self.model, overlaid(frozen.base, weights), part)
             first, *later = (
                 total_scores(self.head_loss, hidden, output.head, HeadLabels(ids, weights=rows.copies))
                 for hidden, ids in zip(output.hidden, (rows.targets, *(x.targets for x in rows.ahead)), strict=True)
@@ -210,9 +216,7 @@ class ShardedModel:
         scores, counts = lax.psum(sums, self._scoring_axes)
         return StepMetrics(found[1:], scores.losses / targets, scores.hits / targets, counts, {}), gradients
 
-    def _differentiate_objective(
-        self, weights: Weights, batch: Batch, base: Weights | None
-    ) -> tuple[StepMetrics, Weights]:
+    def _differentiate_objective(self, weights: Weights, batch: Batch, frozen: Frozen) -> tuple[StepMetrics, Weights]:
         parts, count = self.layout.split(batch)
         tokens = jnp.maximum(self._count([batch.segment_ids], batch)[0], 1)
 
@@ -220,7 +224,7 @@ class ShardedModel:
             """Returns the part's log-probabilities, and the backward pass from their cotangents."""
 
             def results(weights: Weights) -> tuple[Any, Any]:
-                output, rows = self.forward(self.model, overlaid(base, weights), part)
+                output, rows = self.forward(self.model, overlaid(frozen.base, weights), part)
                 balancing_loss = jnp.float32(self._balancing_loss(output, tokens))
                 return (self._log_probs(output, rows), balancing_loss), [stats.counts for stats in output.router_stats]
 
@@ -248,7 +252,7 @@ class ShardedModel:
             return backward(slopes.reshape(found.shape)), in_place
 
         room = len(parts.tokens.array)
-        reference = self._reference(parts, count, base)
+        reference = self._reference(parts, count, frozen.base)
         if room == 1:
             found, backward = forward(_part(parts, 0))
             metrics, cotangents = self._evaluated(found[None], parts, reference)
@@ -257,7 +261,7 @@ class ShardedModel:
             (counts, gradients), found = _sum_over(passes_of_a_sum, (jnp.arange(room), parts, reference), count)
             metrics, _ = self._evaluated(found, parts, reference)
         else:
-            found = self._log_probs_of_parts(self.model, overlaid(base, weights), parts, count)
+            found = self._log_probs_of_parts(self.model, overlaid(frozen.base, weights), parts, count)
             metrics, cotangents = self._evaluated(found, parts, reference)
             counts, gradients = _sum_over(both_passes, (parts, cotangents), count)
         return metrics._replace(counts=lax.psum(counts, self._scoring_axes)), self._completed(gradients)
@@ -322,6 +326,9 @@ class ShardedModel:
 
     def _specs(self, weights: Weights) -> Weights:
         return jax.tree.map(lambda x: x.sharding.spec, like(self.all_shapes, weights))
+
+    def _frozen_specs(self, frozen: Frozen) -> Frozen:
+        return Frozen(frozen.base and self._specs(frozen.base))
 
     def _count(self, labels: list[Ordered], batch: Batch) -> Array:
         return lax.psum(jnp.stack([count_real(x, batch) for x in labels]), self.layout.axes.pool)

@@ -32,7 +32,7 @@ from jaxcp.models.lora import LoraConfig, like, overlaid
 from jaxcp.ops.head import checked_temperature, log_probs
 from jaxcp.parallel.batch import Batch
 from jaxcp.parallel.parallelism import NO_MESH, Parallelism
-from jaxcp.parallel.sharded_model import ShardedModel
+from jaxcp.parallel.sharded_model import Frozen, ShardedModel
 from jaxcp.parallel.sharding import size_of
 from jaxcp.runtime.inputs import Inputs, checked_inputs
 
@@ -247,12 +247,12 @@ class _Call:
         sharded = ShardedModel(model, self.layout)
         weights = like(self.model.weights(), model.weights())  # without any that the user has added, such as a head
 
-        def on_device(weights: Weights, batch: Batch, base: Weights | None) -> Array:
-            return read(*sharded.forward(model, overlaid(base, weights), batch))
+        def on_device(weights: Weights, batch: Batch, frozen: Frozen) -> Array:
+            return read(*sharded.forward(model, overlaid(frozen.base, weights), batch))
 
         batch = self._batch(targets, columns)
         found = sharded.on_each_device(
-            on_device, spec, model.trained(weights), batch, lax.stop_gradient(model.frozen(weights))
+            on_device, spec, model.trained(weights), batch, Frozen(lax.stop_gradient(model.frozen(weights)))
         )
         return nan_unless(self.inputs.is_valid, found[: len(self.inputs.tokens)])
 

@@ -265,7 +265,7 @@ def compile_step(stepper: Stepper, rows: int, length: int) -> jax.stages.Compile
         tree = TreeLabels(length - positions, zeros + 1, zeros if stepper.model.architecture.window_size else None)
         batch = batch._replace(positions=positions, tree=tree)
     batch = jax.tree.map(abstract, stepper.layout.reorder(batch))
-    return compile_for(stepper.layout.mesh, stepper.step, stepper.abstract_state, batch, stepper.sharded.base_shapes)
+    return compile_for(stepper.layout.mesh, stepper.step, stepper.abstract_state, batch, stepper.sharded.frozen_shapes)
 
 
 def memory_of(compiled: jax.stages.Compiled) -> Memory:

@@ -28,6 +28,7 @@ from jaxcp.models.execution import Execution
 from jaxcp.models.lora import overlaid
 from jaxcp.parallel.layout import Fetched, Layout
 from jaxcp.parallel.parallelism import Parallelism
+from jaxcp.parallel.sharded_model import Frozen
 from jaxcp.runs.folder import SAMPLES, RunFolder
 from jaxcp.runs.saver import Saver, Standing
 from jaxcp.runs.source import record_stop_tokens
@@ -50,7 +51,7 @@ class Beginning(NamedTuple):
     """What a loop begins with: a checkpoint's content, or the start of a run."""
 
     state: State
-    base: Weights | None  # the frozen weights
+    frozen: Frozen
     data_start: Start
     steps_done: int = 0
     carry: JsonValue = None
@@ -91,7 +92,7 @@ class Loop:
         self.steps_done = beginning.steps_done
         self.carry = beginning.carry
         self._run = run
-        self._base = beginning.base
+        self._frozen = beginning.frozen
         self.data_start = beginning.data_start
         self._stepper = job.stepper
         self._layout = job.stepper.layout
@@ -129,7 +130,7 @@ class Loop:
 
     def model_with(self, weights: Weights) -> LanguageModel:
         dataset = self.job.dataset
-        model = self._blank_model.with_weights(overlaid(self._base, weights))
+        model = self._blank_model.with_weights(overlaid(self._frozen.base, weights))
         trained = [*dataset.stop_tokens, *dataset.ids_of_stops(self._stops)]
         model.stop_tokens = self.job.source.stop_tokens(dataset.tokenizer, trained)
         return model
@@ -305,14 +306,14 @@ class Loop:
             return program.compiled
         with self.hosts.together():
             batch = ready.peek().batch
-        return program.fitted(self.state, batch, self._base)
+        return program.fitted(self.state, batch, self._frozen)
 
     def _step(self, compiled: Compiled, state: State, ready: Prefetch[Fetched], step: int) -> tuple[State, Metrics]:
         started = time.perf_counter()
         batch, batch_metrics = ready.take()
         waited = time.perf_counter() - started
         with self.watchdog.waiting():
-            state, outcome = compiled(state, batch, self._base)
+            state, outcome = compiled(state, batch, self._frozen)
             ready.top_up()
             outcome = to_host(outcome)
         seconds = time.perf_counter() - started
@@ -334,14 +335,14 @@ class Loop:
     def _on_each_batch(
         self, function: jax.stages.Wrapped, layout: Layout, batches: HeldOutBatches | RowsInOrder
     ) -> list[Any]:
-        """Applies a function of the weights, a batch and the base, and brings its results to the host."""
+        """Applies a function of the weights, a batch and the frozen weights, and brings its results to the host."""
         results = []
         with _on_devices(layout, batches, batches.steps) as ready:
-            compiled = function.lower(self.state.weights, ready.peek().batch, self._base).compile()
+            compiled = function.lower(self.state.weights, ready.peek().batch, self._frozen).compile()
             for _ in batches.steps:
                 batch = ready.take().batch
                 with self.watchdog.waiting():
-                    result = compiled(self.state.weights, batch, self._base)
+                    result = compiled(self.state.weights, batch, self._frozen)
                     ready.top_up()
                     results.append(to_host(result))
         return results

@@ -28,10 +28,10 @@ from jax.stages import Compiled
 from jaxcp._arrays import ceil_div
 from jaxcp._errors import RunError
 from jaxcp.distributed.hosts import Hosts
-from jaxcp.models.decoder import Weights
 from jaxcp.models.execution import KEEPING_PRODUCTS, Remat
 from jaxcp.parallel.batch import Batch
 from jaxcp.parallel.mesh import lack_of_memory
+from jaxcp.parallel.sharded_model import Frozen
 from jaxcp.train.config import Config
 from jaxcp.train.job import Job
 from jaxcp.train.remat import automatic_policies, memory_stats
@@ -62,11 +62,11 @@ class StepProgram:
         """Whether a lack of room can be foreseen and remedied. It is the same in all processes."""
         return self._limit is not None and self._next is not None
 
-    def fitted(self, state: State, batch: Batch, base: Weights | None) -> Compiled:
+    def fitted(self, state: State, batch: Batch, frozen: Frozen) -> Compiled:
         """Returns a program for which all processes have room, or else that of the last policy."""
         while True:
             with self._hosts.together():  # all wait for the compile, or the first collective could time out
-                fault = self._fault(state, batch, base)
+                fault = self._fault(state, batch, frozen)
             if faults := list(filter(None, self._hosts.exchange(fault))):
                 self._take_next(faults[0])
                 continue
@@ -115,10 +115,10 @@ class StepProgram:
         self.stepper = Stepper(self._config, self.stepper.sharded.under(self._next))
         self.compiled = None
 
-    def _fault(self, state: State, batch: Batch, base: Weights | None) -> str | None:
+    def _fault(self, state: State, batch: Batch, frozen: Frozen) -> str | None:
         try:
             if self.compiled is None:
-                self._compile(state, batch, base)
+                self._compile(state, batch, frozen)
             if not self.is_watched:
                 return None
             if fault := self.lack_of_room():
@@ -132,8 +132,8 @@ class StepProgram:
             return lack_of_memory(error)
         return None
 
-    def _compile(self, state: State, batch: Batch, base: Weights | None) -> None:
-        self.compiled = self.stepper.step.lower(state, batch, base).compile()
+    def _compile(self, state: State, batch: Batch, frozen: Frozen) -> None:
+        self.compiled = self.stepper.step.lower(state, batch, frozen).compile()
         analysis: Any = self.compiled.memory_analysis()  # JAX gives None where a back end has no such count
         self._temporary = analysis.temp_size_in_bytes if analysis else 0
         self._results = analysis.output_size_in_bytes - analysis.alias_size_in_bytes if analysis else 0

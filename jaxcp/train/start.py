@@ -24,7 +24,7 @@ from jaxcp.kernels.tuning import agree
 from jaxcp.objectives import Objective
 from jaxcp.objectives.rewards import Rewards
 from jaxcp.parallel.mesh import explaining_lack_of_memory, make_mesh
-from jaxcp.parallel.sharded_model import ShardedModel
+from jaxcp.parallel.sharded_model import Frozen, ShardedModel
 from jaxcp.runs.checkpoint import Restored, restore
 from jaxcp.runs.folder import RunFolder
 from jaxcp.runs.saver import Saver, Standings, base_metadata, best_step, held_out_digest, save_base
@@ -146,7 +146,7 @@ def loop_from(restored: Restored[State] | None, job: Job, programs: StepPrograms
     """Returns a loop that goes on from the checkpoint, or else starts the run."""
     config = job.config
     beginning = _resumed(restored, job, hosts) if restored else _begun(job, run, hosts)
-    metadata = {"config": config.model_dump(mode="json")} | base_metadata(beginning.base)
+    metadata = {"config": config.model_dump(mode="json")} | base_metadata(beginning.frozen.base)
     with hosts.together():
         saver = Saver(run.checkpoints, config.checkpoint, metadata, run.check_claim, run.store_logs)
         if hosts.is_first:
@@ -157,7 +157,7 @@ def loop_from(restored: Restored[State] | None, job: Job, programs: StepPrograms
 
 def _resumed(restored: Restored[State], job: Job, hosts: Hosts) -> Beginning:
     checkpoint = restored.checkpoint
-    base_shapes = job.stepper.sharded.base_shapes
+    base_shapes = job.stepper.sharded.frozen_shapes.base
     with hosts.together():
         base = base_shapes and checkpoint.base(base_shapes)
         metadata = checkpoint.metadata()
@@ -168,7 +168,8 @@ def _resumed(restored: Restored[State], job: Job, hosts: Hosts) -> Beginning:
     saved = Start(**metadata["settings"]["data_start"])
     if saved.step == start.step and saved.row == start.row:
         start = saved
-    return Beginning(restored.state, base, start, checkpoint.step, metadata.get("carry"), metadata.get("stops", ()))
+    frozen = Frozen(base)
+    return Beginning(restored.state, frozen, start, checkpoint.step, metadata.get("carry"), metadata.get("stops", ()))
 
 
 def _begun(job: Job, run: RunFolder, hosts: Hosts) -> Beginning:
@@ -178,10 +179,10 @@ def _begun(job: Job, run: RunFolder, hosts: Hosts) -> Beginning:
         weights = source.read_weights(job.stepper.source_shapes) if source.read_weights else None
     if weights and (fresh := source.architecture.mtp_depth - len(weights.get("mtp", {}))):
         hosts.say(f"note: {source.name} has no weights for {fresh} of the MTP modules; they start fresh.")
-    state, base = job.stepper.start(weights)
-    if base:
-        save_base(run, base, job.config.checkpoint, hosts)
-    return Beginning(state, base, job.dataset.start)
+    state, frozen = job.stepper.start(weights)
+    if frozen.base:
+        save_base(run, frozen.base, job.config.checkpoint, hosts)
+    return Beginning(state, frozen, job.dataset.start)
 
 
 def _held_out_set(job: Job, standings: Standings) -> str | None:

@@ -24,7 +24,7 @@ from jaxcp.models.execution import KEEPING_PRODUCTS, OFFLOADING, Remat
 from jaxcp.models.lora import like, overlaid, without_adapters
 from jaxcp.parallel.batch import Batch
 from jaxcp.parallel.counts import ModelCounts
-from jaxcp.parallel.sharded_model import ShardedModel, StepMetrics, count_real
+from jaxcp.parallel.sharded_model import Frozen, ShardedModel, StepMetrics, count_real
 from jaxcp.train.config import Config
 from jaxcp.train.layouts import balancing_of
 from jaxcp.train.optimizer import (
@@ -85,7 +85,7 @@ class Score(NamedTuple):
 
 
 class Stepper:
-    """`State.weights` are those that are trained. Its functions take the frozen base, if any, as a third argument."""
+    """`State.weights` are those that are trained. Its functions take the frozen weights as a third argument."""
 
     def __init__(self, config: Config, sharded: ShardedModel) -> None:
         self.sharded = sharded
@@ -124,11 +124,11 @@ class Stepper:
     @property
     def source_shapes(self) -> Weights:
         """The shapes and the types in which to read the model that the run starts from."""
-        return without_adapters(overlaid(self.sharded.base_shapes, self.sharded.shapes))
+        return without_adapters(overlaid(self.sharded.frozen_shapes.base, self.sharded.shapes))
 
-    def start(self, weights: Weights | None = None) -> tuple[State, Weights | None]:
+    def start(self, weights: Weights | None = None) -> tuple[State, Frozen]:
         """Returns the first state and the base. Weights that are not given are initialised directly on their shards."""
-        base = self.sharded.base_shapes
+        base = self.sharded.frozen_shapes.base
         if weights:
             _check_finite(self.model.trained(weights))
         weights = self.model.completed(weights or {}, overlaid(base, self.sharded.shapes), self._seed)
@@ -137,24 +137,24 @@ class Stepper:
         if base and (copied := like(base, trained)):
             weights = overlaid(weights, _copied_as(copied, like(trained, copied)))
         optimizer = jax.jit(self._optimizer.init, out_shardings=self._shardings.optimizer)(trained)
-        return State(trained, optimizer), base and like(weights, base)
+        return State(trained, optimizer), Frozen(base and like(weights, base))
 
-    def _score(self, weights: Weights, batch: Batch, base: Weights | None = None) -> Score:
+    def _score(self, weights: Weights, batch: Batch, frozen: Frozen = Frozen()) -> Score:
         # With no backward pass, another policy could only unroll the layers, which takes a longer compile.
         sharded = self.sharded.under("layer")
         if sharded.objective:
-            found = sharded.objective_value(weights, batch, base)
+            found = sharded.objective_value(weights, batch, frozen)
             assert found.samples is not None
             means = {"loss": found.losses[0]} | found.objective_metrics
             return Score({name: found.samples * x for name, x in means.items()}, found.samples, found.targets[0])
-        losses = sharded.scores(weights, batch, base).losses
+        losses = sharded.scores(weights, batch, frozen).losses
         targets = count_real(batch.targets, batch)
         losses = losses if batch.tree is None else losses * batch.copies.array
         return Score({"loss": losses.sum()}, targets, targets)
 
-    def _step(self, state: State, batch: Batch, base: Weights | None = None) -> tuple[State, Outcome]:
-        weights = self._with_pooled_loads(state.weights, batch, base) if self._pools_loads else state.weights
-        metrics, gradients = self.sharded.metrics_and_gradients(weights, batch, base)
+    def _step(self, state: State, batch: Batch, frozen: Frozen = Frozen()) -> tuple[State, Outcome]:
+        weights = self._with_pooled_loads(state.weights, batch, frozen) if self._pools_loads else state.weights
+        metrics, gradients = self.sharded.metrics_and_gradients(weights, batch, frozen)
         if self._for_update:  # the barrier keeps the moments on the host until the activations are gone
             optimizer, gradients = lax.optimization_barrier((state.optimizer, gradients))
             state = state._replace(optimizer=jax.device_put(optimizer, self._for_update))
@@ -175,12 +175,12 @@ class Stepper:
         outcome = Outcome(metrics, grad_norm, learning_rate, flops, is_finite, is_token.sum())
         return optax.tree.where(is_finite, updated, state), outcome
 
-    def _with_pooled_loads(self, weights: Weights, batch: Batch, base: Weights | None) -> Weights:
+    def _with_pooled_loads(self, weights: Weights, batch: Batch, frozen: Frozen) -> Weights:
         """Gives every router the loads of this batch over all layers, with which its loss is that of transformers.
 
         Counting takes one more forward pass. Nothing reads its gradients, so they are not computed.
         """
-        counts = self.sharded.metrics_and_gradients(weights, batch, base)[0].counts
+        counts = self.sharded.metrics_and_gradients(weights, batch, frozen)[0].counts
         pooled = jnp.vstack(counts).sum(axis=0, dtype=jnp.float32)
         return self.model.rebalanced(weights, [jnp.broadcast_to(pooled, each.shape) for each in counts], rate=0.0)
 

@@ -238,7 +238,7 @@ def test_frozen_weights_are_in_the_compute_type_and_have_no_optimizer_state():
     assert {name for name in names if "count" not in name} == {
         f"['{module}']['lora_{part}']" for module in ("q_proj", "down_proj") for part in "ab"
     }
-    assert {x.dtype.name for x in jax.tree.leaves(stepper.sharded.base_shapes) if x.size > 64} == {"bfloat16"}
+    assert {x.dtype.name for x in jax.tree.leaves(stepper.sharded.frozen_shapes) if x.size > 64} == {"bfloat16"}
 
 
 @pytest.mark.parametrize(
