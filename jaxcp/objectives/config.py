@@ -100,6 +100,16 @@ class ObjectiveConfig(Section):
     def steps_per_round(self) -> int:
         return self.steps_per_generation * self.num_iterations
 
+    @property
+    def samples_answers(self) -> bool:
+        """Whether the records are prompts, to which the run samples the answers that it trains on."""
+        return self.is_grpo
+
+    @property
+    def reason_to_sample(self) -> str:
+        """The setting for which the run samples its answers, as the user wrote it."""
+        return "objective.name=grpo"
+
     def tokens_of_group(self, prompt: int) -> int:
         """Returns the most tokens of the tree of one prompt's samples. Each branch repeats the prompt's last token."""
         return prompt - 1 + self.samples * (1 + self.max_new_tokens)

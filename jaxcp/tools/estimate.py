@@ -1,8 +1,8 @@
 """Estimates a static layout's memory, traffic and step time by arithmetic. Each row counts as one document.
 
 The model's sizes come from `parallel.counts` and the memory from `train.memory`. The strategy and `train.remat=auto`
-are those that the trainer would choose. Under GRPO, each row holds a prompt and as many of its answers as
-`samples_in_a_row` says, and all answers reach their limit.
+are those that the trainer would choose. If the run samples its answers, each row holds a prompt and as many of
+them as `samples_in_a_row` says, and all answers reach their limit.
 """
 
 import math
@@ -41,14 +41,14 @@ def _kernels(counts: ModelCounts, card: Hardware, dtype: str, execution: Executi
 
 
 def samples_in_a_row(config: Config, architecture: Architecture) -> int:
-    """Under GRPO, a row holds a prompt's whole group if that can share its prompt and fits, and else one sample."""
+    """A row holds a prompt's whole group if that can share its prompt and fits, and else one sample."""
     objective = config.objective
     fits = objective.tokens_of_group(1) <= config.data.seq_len
     return objective.samples if fits and has_trees(config, architecture) else 1
 
 
 def demand_of(config: Config, architecture: Architecture) -> Demand:
-    """Returns the sampling of one round of GRPO, with prompts that fill the rows."""
+    """Returns the sampling of one round, with prompts that fill the rows."""
     objective = config.objective
     is_shared = samples_in_a_row(config, architecture) > 1
     answers = objective.tokens_of_group(0) if is_shared else objective.max_new_tokens
@@ -79,7 +79,7 @@ class Estimate:
         self._microbatches = config.train.microbatches or mesh.shape[PIPELINE]
         self._extra_passes = extra_forward_passes(config, counts.architecture)
         self._batches = 1  # of `data.batch_size` rows in a step
-        if (objective := config.objective).is_grpo:
+        if (objective := config.objective).samples_answers:
             rows = objective.prompts_per_step * objective.samples // samples_in_a_row(config, counts.architecture)
             self._batches = ceil_div(rows, config.data.batch_size)
         self._neighbours = math.gcd(mesh.shape[SEQUENCE], devices_per_host)
@@ -114,7 +114,7 @@ class Estimate:
 
     @cached_property
     def sampling(self) -> GenerationEstimate | None:
-        """A round of GRPO, beside the weights and the optimizer's state. It is None if that does not fit."""
+        """A round's sampling, beside the weights and the optimizer's state. It is None if that does not fit."""
         config = self.config
         architecture = self.counts.architecture
         execution = Execution(expert=self._execution.expert)
@@ -125,9 +125,9 @@ class Estimate:
         return estimate_generation(layout, demand_of(config, architecture), free_bytes, cluster)
 
     def seconds_with_sampling(self) -> float:
-        """Under GRPO, each step bears its share of a round's sampling."""
+        """If the run samples its answers, each step bears its share of a round's sampling."""
         objective = self.config.objective
-        sampling = objective.is_grpo and self.sampling
+        sampling = objective.samples_answers and self.sampling
         return self.seconds() + (sampling.seconds / objective.steps_per_round if sampling else 0)
 
     def traffic(self) -> float:

@@ -1,7 +1,7 @@
 """`jaxcp plan` lists every way to lay a config out on some cards, and ranks those that fit by their estimated time.
 
-With `--compile`, it confirms their memory by compiling the train step for cards that need not be there. Under GRPO,
-a layout fits only if its sampling does too.
+With `--compile`, it confirms their memory by compiling the train step for cards that need not be there. If the run
+samples its answers, a layout fits only if its sampling does too.
 """
 
 import json
@@ -66,14 +66,14 @@ def _fitting(given: Config, counts: ModelCounts, cluster: Cluster, samples: bool
     """Yields the fastest candidate of each mesh that has any. All other `parallel` keys have their defaults.
 
     It tries further ways to save memory only while no candidate fits, or while the best one runs attention twice.
-    Without `samples`, it leaves out the sampling of GRPO.
+    Without `samples`, it leaves out the sampling of a run that makes its own answers.
     """
     limit = usable_gib(cluster.card) * 2**30
 
     def fits(estimate: Estimate) -> bool:
         fits_host = estimate.on_host() <= cluster.host_gib_per_device * 2**30
         fits_step = fits_host and is_estimated_to_fit(estimate.footprint, limit)
-        return fits_step and not (samples and given.objective.is_grpo and estimate.sampling is None)
+        return fits_step and not (samples and given.objective.samples_answers and estimate.sampling is None)
 
     def estimated(config: Config, mesh: AbstractMesh, expert: int, policy: MemoryPolicy) -> Estimate:
         parallel = ParallelConfig(**dict(zip(SIZES, mesh.axis_sizes, strict=True)), expert=expert)
@@ -111,9 +111,9 @@ def _with_length(config: Config, length: int) -> Config:
 
 
 def _with_prompts_of(config: Config, architecture: Architecture, tokens: int) -> Config:
-    """Gives a config of GRPO the rows that hold a prompt of so many tokens, and its answers."""
+    """Gives a config that samples the rows that hold a prompt of so many tokens, and its answers."""
     objective = config.objective
-    if not objective.is_grpo:
+    if not objective.samples_answers:
         raise InputError(
             f"--prompt-tokens={tokens} has no effect without --generate or objective.name=grpo; set data.seq_len."
         )
@@ -123,7 +123,7 @@ def _with_prompts_of(config: Config, architecture: Architecture, tokens: int) ->
 
 
 def _meshes(given: Config, counts: ModelCounts, devices: int) -> Iterator[tuple[AbstractMesh, Config]]:
-    """Yields each mesh with the config for it, since under GRPO the number of rows may follow from the mesh."""
+    """Yields each mesh with the config for it, since in a run that samples the number of rows may follow from it."""
     for sizes in factorings(devices, len(SIZES)):
         data, pipeline, fsdp, tensor, context = sizes
         if context > 1 and given.data.seq_len < _LEAST_TOKENS * context:
@@ -180,7 +180,7 @@ def report(given: Config, cluster: Cluster, listing: Listing, prompt_tokens: int
     if not found:
         remedy = f"{needed} devices would" if needed else f"nor would {MOST_DEVICES:,} devices"
         shorter = f"these take rows of up to data.seq_len={longest}" if longest else "no shorter row fits these either"
-        if config.objective.is_grpo and any(_fitting(config, counts, cluster, samples=False)):
+        if config.objective.samples_answers and any(_fitting(config, counts, cluster, samples=False)):
             room += f", since its train step does, but not its sampling of {demand_of(config, counts.architecture)}"
         raise InputError(f"no layout fits {room}; {remedy}, and {shorter}.")
     if as_json:
@@ -195,7 +195,7 @@ def report(given: Config, cluster: Cluster, listing: Listing, prompt_tokens: int
     memory = ["GiB", "compiled GiB"] if confirms else ["GiB"]
     heading = ["", *layouts[0]["parallel"], "remat", "estimated s/step", *memory, "host GiB", "GB sent"]
     say("\n".join(table([heading, *([str(rank), *_cells(each, limit)] for rank, each in enumerate(layouts, 1))])))
-    if config.objective.is_grpo:
+    if config.objective.samples_answers:
         demand = demand_of(found[0].config, counts.architecture)
         say(f"Each round first samples {demand}. That fits too, and counts in the rank:")
         say("\n".join(table_of([each["sampling"] for each in layouts])))
@@ -216,7 +216,7 @@ def _described(estimate: Estimate, given: Config, confirms: bool) -> dict[str, A
         "estimated_traffic_bytes": round(estimate.traffic()),
         "overrides": _overrides(given, estimate),
     }
-    if config.objective.is_grpo and estimate.sampling:
+    if config.objective.samples_answers and estimate.sampling:
         described["sampling"] = estimate.sampling.described(estimate.memory().state, confirms)
     if confirms:
         stepper = stepper_for(config, estimate.counts.architecture, estimate.card, estimate.devices_per_host)

@@ -113,10 +113,10 @@ class Machine(NamedTuple):
 
 
 def compare_schedules(config: Config, machine: Machine, step: int, steps: int, output: str, overwrite: bool) -> None:
-    if config.objective.is_grpo:
+    if config.objective.samples_answers:
         raise InputError(
-            "with objective.name=grpo, the documents' lengths are known only once the run has sampled them, so there "
-            "is nothing to schedule yet; compare a few steps with and without parallel.dynamic=true."
+            f"with {config.objective.reason_to_sample}, the documents' lengths are known only once the run has sampled "
+            "them, so there is nothing to schedule yet; compare a few steps with and without parallel.dynamic=true."
         )
     if not config.parallel.dynamic:  # its strategy and order are the static layout's
         parallel = ParallelConfig.model_validate(

@@ -146,20 +146,21 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _refuse_what_prompts_have_no_use_for(self) -> Self:
-        if not self.objective.is_grpo:
+        if not self.objective.samples_answers:
             return self
+        reason = self.objective.reason_to_sample
         if self.data.long_documents in ("split", "truncate"):
             raise ValueError(
-                f"data.long_documents={self.data.long_documents} would cut prompts, which objective.name=grpo never "
-                "does; remove it, or set it to drop."
+                f"data.long_documents={self.data.long_documents} would cut prompts, which {reason} never does; "
+                "remove it, or set it to drop."
             )
         if self.data.packing != "best_fit":
-            raise ValueError(f"data.packing={self.data.packing} has no effect with objective.name=grpo; remove it.")
+            raise ValueError(f"data.packing={self.data.packing} has no effect with {reason}; remove it.")
         for reading in (*self.data.training.values(), self.data.held_out):
             if reading and reading.column:
                 raise ValueError(
-                    f"column={reading.column!r} names a text to train on, but with objective.name=grpo the model "
-                    "writes that; name the prompt's column in prompt_column."
+                    f"column={reading.column!r} names a text to train on, but with {reason} the model writes that; "
+                    "name the prompt's column in prompt_column."
                 )
         return self
 
@@ -197,7 +198,7 @@ def with_overrides(config: Config, overrides: Sequence[str]) -> Config:
 
 
 def with_steps(config: Config, rows: int, start: tuple[int, int]) -> Config:
-    """Turns `train.epochs` into `train.steps`, for data of this many rows, or under GRPO this many prompts.
+    """Turns `train.epochs` into `train.steps`, for data of this many rows, or of this many prompts to answer.
 
     `start` is the step after which the run took up this data, and the number of its rows that were done by then.
     """
@@ -205,7 +206,7 @@ def with_steps(config: Config, rows: int, start: tuple[int, int]) -> Config:
         return config
     steps_before, rows_done = start
     objective = config.objective
-    rows_at_once = objective.prompts_per_round if objective.is_grpo else config.data.batch_size
+    rows_at_once = objective.prompts_per_round if objective.samples_answers else config.data.batch_size
     steps = (
         math.ceil(round(max(config.train.epochs * rows - rows_done, 0) / rows_at_once, 6)) * objective.steps_per_round
     )

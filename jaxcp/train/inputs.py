@@ -91,7 +91,7 @@ def with_dtype_of_run(config: Config, device: Device) -> Config:
 
 
 def dataset_of(config: Config, source: Source, files: Sources, objective: Objective | None = None) -> Dataset:
-    if config.objective.is_grpo:
+    if config.objective.samples_answers:
         return _prompt_set_of(config, source, files, objective)
     checkpoint = _newest_readable(config)
     if checkpoint is None and _lacks_data(config, files):
@@ -112,7 +112,8 @@ def dataset_of(config: Config, source: Source, files: Sources, objective: Object
 def _prompt_set_of(config: Config, source: Source, files: Sources, objective: Objective | None) -> PromptSet:
     """If a resume changes the objective or the prompts, a new round begins. Other prompts also begin a new epoch."""
     if config.data.files is None and "data.files" in files:
-        raise InputError("data.files is missing, but objective.name=grpo needs prompts; name the files that hold them.")
+        reason = config.objective.reason_to_sample
+        raise InputError(f"data.files is missing, but {reason} needs prompts; name the files that hold them.")
     purpose = purpose_of(config, source.architecture, objective)
     tokenizer = source.tokenizer(config.data.tokenizer, config.data.chat_template)
     prompts = PromptSet(config.data, files, tokenizer, source.architecture.vocab_size, purpose, config.objective)

@@ -99,13 +99,13 @@ def obstacle_to_sharing(architecture: Architecture, seq_len: int) -> str | None:
 def with_rows_for_groups(
     config: Config, architecture: Architecture, sizes: Mapping[str, int], longest_prompt: int | None = None
 ) -> Config:
-    """Sizes the rows of a GRPO run, on a mesh of these `sizes`. Any other config is returned as it is.
+    """Sizes the rows of a run that samples its answers, on a mesh of these `sizes`. Other configs stay as they are.
 
     By default `data.batch_size` is the fewest rows that the layout takes, since a step runs as many microbatches as its
     samples need. `data.seq_len` is lowered to the most that the step's groups can fill of each row.
     """
     objective = config.objective
-    if not objective.is_grpo:
+    if not objective.samples_answers:
         return config
     rows = config.data.batch_size
     if "batch_size" not in config.data.model_fields_set:

@@ -33,6 +33,7 @@ from jaxcp.storage.files import check_bucket, location
 from jaxcp.train.compile_cache import use_compile_cache
 from jaxcp.train.config import Config, with_dtype, with_steps
 from jaxcp.train.feed import Feed
+from jaxcp.train.grpo_feed import GrpoFeed
 from jaxcp.train.host_memory import check_host_memory
 from jaxcp.train.inputs import accepted_changes, dataset_of, settings_of, source_of, with_dtype_of_run, with_sharing
 from jaxcp.train.job import Job
@@ -111,7 +112,7 @@ def prepared(
             config = with_rows_for_groups(config, source.architecture, mesh.shape, dataset.longest)
             sharded = sharded_model_of(config, source.architecture, mesh, hosts.machines)
             dataset.purpose = purpose_of(config, source.architecture)
-            feed = Rollouts(config, dataset, rewards, signals)
+            feed = GrpoFeed(config.objective, Rollouts(config, dataset, signals), rewards)
         config = _with_epochs_as_steps(config, dataset, hosts)
         if config.data.share_prefixes == "auto" and dataset.purpose.sharing:  # the rows turned out to hold trees
             sharded = sharded_model_of(with_sharing(config), source.architecture, mesh, hosts.machines, objective)

@@ -82,7 +82,8 @@ class Trainer:
 
         Args:
             records: Dicts in any form that a file may hold, in which arrays may stand for lists. They may fill any
-                number of rows. Under GRPO they are prompts. The default is the next batch of the config's data.
+                number of rows. If the run samples its answers, they are prompts. The default is the next batch of the
+                config's data.
 
         Raises:
             ValueError: A record cannot be trained, or the run is at its last step. The trainer is as it was.

@@ -103,6 +103,32 @@ def test_two_processes_reward_each_sample_once_and_both_stop_when_that_fails(unb
     assert_close(read_metrics(tmp_path / "run"), unbroken[0][:2])
 
 
+SPOILING = """
+from pathlib import Path
+
+def spoilt(completion_ids, trainer_state, **_):
+    rewards = [sum(ids) % 5 / 4 for ids in completion_ids]
+    if trainer_state.global_step == 0:
+        size = float(Path(__file__).with_name("size").read_text())
+        rewards[:8] = [size * (index % 2) for index in range(8)]
+    return rewards
+"""
+
+
+def test_after_a_skipped_step_the_round_goes_on_as_if_that_step_had_taught_nothing(tmp_path):
+    """The first step's rewards either overflow its gradient, or are all 0."""
+    prepare(tmp_path)
+    (tmp_path / "spoiling.py").write_text(SPOILING)
+    keys = f"objective={{rewards: '{tmp_path}/spoiling.py:spoilt', scale_rewards: none, steps_per_generation: 2}}"
+    (tmp_path / "size").write_text("1e30")
+    found = train(tmp_path, keys, "train.skip_bad_steps=1")
+    (tmp_path / "size").write_text("0")
+    expected = train(tmp_path, keys, name="idle")
+    assert [line.get("skipped") for line in found] == [True, None, None, None]
+    assert expected[0]["grad_norm"] == 0 < min(column(expected[1:], "grad_norm"))
+    assert results(found[1:]) == results(expected[1:])
+
+
 SIGNALLED = """
 import os, signal, sys, time, jax, jaxcp
 from jaxcp.generation.engine import _Call
