@@ -3,7 +3,7 @@
 Each command imports its work only when it runs, so that help and errors in options do not wait for JAX and Orbax.
 """
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from typer import Argument, Option
@@ -13,7 +13,7 @@ from jaxcp._terminal import say
 from jaxcp.cli.errors import PlainErrors
 from jaxcp.cli.evaluation import compare, evaluate
 from jaxcp.cli.generation import generate
-from jaxcp.cli.options import MAX_DEVICES, DevicesPerHost, Overrides, config_on_cpu, numbers
+from jaxcp.cli.options import MAX_DEVICES, DevicesPerHost, Overrides, Step, config_on_cpu, numbers
 from jaxcp.cli.planning import plan
 
 if TYPE_CHECKING:
@@ -33,12 +33,6 @@ app.add_typer(data_app, name="data")
 
 ConfigFile = Annotated[str, Option("--config", metavar="FILE", help="A YAML file, such as configs/llama_cp4.yaml.")]
 DType = Literal["bfloat16", "float16", "float32"]
-
-
-def _step_or_best(text: str) -> int | str:
-    if text != "best" and not (text.isdecimal() and int(text)):
-        raise typer.BadParameter(f"{text!r} must be a step from 1 on, or best for the lowest held-out loss.")
-    return text if text == "best" else int(text)
 
 
 @app.command()
@@ -65,7 +59,7 @@ def verify(config: ConfigFile, overrides: Overrides = None) -> None:
 def export(
     run_dir: Annotated[str, Argument(metavar="RUN_DIR", help="A run's output_dir.")],
     out_dir: Annotated[str, Argument(metavar="OUT_DIR", help="A new or empty folder.")],
-    step: Annotated[Any, Option(parser=_step_or_best, metavar="N|best", help="By default the newest.")] = None,
+    step: Step = None,
     dtype: Annotated[Literal["float32", "bfloat16", "float16"], Option(help="The type of the weights.")] = "float32",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier export.")] = False,
     adapter: Annotated[bool, Option("--adapter", help="Write LoRA's adapters as a folder for PEFT.")] = False,

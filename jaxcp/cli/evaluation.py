@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from jaxcp._errors import InputError
-from jaxcp.cli.options import MAX_TOKENS, MODEL_HELP, numbers, refuse_idle
+from jaxcp.cli.options import MAX_TOKENS, MODEL_HELP, Step, at_step, numbers, refuse_idle
 
 Devices = Annotated[int, Option("--context", min=1, metavar="N", help="Devices that split each row.")]
 
@@ -25,6 +25,7 @@ def compare(
     samples: Annotated[int, Option(min=1, max=10_000, metavar="N", help="How many samples to take.")] = 4,
     tokens: Annotated[int, Option(min=2, max=MAX_TOKENS, metavar="N", help="Tokens in each sample.")] = 512,
     tolerance: Annotated[float, Option(metavar="X", help="Exit with 1 if a logit differs by more.")] = 1e-3,
+    step: Step = None,
     context: Devices = 1,
 ) -> None:
     """Check a run's logits against a model in transformers."""
@@ -36,7 +37,7 @@ def compare(
     from jaxcp.eval.compare import Samples, compare
 
     sampling = Samples(text, column or None, samples, tokens) if takes_samples else None
-    compare(ours, theirs, prompt or (), sampling, tolerance, context)
+    compare(at_step([ours], step)[0], theirs, prompt or (), sampling, tolerance, context)
 
 
 def evaluate(
@@ -63,6 +64,7 @@ def evaluate(
         bool, Option("--generate", help="Score the tasks by the numbers in greedy answers, in any wording.")
     ] = False,
     special_tokens: Annotated[bool, Option(help="Start each row with BOS, if the tokenizer does.")] = True,
+    step: Step = None,
     context: Devices = 1,
     dtype: Annotated[Literal["float32", "bfloat16"], Option(help="The type of the activations.")] = "float32",
     output: Annotated[str, Option(metavar="NAME", help="Writes NAME.json and NAME.png.")] = "eval",
@@ -82,4 +84,4 @@ def evaluate(
     }
     from jaxcp.eval.evaluate import EvalSettings, evaluate
 
-    evaluate(models, EvalSettings.model_validate(options.params | parsed), output, overwrite)
+    evaluate(at_step(models, step), EvalSettings.model_validate(options.params | parsed), output, overwrite)

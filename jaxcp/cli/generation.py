@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from jaxcp._errors import InputError
-from jaxcp.cli.options import MAX_TOKENS, MODEL_HELP, numbers, refuse_idle
+from jaxcp.cli.options import MAX_TOKENS, MODEL_HELP, Step, at_step, numbers, refuse_idle
 
 _CHOICES: dict[str, bool | Literal["auto"]] = {"auto": "auto", "true": True, "false": False}
 
@@ -60,6 +60,7 @@ def generate(
     stop_tokens: Annotated[
         str | None, Option(metavar="N,N,...|none", help="The ids that end an answer; by default the model's own.")
     ] = None,
+    step: Step = None,
     context: Annotated[
         int | None,
         Option(min=1, metavar="N", help="Devices that split each row; by default 1, or all of several processes'."),
@@ -125,7 +126,7 @@ def generate(
     needs_json = as_json or log_probs or bool(files) or len(prompts) > 1 or samples > 1
     launch = validate(DistributedConfig, parse_yaml(distributed, "--distributed"), "--distributed: ")
     generate(
-        model,
+        at_step([model], step)[0],
         Inputs(prompts, texts, files),
         framing,
         decoding,

@@ -1,5 +1,6 @@
 """The options and the checks that several commands share."""
 
+import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -22,6 +23,35 @@ Overrides = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=100. Values are YAML.")
 ]
 DevicesPerHost = Annotated[int, Option(min=1, metavar="N", help="Devices that share the fast links.")]
+
+
+def _step_or_best(text: str) -> int | str:
+    if text != "best" and not (text.isdecimal() and int(text)):
+        raise typer.BadParameter(f"{text!r} must be a step from 1 on, or best for the lowest held-out loss.")
+    return text if text == "best" else int(text)
+
+
+Step = Annotated[
+    Any, Option(parser=_step_or_best, metavar="N|best", help="The checkpoint of a run; by default the newest.")
+]
+
+
+def at_step(models: list[str], step: int | str | None) -> list[str]:
+    """Gives `--step` to each of the models that is a run, and has no step of its own in its braces."""
+    if step is None:
+        return models
+    from jaxcp._schema import parse_yaml
+    from jaxcp.hf.repository import is_run
+
+    def with_step(model: str) -> str:
+        keys = parse_yaml(model, repr(model)) if model.startswith("{") else {"source": model}
+        if not isinstance(keys, dict) or keys.get("step") or not is_run(str(keys.get("source"))):
+            return model
+        return json.dumps(keys | {"step": step}, ensure_ascii=False)
+
+    if (chosen := list(map(with_step, models))) == models:
+        raise InputError(f"--step={step} has no effect, since no model is a run without a step of its own; remove it.")
+    return chosen
 
 
 def stay_on_cpu() -> None:

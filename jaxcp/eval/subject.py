@@ -6,7 +6,7 @@ from functools import cache
 
 import jax
 import numpy as np
-from pydantic import Field, PositiveInt
+from pydantic import Field
 
 from jaxcp._arrays import to_host
 from jaxcp._errors import InputError, RunError
@@ -31,7 +31,6 @@ Scorer = Callable[[np.ndarray, int], Scores]
 
 class SubjectConfig(ModelConfig):
     name: str | None = Field(None, min_length=1)
-    step: PositiveInt | None = None
     tokenizer: str | None = Field(None, min_length=1)
 
 

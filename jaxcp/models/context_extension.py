@@ -1,8 +1,8 @@
 """Gives a model a new RoPE scaling and a longer maximum length."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from jaxcp._errors import InputError
 from jaxcp._schema import Section
@@ -11,15 +11,30 @@ from jaxcp.models.architecture import Architecture, Theta
 from jaxcp.models.rope import RopeScaling
 
 
+def _checked_step(step: Any) -> Any:
+    if step not in (None, "best") and not (str(step).isdecimal() and int(step)):
+        raise ValueError(f"step={step!r} must be a step from 1 on, or best for the lowest held-out loss; give one.")
+    return step
+
+
+# It chooses one of a run's checkpoints. None is the newest.
+StepChoice = Annotated[PositiveInt | Literal["best"] | None, BeforeValidator(_checked_step)]
+
+
 class NewRope(RopeScaling):
     """Version 5 of transformers keeps the theta among the scaling's keys."""
 
-    rope_theta: Theta | None = Field(None, exclude=True)
+    rope_theta: Theta | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        """An architecture holds its theta apart from its scaling."""
+        return self.model_dump(mode="json", exclude_none=True, exclude={"rope_theta"})
 
 
 class ModelConfig(Section):
     source: str = Field(min_length=1)
     revision: str | None = Field(None, min_length=1)
+    step: StepChoice = None
     rope_scaling: NewRope | None = None
     replace_rope_scaling: bool = False
 

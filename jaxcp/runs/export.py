@@ -6,7 +6,7 @@ and it still equals the run's frozen base. Otherwise the frozen base is written 
 
 import warnings
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from flax.traverse_util import flatten_dict, unflatten_dict
 
@@ -16,6 +16,7 @@ from jaxcp.hf.export import BASE_FOLDER, BaseModel, check_adapter, new_export, w
 from jaxcp.hf.repository import ADAPTER_CONFIG, GENERATION_CONFIG, is_run, open_repository
 from jaxcp.hf.weights import holds_weights, stored_tensors
 from jaxcp.models.architecture import Architecture
+from jaxcp.models.context_extension import StepChoice
 from jaxcp.models.decoder import Weights
 from jaxcp.models.lora import ADAPTERS, lazily_merged, overlaid, select
 from jaxcp.models.parsing import is_file_of_sizes
@@ -36,7 +37,7 @@ class _NotTheBaseError(InputError):
 def export(
     run: str,
     destination: str,
-    step: int | Literal["best"] | None = None,
+    step: StepChoice = None,
     dtype: str = "float32",
     overwrite: bool = False,
     adapter: bool = False,

@@ -20,6 +20,7 @@ _BEFORE_THE_KEY: Settings = {
     "data_start": {"step": 0, "row": 0},
     "lora": None,
     "model.revision": None,
+    "model.step": None,
     "objective.name": "next_token",
     "objective.temperature": 1.0,
     "objective.uses_reference": False,

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from jaxcp.hf.stops import stop_tokens_of
 from jaxcp.hf.tokenizer import Bytes, Tokenizer, open_tokenizer, tokenizer_in
 from jaxcp.hf.weights import read_weights, stored_tensors
 from jaxcp.models.architecture import Architecture
+from jaxcp.models.context_extension import StepChoice
 from jaxcp.models.decoder import Decoder, Weights
 from jaxcp.models.lora import LoraConfig, like, merged, overlaid
 from jaxcp.models.parsing import is_file_of_sizes, read_architecture
@@ -38,6 +39,7 @@ class Source:
     files: Repository | None = None  # where its tokenizer is, if it has one
     read_weights: Callable[[Weights], Weights] | None = None  # it takes their shapes; None means fresh weights
     lora: LoraConfig | None = None  # the adapters that `read_weights` gives too, if any
+    step: int | None = None  # of the checkpoint, if the source is a run
 
     @property
     def architecture(self) -> Architecture:
@@ -74,7 +76,7 @@ class Source:
         return jax.tree.map(_placed_like, self.weights(on_host(shapes)), shapes)
 
 
-def open_source(name: str, step: int | None = None, revision: str | None = None) -> Source:
+def open_source(name: str, step: StepChoice = None, revision: str | None = None) -> Source:
     if step is not None or is_run(name):
         refuse_revision(name, revision)
         return open_run(name, step)
@@ -90,7 +92,7 @@ def open_source(name: str, step: int | None = None, revision: str | None = None)
     return Source(name, description, repository, read)
 
 
-def open_run(name: str, step: int | None = None, merge_adapters: bool = True) -> Source:
+def open_run(name: str, step: StepChoice = None, merge_adapters: bool = True) -> Source:
     """Opens a run, by default at its newest checkpoint. It only reads, so the run may still be training."""
     checkpoint = checkpoint_of_run(name, step)
     source = model_of_run(name)
@@ -99,12 +101,15 @@ def open_run(name: str, step: int | None = None, merge_adapters: bool = True) ->
         read = partial(_adapted_weights, checkpoint, source.architecture, merge_adapters)
     else:
         read = partial(_plain_weights, checkpoint, source.architecture)
-    return replace(source, name=f"{name} at step {checkpoint.step}", read_weights=read, lora=lora)
+    return replace(source, name=f"{name} at step {checkpoint.step}", read_weights=read, lora=lora, step=checkpoint.step)
 
 
-def checkpoint_of_run(name: str, step: int | Literal["best"] | None) -> Checkpoint:
+def checkpoint_of_run(name: str, step: StepChoice) -> Checkpoint:
     if not is_run(name):
-        raise InputError(f"{name!r} is not a run, which has a folder named {CHECKPOINTS}; give a run's output_dir.")
+        or_else = f", or remove step={step}" if step else ""
+        raise InputError(
+            f"{name!r} is not a run, which has a folder named {CHECKPOINTS}; give a run's output_dir{or_else}."
+        )
     if fault := fault_of_run_url(name):
         raise InputError(f"{name!r} {fault}")
     if not (saved := {each.step: each for each in checkpoints_of(name)}):

@@ -21,13 +21,13 @@ from jaxcp._arrays import is_known
 from jaxcp._schema import validate
 from jaxcp.hf.config import architecture_of, config_of, read_config
 from jaxcp.hf.export import Description, new_export, write_weights
-from jaxcp.hf.repository import Repository, is_run, open_repository
+from jaxcp.hf.repository import Repository, is_run, open_repository, refuse_revision
 from jaxcp.hf.stops import stop_tokens_in, stop_tokens_of
 from jaxcp.hf.tensors import import_torch, tensors_of
 from jaxcp.hf.tokenizer import tokenizer_in
 from jaxcp.hf.weights import HEAD, TensorMap, named_arrays, read_weights, stored_tensors, stored_type
 from jaxcp.models.architecture import Architecture
-from jaxcp.models.context_extension import ModelConfig, rescaled
+from jaxcp.models.context_extension import ModelConfig, StepChoice, rescaled
 from jaxcp.models.decoder import Weights
 from jaxcp.models.execution import Execution
 from jaxcp.models.lora import LoraConfig, lazily_merged, select, without_adapters
@@ -58,6 +58,7 @@ def load(
     revision: str | None = None,
     axis: str | tuple[str, ...] = SEQUENCE,
     *,
+    step: StepChoice = None,
     tensor_axis: str | None = None,
     lora: dict[str, Any] | None = None,
     merge_adapters: bool = True,
@@ -69,7 +70,7 @@ def load(
 
     Args:
         source: A hub id, a folder, or a folder's `gs://` or `s3://` URL. No code of the model's own is run, and
-            safetensors need no torch. It may also be the folder of a run, which gives its newest weights.
+            safetensors need no torch. It may also be the folder of a run.
         mesh: Its `axis` splits the tokens and the larger weights, and its other axes split the rows. One named `fsdp`
             splits the weights too. The default is the current mesh, if any.
         dtype: The type of activations. Weights and logits are float32.
@@ -77,6 +78,7 @@ def load(
             replaces any that the model has.
         revision: A branch, tag or commit of a model on the hub. The default is `main`.
         axis: The mesh axis, or axes, that the sequence is split over.
+        step: A run's checkpoint, as its number or as `"best"` for the lowest held-out loss. The default is the newest.
         tensor_axis: The mesh axis for tensor parallelism. The default is one named `tensor`, `model`, `heads` or `tp`,
             if its size divides the model's.
         lora: The keys of a config's `lora` section, such as `{"rank": 8}`. The model gets new adapters, as a run with
@@ -92,7 +94,9 @@ def load(
     parallelism = _checked_parallelism(mesh, axis, tensor_axis, execution)
     if lora is not None and not merge_adapters:
         raise ValueError("lora makes new adapters, and merge_adapters=False keeps those of a run; pass only one.")
-    stored = _opened(source, revision, merge_adapters)
+    if step is not None:
+        step = validate(ModelConfig, {"source": str(source), "step": step}).step
+    stored = _opened(source, revision, merge_adapters, step)
     if not (merge_adapters or stored.lora):
         raise ValueError(f"merge_adapters=False has no effect, since {str(source)!r} is no LoRA run; leave it out.")
     if rope_scaling is not None:
@@ -101,11 +105,14 @@ def load(
     return _build(stored, dtype, parallelism, lora)
 
 
-def _opened(source: str | os.PathLike[str], revision: str | None, merge_adapters: bool = True) -> _Stored:
-    if revision is None and isinstance(source, str | os.PathLike) and is_run(name := os.fspath(source)):
+def _opened(
+    source: str | os.PathLike[str], revision: str | None, merge_adapters: bool = True, step: StepChoice = None
+) -> _Stored:
+    if step or (revision is None and isinstance(source, str | os.PathLike) and is_run(os.fspath(source))):
         from jaxcp.runs.source import open_run  # only a run needs Orbax
 
-        run = open_run(name, merge_adapters=merge_adapters)
+        refuse_revision(os.fspath(source), revision)
+        run = open_run(os.fspath(source), step, merge_adapters)
         assert run.files
         stop_tokens = stop_tokens_in(run.files, run.description.config, run.architecture.vocab_size)
         return _Stored(run.architecture, run.weights_by_way_of_the_host, stop_tokens, run.files, run.lora)

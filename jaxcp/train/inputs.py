@@ -53,7 +53,7 @@ def source_of(config: Config) -> Source:
         source = model_of_run(config.output_dir)
         architecture = source.architecture
     else:
-        source = open_source(config.model.source, revision=config.model.revision)
+        source = open_source(config.model.source, config.model.step, config.model.revision)
         architecture = rescaled(source.architecture, config.model)
         _note_differences(source, architecture, config.data.seq_len)
     if config.model.mtp_depth is not None:
@@ -186,6 +186,7 @@ def _model_settings(config: Config) -> Settings:
     return {
         "model.source": None if is_file_of_sizes(source) else normal,
         "model.revision": config.model.revision,
+        "model.step": config.model.step,
         "model.rope_scaling": rope and rope.as_json() | theta,
     }
 

@@ -3,12 +3,16 @@
 import shutil
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 import jaxcp
 from jaxcp._errors import InputError
+from jaxcp._schema import parse_yaml
 from jaxcp.cli import app
+from jaxcp.cli.options import at_step
 from jaxcp.data.dataset import list_sources
 from jaxcp.runs.config import CheckpointConfig
 from jaxcp.runs.saver import UNSCORED, Standing, best_step, held_out_digest, standings_in, steps_to_keep
@@ -115,6 +119,36 @@ def test_a_run_keeps_a_best_step_that_is_no_checkpoints_and_ranks_a_new_set_afre
     assert "later losses are not ranked against step 4's" in output
     assert "the best checkpoint is step 8" in output
     assert "exported new at step 8" in CliRunner().invoke(app, ["export", "new", "out", "--step", "best"]).output
+
+    def embedding(source, **options):
+        return jax.tree.leaves(jaxcp.hf.load(source, **options).weights())[0]
+
+    np.testing.assert_array_equal(embedding("new", step="best"), embedding("out"))
+    assert not np.array_equal(embedding("new", step=4), embedding("out"))
+    assert source_of(load_config("run.yaml", ["output_dir=next", "model={source: new, step: best}"])).step == 8
+    answer = CliRunner().invoke(app, ["generate", "new", "--step", "best", "--prompt", "a", "--max-new-tokens", "1"])
+    assert "new at step 8" in answer.output
+
+
+def test_the_step_option_goes_to_each_run_that_has_none(here):
+    models = ["org/base", "run", "{source: run, step: 2}", "{source: run, name: 'no'}"]
+    assert [parse_yaml(model, "") for model in at_step(models, "best")] == [
+        "org/base",
+        {"source": "run", "step": "best"},
+        {"source": "run", "step": "2"},
+        {"source": "run", "name": "no", "step": "best"},
+    ]
+    with pytest.raises(InputError, match="--step=3 has no effect"):
+        at_step(models[::2], 3)
+
+
+@pytest.mark.parametrize(
+    ("source", "step", "message"),
+    [("run", 0, "from 1 on"), ("run", True, "from 1 on"), ("run", 1, "use one of"), ("run/model", 2, "remove step=2")],
+)
+def test_a_step_that_a_source_lacks_is_not_loaded(here, source, step, message):
+    with pytest.raises(ValueError, match=message):
+        jaxcp.hf.load(source, step=step)
 
 
 @pytest.mark.parametrize(("step", "message"), [("best", "none is the best"), ("0", "must be a step"), ("x", "must be")])
