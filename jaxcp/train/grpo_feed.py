@@ -144,7 +144,7 @@ class GrpoFeed:
         weights = token_weights(np.where(is_masked, 0, lengths), objective)
         old_log_probs = list(map(np.zeros, lengths))  # a round's first step takes them from its own forward pass
         if objective.steps_per_round > 1:
-            old_log_probs = loop.log_probs(rollout.records())
+            old_log_probs = loop.scorer.log_probs(rollout.records())
         drawn = list(map(_encoded, answers, old_log_probs))
         size = len(rollout.questions) // objective.steps_per_generation
         parts = [slice(first, first + size) for first in range(0, len(rollout.questions), size)]

@@ -1,7 +1,7 @@
 """Holds a run's state between its steps, and makes one step at a time. Both `run` and `Trainer` drive it.
 
 `Loop.step` runs the compiled step on a prefetched batch or on records, scores the held-out data if that is due, and
-records the metrics. `Loop.save_if_due` then starts a checkpoint if one is due or the held-out loss is among the lowest.
+records the metrics. `Loop.save_if_due` then starts a checkpoint. `scoring.py` and `saving.py` do that work.
 """
 
 import contextlib
@@ -12,31 +12,33 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple, NoReturn, Self
 
 import jax
-import numpy as np
+from jax.sharding import Mesh
 from jax.stages import Compiled
 from pydantic import JsonValue
 
 from jaxcp._arrays import to_host
 from jaxcp._errors import InputError, Interrupted, RunError
-from jaxcp.data.batches import Batches, HeldOutBatches, Start
+from jaxcp.data.batches import Start
 from jaxcp.data.config import Reading
-from jaxcp.data.memory import PLACE, RecordPacker, RowsInOrder, StepRecords
+from jaxcp.data.memory import RecordPacker, RowsInOrder, StepRecords
 from jaxcp.data.prefetch import Prefetch
 from jaxcp.distributed.hosts import Hosts
 from jaxcp.models.decoder import Weights
 from jaxcp.models.execution import Execution
 from jaxcp.models.lora import overlaid
-from jaxcp.parallel.layout import Fetched, Layout
+from jaxcp.parallel.layout import Fetched
 from jaxcp.parallel.parallelism import Parallelism
 from jaxcp.parallel.sharded_model import Frozen
 from jaxcp.runs.folder import SAMPLES, RunFolder
-from jaxcp.runs.saver import Saver, Standing
+from jaxcp.runs.saver import Saver
 from jaxcp.runs.source import record_stop_tokens
 from jaxcp.runtime.model import LanguageModel
 from jaxcp.train.job import Job
 from jaxcp.train.metrics import step_metrics, with_objective_metrics
 from jaxcp.train.optimizer import updates_made
-from jaxcp.train.program import StateLostError, StepProgram, StepPrograms
+from jaxcp.train.program import StepProgram, StepPrograms
+from jaxcp.train.saving import Progress, Saving
+from jaxcp.train.scoring import Scorer, on_devices
 from jaxcp.train.step import State
 from jaxcp.train.watch import Metrics, MetricsFile, Tracer, peak_tflops, reporting
 from jaxcp.train.watchdog import Patience, Watchdog
@@ -97,7 +99,7 @@ class Loop:
         self._stepper = job.stepper
         self._layout = job.stepper.layout
         self._skipped = self.steps_done - int(to_host(updates_made(self.state.optimizer)))
-        self._standing = Standing(held_out_set)  # of the last finished step
+        self._held_out_loss: float | None = None  # of the last finished step
         self._held_out = job.dataset.held_out_batches()
         self._packer = RecordPacker(job.config.data, job.dataset, job.source.architecture.vocab_size)
         self._noted: set[str] = set()
@@ -107,6 +109,9 @@ class Loop:
         watch = job.config.watch
         patience = Patience(watch.stall_seconds or math.inf, self._most_flops(1), peak_tflops(watch, self._layout.mesh))
         self.watchdog = Watchdog(patience, hosts, saver.wait)
+        # A method would tie the loop into a cycle, and its state would then stay on the devices after its end.
+        self.in_any_process = partial(_in_any_process, hosts, self.watchdog, self._layout.mesh)
+        self._saving = Saving(job, saver, hosts, held_out_set, self.in_any_process)
 
     @contextlib.contextmanager
     def running(self, has_bar: bool) -> Iterator[Self]:
@@ -118,7 +123,7 @@ class Loop:
                 if self.job.feed and self.hosts.is_first:
                     self._samples = MetricsFile(self.folder / SAMPLES, self.steps_done)
             stack.callback(self._stop_prefetching)
-            stack.enter_context(self._finishing_saves())
+            stack.enter_context(self._saving.finishing())
             stack.enter_context(self.watchdog)
             self._tracer = stack.enter_context(Tracer(self.config.watch, self.folder))
             yield self
@@ -134,6 +139,11 @@ class Loop:
         trained = [*dataset.stop_tokens, *dataset.ids_of_stops(self._stops)]
         model.stop_tokens = self.job.source.stop_tokens(dataset.tokenizer, trained)
         return model
+
+    @property
+    def scorer(self) -> Scorer:
+        """Scores rows with the present weights. The next step overwrites them."""
+        return Scorer(self.state.weights, self._frozen, self.programs, self._packer, self.hosts, self.watchdog)
 
     @property
     def has_state(self) -> bool:
@@ -169,7 +179,7 @@ class Loop:
             if metrics.get("skipped"):
                 self._skip_or_fail(metrics, is_of_data)
         self.steps_done = step
-        self._standing = Standing(self._standing.held_out_set)
+        self._held_out_loss = None
         if packed:
             self.carry = packed.carry
         if packed and self._samples:
@@ -185,64 +195,32 @@ class Loop:
             self._report(metrics.copy())
         if not math.isfinite(loss := metrics.get("held_out_loss", 0)):
             self._fail(f"the held-out loss after step {step} is {loss}", _AFTER_A_BAD_SCORE)
-        self._standing = self._standing._replace(held_out_loss=metrics.get("held_out_loss"))
+        self._held_out_loss = metrics.get("held_out_loss")
         return metrics
-
-    def log_probs(self, records: Sequence[Any]) -> list[np.ndarray]:
-        """Returns the log-probabilities of each record's targets, as the objective would get them from these weights.
-
-        The records need none of the objective's columns.
-        """
-        with self.hosts.together():
-            packed = self._packer.pack_with_places(records, Reading())
-        batches = RowsInOrder(packed.rows, self.config.data.batch_size)
-        stepper = self.programs.of(1, packed.has_trees).stepper
-        results = self._on_each_batch(stepper.log_probs, stepper.layout, batches)
-        places = np.concatenate([each.columns[PLACE][each.is_target] for each in results])
-        return packed.by_record(places, np.concatenate([each.log_probs[each.is_target] for each in results]))
 
     def save_if_due(self, stops: bool = False) -> bool:
         """Starts a checkpoint of the last step if one is due. It returns whether any process `stops` after it."""
-        step = self.steps_done
-        self.saver.wait(seconds=0)
-        stops = self.in_any_process(stops)
-        is_due = stops or step % self.config.checkpoint.every == 0 or step == self.job.last_step
-        standing = self._standing._replace(is_extra=not is_due)
-        if is_due or self._is_among_best(standing):
-            self._start_saving(standing)
-        return stops
+        return self._saving.start_if_due(self._progress, stops)
 
-    def save(self, keep_all: bool = False) -> None:
-        """Returns once the last finished step is committed. With `keep_all`, it deletes no older checkpoint."""
-        if self.steps_done:
-            self._start_saving(self._standing, keep_all)
-        self.saver.wait()
+    def save(self) -> None:
+        """Returns once the last finished step is committed."""
+        self._saving.save(self._progress)
 
-    def in_any_process(self, is_true: bool) -> bool:
-        with self.watchdog.waiting():
-            return self.hosts.any(is_true, self._layout.mesh)
-
-    def _start_saving(self, standing: Standing, keep_all: bool = False) -> None:
-        settings = self.job.settings | {"data_start": self.data_start._asdict()}
-        metadata = {"settings": settings, "carry": self.carry, "stops": sorted(self._stops)}
-        self.saver.save(self.steps_done, self.state, standing, keep_all, metadata)
-
-    def _save_after_a_fault(self) -> str:
-        """Keeps older checkpoints, since this state may be diverging. It returns a sentence on what was kept."""
-        self.save(keep_all=True)
-        return f"Step {self.steps_done} is saved." if self.steps_done else "Nothing was trained."
+    @property
+    def _progress(self) -> Progress:
+        return Progress(self.steps_done, self.state, self.data_start, self.carry, self._stops, self._held_out_loss)
 
     @contextlib.contextmanager
     def _saving_after_a_fault(self) -> Iterator[None]:
         try:
             yield
         except (InputError, RunError) as error:
-            raise type(error)(f"{error} {self._save_after_a_fault()}") from error
+            raise type(error)(f"{error} {self._saving.after_a_fault(self._progress)}") from error
         except Interrupted:
-            raise Interrupted(f"stopped by a signal. {self._save_after_a_fault()}") from None
+            raise Interrupted(f"stopped by a signal. {self._saving.after_a_fault(self._progress)}") from None
 
     def _fail(self, fault: str, remedy: str) -> NoReturn:
-        raise RunError(f"{fault}. {self._save_after_a_fault()} {remedy}")
+        raise RunError(f"{fault}. {self._saving.after_a_fault(self._progress)} {remedy}")
 
     def _skip_or_fail(self, metrics: Metrics, is_of_data: bool) -> None:
         count = self._skipped + 1
@@ -266,7 +244,7 @@ class Loop:
         """Yields the next batches of the config's data. After a step that fails, they start with its batch again."""
         if self._prefetch is None:
             batches = self.job.dataset.batches(self.config.seed, self.data_start)
-            self._prefetch = _on_devices(self._layout, batches, range(self.steps_done + 1, self.job.last_step + 1))
+            self._prefetch = on_devices(self._layout, batches, range(self.steps_done + 1, self.job.last_step + 1))
             self._prefetch.top_up()
         try:
             yield self._prefetch
@@ -324,33 +302,11 @@ class Loop:
     def _score(self, prefix: str) -> Metrics:
         if self.job.feed:
             with self._saving_after_a_fault():
-                return {f"{prefix}_{name}": x for name, x in self.job.feed.score(self).items()}
-        assert self._held_out
-        scores = self._on_each_batch(self._stepper.score, self._layout, self._held_out)
-        scores = jax.tree.map(lambda x: x.item(), scores)
-        total = jax.tree.map(lambda *x: sum(x), *scores)
-        means = {f"{prefix}_{name}": x / total.weight for name, x in total.sums.items()}
-        return means | {f"{prefix}_tokens": total.targets}
-
-    def _on_each_batch(
-        self, function: jax.stages.Wrapped, layout: Layout, batches: HeldOutBatches | RowsInOrder
-    ) -> list[Any]:
-        """Applies a function of the weights, a batch and the frozen weights, and brings its results to the host."""
-        results = []
-        with _on_devices(layout, batches, batches.steps) as ready:
-            compiled = function.lower(self.state.weights, ready.peek().batch, self._frozen).compile()
-            for _ in batches.steps:
-                batch = ready.take().batch
-                with self.watchdog.waiting():
-                    result = compiled(self.state.weights, batch, self._frozen)
-                    ready.top_up()
-                    results.append(to_host(result))
-        return results
-
-    def _is_among_best(self, standing: Standing) -> bool:
-        if standing.held_out_loss is None:
-            return False
-        return self.in_any_process(self.saver.is_among_best(self.steps_done, standing))
+                scores = self.job.feed.score(self)
+        else:
+            assert self._held_out
+            scores = self.scorer.means(self._stepper, self._held_out)
+        return {f"{prefix}_{name}": x for name, x in scores.items()}
 
     @cached_property
     def _blank_model(self) -> LanguageModel:
@@ -365,20 +321,7 @@ class Loop:
         parallelism = Parallelism(self._layout.mesh, execution=Execution(**kept | plain))
         return LanguageModel.blank(model.architecture, model.dtype, lora=model.lora, parallelism=parallelism)
 
-    @contextlib.contextmanager
-    def _finishing_saves(self) -> Iterator[None]:
-        """Waits for a save in progress. After a failure the wait is limited, since another process may be gone."""
-        try:
-            yield
-        except StateLostError:  # the run goes on from that checkpoint
-            self.saver.wait()
-            raise
-        except BaseException:
-            with contextlib.suppress(RunError):
-                self.saver.wait(self.config.distributed.heartbeat_seconds / 2 if self.hosts.count > 1 else None)
-            raise
-        self.saver.wait()
 
-
-def _on_devices(layout: Layout, batches: Batches | HeldOutBatches | RowsInOrder, steps: range) -> Prefetch[Fetched]:
-    return Prefetch(lambda step: layout.fetch(partial(batches.row, step), batches.size), steps)
+def _in_any_process(hosts: Hosts, watchdog: Watchdog, mesh: Mesh, is_true: bool) -> bool:
+    with watchdog.waiting():
+        return hosts.any(is_true, mesh)

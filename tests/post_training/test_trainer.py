@@ -158,7 +158,7 @@ def test_an_objective_on_trees_that_need_more_rows_is_pytorchs_in_any_layout(bas
         records = [{name: each[name] for name in ("prompt_ids", "completion_ids")} for each in groups(6)]
         records.insert(2, {"prompt_ids": [5, 6], "completion_ids": []})
         with trainer._working():
-            found = trainer._loop.log_probs(records)
+            found = trainer._loop.scorer.log_probs(records)
     np.testing.assert_allclose(column(metrics, "loss"), expected, atol=1e-5)
     # A prompt's last token has another target in each answer, so it alone is repeated.
     assert column(metrics, "processed_tokens") == [count * (4 + 3 + 36) for count in (5, 7)]
