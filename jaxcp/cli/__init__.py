@@ -187,5 +187,6 @@ def _open_data(file: str, overrides: Overrides) -> tuple["Config", "Dataset"]:
 
     files = list_sources(config.data)
     from jaxcp.train.inputs import dataset_of, source_of
+    from jaxcp.train.teacher import teacher_of
 
-    return config, dataset_of(config, source_of(config), files)
+    return config, dataset_of(config, source_of(config), files, teacher=teacher_of(config))

@@ -21,6 +21,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxcp.data.corpus import Corpus
+from jaxcp.models.visibility import LocalSpan
 from jaxcp.parallel.batch import TreeLabels
 
 # Sharing puts similar records into the same step. That is done only for a prefix of at least this many tokens, which
@@ -32,10 +33,9 @@ _LEAST_FRACTION = 1 / 8
 class Sharing(NamedTuple):
     """What the model and the objective say about sharing."""
 
-    window: int | None = None  # how many tokens a sliding layer sees along a path
+    spans: tuple[LocalSpan, ...] = ()  # those of the model and its teacher, which count along a path
     mtp_depth: int = 0
     only_prompts: bool = False  # whether every target must belong to one document alone
-    has_chunks: bool = False  # whether the window starts again at each multiple of its size, and does not slide
     across_records: bool = True  # whether different records may share a prefix, or only the documents of one
     is_one_step: bool = False  # whether all documents go into the same step anyway
 
@@ -152,13 +152,18 @@ def tree_labels(shared: np.ndarray, lengths: np.ndarray, sharing: Sharing) -> Tr
     for index, branch in reversed(list(enumerate([*shared[1:], 0]))):
         last[branch : shared[index] + lengths[index]] = index
         last_piece[ends[index] - lengths[index] : ends[index]] = last[shared[index] :][: lengths[index]]
-    # `path[d]` is the column of the present path's token at depth d.
-    path = np.zeros(depth, int)
-    oldest = np.zeros_like(columns)
-    window = sharing.window or 0
-    for start, length, end in zip(shared, lengths, ends, strict=True) if window else ():
-        path[start : start + length] = columns[end - length : end]
+    windows = {span: columns - _oldest_seen(shared, lengths, span) for span in sharing.spans}
+    return TreeLabels(ends[last_piece] - columns, last_piece - piece + 1, windows)
+
+
+def _oldest_seen(shared: np.ndarray, lengths: np.ndarray, span: LocalSpan) -> np.ndarray:
+    """Returns for each token the column of the oldest one that a local layer sees on its path."""
+    ends = np.cumsum(lengths)
+    path = np.zeros((shared + lengths).max(), int)  # the column of the present path's token at each depth
+    oldest = np.zeros(ends[-1], int)
+    for start, length, end in zip(shared, lengths, ends, strict=True):
+        path[start : start + length] = np.arange(end - length, end)
         depths = np.arange(start, start + length)
-        behind = depths % window if sharing.has_chunks else np.minimum(depths, window - 1)
+        behind = depths % span.size if span.is_chunk else np.minimum(depths, span.size - 1)
         oldest[end - length : end] = path[depths - behind]
-    return TreeLabels(ends[last_piece] - columns, last_piece - piece + 1, columns - oldest if window else None)
+    return oldest

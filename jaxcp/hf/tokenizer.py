@@ -57,6 +57,11 @@ class Tokenizer(ABC):
     closing: Sequence[int] = ()
     end_of_text: int | None = None
 
+    @property
+    @abstractmethod
+    def tokens(self) -> dict[int, str]:
+        """The spelling of each id."""
+
     @abstractmethod
     def encode(self, texts: Sequence[str], special_tokens: bool = True, parse: bool = False) -> list[np.ndarray]:
         """Returns each text's ids. `special_tokens` adds the `opening` and `closing` tokens.
@@ -129,6 +134,10 @@ class Bytes(Tokenizer):
         self.chat_templates = chat_templates or {}
         self.special_tokens = {}
 
+    @property
+    def tokens(self) -> dict[int, str]:
+        return {byte: f"<0x{byte:02X}>" for byte in range(self.size)}
+
     def encode(self, texts: Sequence[str], special_tokens: bool = True, parse: bool = False) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(errors="surrogateescape"), np.uint8) for text in texts]
 
@@ -148,7 +157,7 @@ class Bytes(Tokenizer):
 
 def _bytes_for_transformers() -> tokenizers.Tokenizer:
     """Returns a BPE tokenizer that acts like `Bytes`. It knows no characters, so each falls back on its bytes."""
-    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    vocabulary = {token: byte for byte, token in Bytes().tokens.items()}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
     tokenizer.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
     return tokenizer
@@ -186,6 +195,10 @@ class Pretrained(Tokenizer):
         tokenizer.no_padding()
         tokenizer.encode_special_tokens = not parse
         return tokenizer
+
+    @property
+    def tokens(self) -> dict[int, str]:
+        return {index: token for token, index in self._literal.get_vocab().items()}
 
     @cached_property
     def _parsing(self) -> tokenizers.Tokenizer:

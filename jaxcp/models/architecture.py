@@ -23,7 +23,7 @@ from jaxcp.models.layers.stack import PRE_NORM, DecoderLayer
 from jaxcp.models.mixers.attention import Attention, AttentionConfig
 from jaxcp.models.mixers.contract import Mixer, MixerConfig
 from jaxcp.models.rope import CosSin, Rope, RopeScaling
-from jaxcp.models.visibility import LayerKind
+from jaxcp.models.visibility import LayerKind, LocalSpan
 from jaxcp.ops.activations import Activation
 
 MAX_LAYERS = 1024
@@ -299,6 +299,11 @@ class Architecture(Section):
     @property
     def has_chunks(self) -> bool:
         return "chunked_attention" in self.kinds
+
+    @property
+    def local_span(self) -> LocalSpan | None:
+        is_used = any(map(self.window, self.kinds))
+        return LocalSpan(self.window_size, self.has_chunks) if self.window_size and is_used else None
 
     @property
     def fixed_rope_length(self) -> float:

@@ -23,6 +23,13 @@ class Range(NamedTuple):
     stop: Array | None = None
 
 
+class LocalSpan(NamedTuple):
+    """How many tokens a model's local layers see."""
+
+    size: int
+    is_chunk: bool = False  # whether the span starts again at each multiple of its size, and does not slide
+
+
 class MaskKind(NamedTuple):
     """What is known about a batch's mask when compiling."""
 

@@ -13,14 +13,36 @@ from pydantic import (
 )
 
 from jaxcp._schema import Section
+from jaxcp.models.context_extension import ModelConfig
 
-_FOR_ALL = {"name", "beta"}  # the other keys are GRPO's
-_FROM_TRL = {"reward_funcs": "rewards", "num_generations": "samples", "max_completion_length": "max_new_tokens"}
+_GRPO_KEYS = {
+    *("rewards", "reward_weights", "samples", "prompts_per_step", "max_new_tokens", "temperature", "top_k", "top_p"),
+    *("loss_type", "scale_rewards", "epsilon", "epsilon_high", "num_iterations", "steps_per_generation"),
+    *("mask_truncated_completions", "use_bias_correction_kl"),
+}
+# The keys that each objective reads.
+_KEYS = {
+    "next_token": set(),
+    "dpo": {"beta"},
+    "grpo": {"beta", *_GRPO_KEYS},
+    "distill": {"beta", "teacher", "temperature", "next_token_weight"},
+}
+_FROM_TRL = {
+    "reward_funcs": "rewards",
+    "num_generations": "samples",
+    "max_completion_length": "max_new_tokens",
+    "teacher_model_name_or_path": "teacher",
+}
 
 
 class ObjectiveConfig(Section):
-    name: Literal["next_token", "dpo", "grpo"] = "next_token"
-    beta: NonNegativeFloat = 0.1  # under GRPO the default is 0
+    name: Literal["next_token", "dpo", "grpo", "distill"] = "next_token"
+    beta: NonNegativeFloat = 0.1  # that is DPO's default, and the others' is 0
+
+    teacher: Annotated[
+        ModelConfig | None, BeforeValidator(lambda value: {"source": value} if isinstance(value, str) else value)
+    ] = None
+    next_token_weight: float = Field(0.0, ge=0, lt=1)
 
     rewards: Annotated[
         tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
@@ -44,7 +66,8 @@ class ObjectiveConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _default_beta(cls, values: Any) -> Any:
-        return {"beta": 0.0} | values if isinstance(values, dict) and values.get("name") == "grpo" else values
+        is_zero = isinstance(values, dict) and values.get("name") in ("grpo", "distill")
+        return {"beta": 0.0} | values if is_zero else values
 
     @model_validator(mode="before")
     @classmethod
@@ -58,11 +81,10 @@ class ObjectiveConfig(Section):
     @model_validator(mode="after")
     def _refuse_what_has_no_effect(self) -> Self:
         for key, field in type(self).model_fields.items():
-            if key not in _FOR_ALL and not self.is_grpo and (value := getattr(self, key)) != field.default:
-                shown = list(value) if isinstance(value, tuple) else value
-                raise ValueError(f"objective.{key}={shown} has no effect without objective.name=grpo; remove it.")
-        if self.name == "next_token" and self.beta != type(self).model_fields["beta"].default:
-            raise ValueError(f"objective.beta={self.beta} has no effect without objective.name=dpo or grpo; remove it.")
+            if key not in ("name", *_KEYS[self.name]) and (value := getattr(self, key)) != field.default:
+                shown = list(value) if isinstance(value, tuple) else getattr(value, "source", value)
+                names = " or ".join(name for name, keys in _KEYS.items() if key in keys)
+                raise ValueError(f"objective.{key}={shown} has no effect without objective.name={names}; remove it.")
         if self.name == "dpo" and not self.beta:
             raise ValueError("objective.beta=0 leaves DPO nothing to learn; give a number above 0, such as 0.1.")
         if not self.use_bias_correction_kl and not self.beta:
@@ -83,13 +105,30 @@ class ObjectiveConfig(Section):
             )
         return self
 
+    @model_validator(mode="after")
+    def _check_distillation(self) -> Self:
+        if self.is_distill and self.teacher is None:
+            raise ValueError(
+                "objective.teacher is missing, but distillation needs one; give a hub id, a folder or a run."
+            )
+        if self.is_distill and self.beta > 1:
+            raise ValueError(
+                f"objective.beta={self.beta} must be at most 1 for distillation; use 0 for the forward KL, 1 for the "
+                "reverse KL, or a number between them for their mixture."
+            )
+        return self
+
+    @property
+    def is_distill(self) -> bool:
+        return self.name == "distill"
+
     @property
     def is_grpo(self) -> bool:
         return self.name == "grpo"
 
     @property
     def uses_reference(self) -> bool:
-        return self.name != "next_token" and self.beta > 0
+        return self.name in ("dpo", "grpo") and self.beta > 0
 
     @property
     def prompts_per_round(self) -> int:
@@ -115,6 +154,6 @@ class ObjectiveConfig(Section):
         return prompt - 1 + self.samples * (1 + self.max_new_tokens)
 
     def as_settings(self) -> dict[str, Any]:
-        """Returns what a checkpoint stores of this section. Only a run of GRPO stores GRPO's keys."""
-        values = self.model_dump(mode="json", include=None if self.is_grpo else _FOR_ALL)
+        """Returns what a checkpoint stores of this section. A teacher is known by its weights, and not by its name."""
+        values = self.model_dump(mode="json", include={"name", "beta", *_KEYS[self.name]} - {"teacher"})
         return {f"objective.{key}": value for key, value in values.items()}

@@ -74,6 +74,12 @@ class Logits(NamedTuple):
     values: Float[Array, "tokens vocab"]  # this device's part of the vocabulary
     axis: tuple[str, ...] = ()
 
+    @property
+    def ids(self) -> Int[Array, " vocab"]:
+        """The token of each column."""
+        size = self.values.shape[-1]
+        return lax.axis_index(self.axis) * size + jnp.arange(size)
+
     def log_prob(self, targets: Int[Array, " tokens"]) -> Float[Array, " tokens"]:
         lse = logsumexp(self.values)
         if not self.axis:
@@ -123,20 +129,28 @@ class HeadLabels(NamedTuple):
     extras: Any = None  # any pytree that the loss reads, such as a teacher's hidden states
 
 
-# It gives each token of a chunk its loss. It must be a pytree, such as a `Partial`, whose arrays get no gradient.
-HeadLoss = Callable[[Logits, HeadLabels], Float[Array, " tokens"]]
+class TokenLosses(NamedTuple):
+    """Each array has one value for each token of a chunk."""
+
+    losses: Array
+    metrics: dict[str, Array]  # further figures, whose means a run logs
+
+
+# It must be a pytree, such as a `Partial`, whose arrays get no gradient.
+HeadLoss = Callable[[Logits, HeadLabels], TokenLosses]
 
 
 @jax.tree_util.Partial
-def cross_entropy(logits: Logits, labels: HeadLabels) -> Float[Array, " tokens"]:
-    return -logits.log_prob(labels.targets)
+def cross_entropy(logits: Logits, labels: HeadLabels) -> TokenLosses:
+    return TokenLosses(-logits.log_prob(labels.targets), {})
 
 
 class Scores(NamedTuple):
-    """Both are zero for a token that has no target."""
+    """All are zero for a token that has no target."""
 
     losses: Array
     hits: Array  # whether the target is the likeliest token
+    metrics: dict[str, Array]
 
 
 def token_scores(loss: HeadLoss, hidden: Float[Array, "batch seq width"], head: Head, labels: HeadLabels) -> Scores:
@@ -152,7 +166,8 @@ def total_scores(loss: HeadLoss, hidden: Float[Array, "batch seq width"], head: 
 
 def chunk_scores(loss: HeadLoss, head: Head, products: Array, labels: HeadLabels) -> Scores:
     logits = Logits(head.logits_from(products), head.axis)
-    return Scores(jnp.where(labels.targets < 0, 0, loss(logits, labels)), logits.likeliest() == labels.targets)
+    found = jax.tree.map(lambda x: jnp.where(labels.targets < 0, 0, x), loss(logits, labels))
+    return Scores(found.losses, logits.likeliest() == labels.targets, found.metrics)
 
 
 class ChunkGradients(NamedTuple):
@@ -201,7 +216,7 @@ def _scores_by_chunk(loss: HeadLoss, head: Head, hidden: Array, labels: HeadLabe
 
 
 def _summed(scores: Scores, weights: Array | None = None) -> Scores:
-    return Scores(*((x if weights is None else weights * x).sum().astype(jnp.float32) for x in scores))
+    return jax.tree.map(lambda x: (x if weights is None else weights * x).sum().astype(jnp.float32), scores)
 
 
 @jax.custom_vjp

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxcp.attn.masks import PADDING
 from jaxcp.attn.orders import Ordered
-from jaxcp.models.visibility import TREES, Range, Visibility
+from jaxcp.models.visibility import TREES, LocalSpan, Range, Visibility
 
 
 class Ahead(NamedTuple):
@@ -27,7 +27,7 @@ class TreeLabels(NamedTuple):
 
     subtree: Any  # how many tokens see this one, including itself
     copies: Any  # how many documents pass through it
-    window: Any  # how far back the oldest token lies that it sees in a local layer; None if there is no such layer
+    windows: dict[LocalSpan, Any]  # how far back the oldest token lies that it sees in a local layer of each span
 
 
 class Batch(NamedTuple):
@@ -60,13 +60,13 @@ class Batch(NamedTuple):
         return jax.tree.map(lambda _: 0, self)._replace(targets=PADDING, segment_ids=PADDING, ahead=ahead)
 
 
-def visibility_of(rows: Batch, indices: Any) -> Visibility:
-    """Returns the mask of rows that hold plain arrays, with the given index for each token."""
+def visibility_of(rows: Batch, indices: Any, span: LocalSpan | None) -> Visibility:
+    """Returns the mask of rows that hold plain arrays, with the given index for each token, for a model of `span`."""
     if rows.visibility:
         return replace(rows.visibility, indices=indices)
     if rows.tree is None:
         return Visibility(indices, rows.positions)
-    oldest = None if rows.tree.window is None else indices - rows.tree.window
+    oldest = indices - rows.tree.windows[span] if span else None
     query_range = Range(stop=indices + rows.tree.subtree)
     return Visibility(indices, rows.positions, query_range=query_range, oldest_on_path=oldest, kind=TREES)
 

@@ -6,7 +6,7 @@ reorders a batch once, on the host, and all layers then work in that order.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -48,6 +48,7 @@ class Layout(ABC):
     microbatches: int = 1  # into how many a device's rows are cut, where that number is fixed
     capacity: int = 1  # a batch has this many times the usual rows, and as many times the microbatches
     is_in_train_step: bool = False  # whether the weights' gradients are being taken
+    has_lengths: bool = False  # whether a batch has `lengths` even if this model needs none, as its teacher may
 
     @property
     @abstractmethod
@@ -118,6 +119,10 @@ class Layout(ABC):
         """Returns a layout whose shapes suit the run's documents, if its shapes depend on them."""
         return self
 
+    def following(self, student: Self) -> Self:
+        """Returns a teacher's layout for the batches that the student's arranges."""
+        return replace(self, is_in_train_step=student.is_in_train_step)
+
     def distribute(self, batch: Batch) -> Batch:
         return self.fetch(partial(Row.of, batch), len(batch.tokens)).batch
 
@@ -142,7 +147,7 @@ class Layout(ABC):
     def _for_model(self, row: Row) -> Row:
         """Adds the labels that depend on a token's neighbours, while each token still lies next to them."""
         row = row.looking_ahead(self.architecture.mtp_depth)
-        return row.with_lengths() if self.seq_len > self.architecture.fixed_rope_length else row
+        return row.with_lengths() if self.has_lengths or self.seq_len > self.architecture.fixed_rope_length else row
 
     # These methods run inside `shard_map`, on one device's shards.
 

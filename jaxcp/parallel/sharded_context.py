@@ -107,7 +107,7 @@ class ShardedContext(Context):
         architecture = layout.architecture
         order = rows.segment_ids.order
         arrays = without_order(rows)
-        visibility = visibility_of(arrays, order.places)
+        visibility = visibility_of(arrays, order.places, architecture.local_span)
         has_broken_chunks = order.kind not in CHUNKS_PER_DEVICE and lax.axis_size(layout.axis) > 1
         needs_reshard = architecture.recurrent_layers and has_broken_chunks
         return cls(

@@ -3,10 +3,10 @@
 Every collective is written out, so the compiler has no sharding to guess. `ShardedContext` supplies the collectives of
 the forward pass, and `ShardedModel` loops over the microbatches and sums the gradients.
 
-The next token's loss is a sum over tokens, so each device differentiates its own share. An `Objective` may be any
-function of the whole step's log-probabilities. So all devices gather those and evaluate it, and each passes its own
-tokens' part of the derivative back through the model. With several microbatches, that takes a forward pass over all of
-them first, unless the objective is a `SumOverTokens`.
+The next token's loss and a teacher's are sums over tokens, so each device differentiates its own share. An `Objective`
+may be any function of the whole step's log-probabilities. So all devices gather those and evaluate it, and each passes
+its own tokens' part of the derivative back through the model. With several microbatches, that takes a forward pass over
+all of them first, unless the objective is a `SumOverTokens`.
 """
 
 from collections.abc import Callable
@@ -25,13 +25,14 @@ from jaxcp.models.decoder import Decoder, Output, Weights
 from jaxcp.models.execution import Remat
 from jaxcp.models.lora import like, overlaid
 from jaxcp.objectives import Objective, SumOverTokens, Targets, evaluate
-from jaxcp.ops.head import HeadLabels, HeadLoss, Scores, cross_entropy, log_probs, token_scores, total_scores
+from jaxcp.ops.head import Head, HeadLabels, HeadLoss, Scores, cross_entropy, log_probs, token_scores, total_scores
 from jaxcp.parallel.batch import Batch, sample_slots, without_order
 from jaxcp.parallel.fsdp import as_shards, summed_over_copies
 from jaxcp.parallel.layout import Layout
 from jaxcp.parallel.pipeline import rows_of_stage
 from jaxcp.parallel.sharded_context import ShardedContext
 from jaxcp.parallel.sharding import placed
+from jaxcp.parallel.teacher import Teacher
 
 
 class Frozen(NamedTuple):
@@ -72,6 +73,13 @@ class LogProbs(NamedTuple):
     columns: dict[str, Array]
 
 
+class _Lesson(NamedTuple):
+    """What a teacher makes of one device's tokens. Its logits are computed from these, a chunk at a time."""
+
+    hidden: Array
+    head: Head
+
+
 class _Entries(NamedTuple):
     """What an `Objective` reads of each slot."""
 
@@ -92,8 +100,8 @@ class ShardedModel:
     model: Decoder  # only the shapes of its weights are read
     layout: Layout
     loss_weights: LossWeights = field(default_factory=LossWeights)
-    head_loss: HeadLoss = cross_entropy
-    objective: Objective | None = None  # None is the mean of `head_loss` over the targets
+    objective: Objective | None = None  # None is the mean loss of the targets
+    teacher: Teacher | None = None  # with one, that loss is distillation's, and not the cross-entropy
     split_all: bool = False
 
     @cached_property
@@ -106,7 +114,15 @@ class ShardedModel:
 
     @cached_property
     def frozen_shapes(self) -> Frozen:
-        return Frozen(self.model.base(self.all_shapes, self.uses_reference))
+        base = self.model.base(self.all_shapes, self.uses_reference)
+        teacher = self.sharded_teacher
+        return Frozen(base, teacher and teacher.model.base(teacher.all_shapes, is_reference=True))
+
+    @cached_property
+    def sharded_teacher(self) -> "ShardedModel | None":
+        if self.teacher is None:
+            return None
+        return ShardedModel(self.teacher.model, self.teacher.layout.following(self.layout), split_all=self.split_all)
 
     @property
     def uses_reference(self) -> bool:
@@ -150,8 +166,10 @@ class ShardedModel:
 
         def on_device(weights: Weights, batch: Batch, frozen: Frozen) -> Scores:
             def score(part: Batch) -> Scores:
+                lesson, part = self._lesson(frozen, part)
                 output, rows = self.forward(self.model, overlaid(frozen.base, weights), part)
-                return token_scores(self.head_loss, output.hidden[0], output.head, HeadLabels(rows.targets))
+                loss, labels = self._head_loss(output.head, rows, lesson)
+                return token_scores(loss, output.hidden[0], output.head, labels)
 
             scores = _stack_over(score, *self.layout.split(batch._replace(ahead=())))
             return jax.tree.map(lambda x: lax.collapse(x, 0, 2), scores)
@@ -195,26 +213,50 @@ class ShardedModel:
         # Dividing the gradients is fused with whatever reads them. A tensor group's devices hold the same tokens.
         divisor = targets[0].astype(jnp.float32) * self.layout.tensor
 
-        def share_of_loss(weights: Weights, part: Batch) -> tuple[Array, tuple[Scores, list[Array]]]:
+        def share_of_loss(
+            weights: Weights, part: Batch, lesson: _Lesson | None
+        ) -> tuple[Array, tuple[Scores, list[Array]]]:
             """The shares of all devices and microbatches add up to the loss times `divisor`."""
             output, rows = self.forward(self.model, overlaid(frozen.base, weights), part)
-            first, *later = (
-                total_scores(self.head_loss, hidden, output.head, HeadLabels(ids, weights=rows.copies))
-                for hidden, ids in zip(output.hidden, (rows.targets, *(x.targets for x in rows.ahead)), strict=True)
-            )
-            scores = jax.tree.map(lambda *x: jnp.stack(x), first._replace(hits=jnp.zeros(())), *later)
+            loss, labels = self._head_loss(output.head, rows, lesson)
+            first = total_scores(loss, output.hidden[0], output.head, labels)
+            later = [
+                total_scores(cross_entropy, hidden, output.head, HeadLabels(ahead.targets, weights=rows.copies))
+                for hidden, ahead in zip(output.hidden[1:], rows.ahead, strict=True)
+            ]
+            scores = jax.tree.map(lambda *x: jnp.stack(x), Scores(first.losses, jnp.zeros(()), {}), *later)
+            scores = scores._replace(metrics=first.metrics)
             mtp_loss = sum(each.losses / count for each, count in zip(later, targets[1:], strict=True))
             others = self.loss_weights.mtp * mtp_loss / max(len(later), 1) + self._balancing_loss(output, tokens)
             return first.losses + targets[0] * others, (scores, [stats.counts for stats in output.router_stats])
 
         def differentiate(part: Batch) -> tuple[tuple[Scores, list[Array]], Weights]:
-            gradients, sums = jax.grad(share_of_loss, has_aux=True)(weights, part)
+            lesson, part = self._lesson(frozen, part)
+            gradients, sums = jax.grad(share_of_loss, has_aux=True)(weights, part, lesson)
             return sums, self._rounded(gradients)
 
         sums, gradients = _sum_over(differentiate, *self.layout.split(batch))
         gradients = jax.tree.map(lambda x: x * (1 / divisor), self._completed(gradients))
         scores, counts = lax.psum(sums, self._scoring_axes)
-        return StepMetrics(found[1:], scores.losses / targets, scores.hits / targets, counts, {}), gradients
+        means = {name: total / targets[0] for name, total in scores.metrics.items()}
+        return StepMetrics(found[1:], scores.losses / targets, scores.hits / targets, counts, means), gradients
+
+    def _lesson(self, frozen: Frozen, part: Batch) -> tuple[_Lesson | None, Batch]:
+        """Runs the teacher, if there is one, and returns the part for the student's pass.
+
+        The barrier makes the student wait, or the teacher could run while the student's activations fill the memory.
+        """
+        if not (teacher := self.sharded_teacher):
+            return None, part
+        assert frozen.teacher
+        output, _ = teacher.forward(teacher.model, frozen.teacher, part)
+        return lax.optimization_barrier((_Lesson(output.hidden[0], output.head), part))
+
+    def _head_loss(self, head: Head, rows: Batch, lesson: _Lesson | None) -> tuple[HeadLoss, HeadLabels]:
+        labels = HeadLabels(rows.targets, weights=rows.copies)
+        if not (self.teacher and lesson):
+            return cross_entropy, labels
+        return self.teacher.loss(lesson.head, head), labels._replace(extras=lesson.hidden)
 
     def _differentiate_objective(self, weights: Weights, batch: Batch, frozen: Frozen) -> tuple[StepMetrics, Weights]:
         parts, count = self.layout.split(batch)
@@ -328,7 +370,8 @@ class ShardedModel:
         return jax.tree.map(lambda x: x.sharding.spec, like(self.all_shapes, weights))
 
     def _frozen_specs(self, frozen: Frozen) -> Frozen:
-        return Frozen(frozen.base and self._specs(frozen.base))
+        teacher = self.sharded_teacher
+        return Frozen(frozen.base and self._specs(frozen.base), teacher and teacher._specs(teacher.all_shapes))
 
     def _count(self, labels: list[Ordered], batch: Batch) -> Array:
         return lax.psum(jnp.stack([count_real(x, batch) for x in labels]), self.layout.axes.pool)

@@ -134,7 +134,8 @@ class StaticLayout(Layout):
             # The tiles are dealt by their work in the layers that see the most keys.
             kinds = self.architecture.kinds
             kind = "full_attention" if "full_attention" in kinds else kinds[0]
-            mask = visibility_of(batch, np.arange(self.seq_len)).of_layer(kind, self.architecture.window(kind))
+            visibility = visibility_of(batch, np.arange(self.seq_len), self.architecture.local_span)
+            mask = visibility.of_layer(kind, self.architecture.window(kind))
             order = TokenOrder.dealt(batch.segment_ids, self.devices, **mask._asdict())
         else:
             order = getattr(TokenOrder, self.order)(batch.tokens.shape[1], self.devices)

@@ -15,7 +15,7 @@ Changes = dict[str, str]  # for each key that differs, the difference in words
 # If any of these changed, the checkpoint's arrays would mean something else.
 _FIXED = "model.", "architecture.", "data.tokenizer", "optimizer.name", "lora", "objective.uses_reference", "base."
 _TRAIN_KEYS = "steps", "dtype", "gradient_dtype", "quantize", "quantize_linear", "mtp_weight", "expert_balancing"
-_MATHEMATICS = "seed", "data.", "objective.", "optimizer.", *(f"train.{key}" for key in _TRAIN_KEYS)
+_MATHEMATICS = "seed", "data.", "objective.", "teacher.", "optimizer.", *(f"train.{key}" for key in _TRAIN_KEYS)
 _NOT_COMPARED = "rules", "data_start"
 _LABELS = {"base.dtype": "the frozen weights' train.dtype"}
 _OTHER_OBJECTIVE = "another objective (its code, a value that it uses, or the version of JAX has changed)"
@@ -32,6 +32,10 @@ def changes_between(saved: Settings, present: Settings) -> Changes:
     # Fingerprints that were taken at different sizes always differ, and the change of size is listed already.
     if changes.pop("objective.fingerprint", None) and not {"data.batch_size", "data.seq_len"} & changes.keys():
         changes["objective.fingerprint"] = _OTHER_OBJECTIVE
+    # The checksum is taken in `train.dtype`, and a change of that is listed already.
+    if changes.pop("objective.teacher", None) and "train.dtype" not in changes:
+        changes = {key: text for key, text in changes.items() if not key.startswith("teacher.")}
+        changes["objective.teacher"] = "another objective.teacher (its weights differ)"
     return changes
 
 

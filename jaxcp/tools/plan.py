@@ -262,7 +262,8 @@ def compile_step(stepper: Stepper, rows: int, length: int) -> jax.stages.Compile
         batch = batch._replace(samples=zeros, columns=dict.fromkeys(objective.columns, zeros.astype(np.float32)))
     if stepper.layout.mask_kind.is_tree:
         positions = zeros + np.arange(length, dtype=np.int32)
-        tree = TreeLabels(length - positions, zeros + 1, zeros if stepper.model.architecture.window_size else None)
+        spans = (each.model.architecture.local_span for each in (stepper.sharded, stepper.sharded.teacher) if each)
+        tree = TreeLabels(length - positions, zeros + 1, {span: zeros for span in spans if span})
         batch = batch._replace(positions=positions, tree=tree)
     batch = jax.tree.map(abstract, stepper.layout.reorder(batch))
     return compile_for(stepper.layout.mesh, stepper.step, stepper.abstract_state, batch, stepper.sharded.frozen_shapes)

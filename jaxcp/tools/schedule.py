@@ -33,6 +33,7 @@ from jaxcp.storage.files import make_writable, output_files
 from jaxcp.train.config import Config
 from jaxcp.train.inputs import dataset_of, source_of, with_dtype_of_run
 from jaxcp.train.layouts import schedulers_of, training_costs
+from jaxcp.train.teacher import teacher_of
 
 _OVERHEAD = "0.75"  # a grey
 
@@ -135,7 +136,7 @@ def compare_schedules(config: Config, machine: Machine, step: int, steps: int, o
     costs = training_costs(config, model, hardware, sizes[TENSOR], neighbours)
     schedulers = schedulers_of(config, source.architecture, sizes, costs)
     make_writable(picture)
-    batches = dataset_of(config, source, files).batches(config.seed)
+    batches = dataset_of(config, source, files, teacher=teacher_of(config)).batches(config.seed)
     scheduler = quickest(schedulers, batches.documents, config.data.seq_len)
 
     sample = [batches.documents(each) for each in range(step, step + steps)]

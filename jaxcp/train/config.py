@@ -250,6 +250,8 @@ def _overlay(base: Any, change: Any, key: str = "") -> Any:
         return change
     if key == "held_out" and isinstance(base, str | list):
         base = {"files": base}
+    if key == "teacher" and isinstance(base, str):
+        base = {"source": base}
     if isinstance(base, list) and change and all(name.isdecimal() for name in change):
         if beyond := [name for name in change if int(name) >= len(base)]:
             raise InputError(f"{key} has no entry {beyond[0]}; they count from 0, and it has {len(base)}.")

@@ -15,6 +15,7 @@ from jaxcp.data.config import STANDARD_LIBRARY
 from jaxcp.data.dataset import HELD_OUT, Dataset, Sources
 from jaxcp.data.prompt_set import PromptSet
 from jaxcp.hf.repository import is_run
+from jaxcp.hf.tokenizer import Tokenizer
 from jaxcp.kernels.cards import Device
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.context_extension import lengthened, rescaled
@@ -29,6 +30,7 @@ from jaxcp.runs.source import Source, checkpoint_of_run, model_of_run, open_sour
 from jaxcp.storage.files import is_url, location
 from jaxcp.train.config import Config, with_dtype, with_dtype_for, with_overrides
 from jaxcp.train.layouts import balancing_of, purpose_of
+from jaxcp.train.teacher import check_same_tokens
 
 _SECTIONS = "model.", "parallel.", "train.", "optimizer."
 _LEFT_OUT = {
@@ -90,16 +92,20 @@ def with_dtype_of_run(config: Config, device: Device) -> Config:
     return with_dtype(config, dtype)
 
 
-def dataset_of(config: Config, source: Source, files: Sources, objective: Objective | None = None) -> Dataset:
+def dataset_of(
+    config: Config, source: Source, files: Sources, objective: Objective | None = None, teacher: Source | None = None
+) -> Dataset:
     if config.objective.samples_answers:
         return _prompt_set_of(config, source, files, objective)
     checkpoint = _newest_readable(config)
     if checkpoint is None and _lacks_data(config, files):
         raise _lack_of_data(config)
-    tokenizer = source.tokenizer(config.data.tokenizer, config.data.chat_template)
+    tokenizer = _tokenizer_of(config, source, teacher)
     may_share = config.data.share_prefixes == "auto" and config.data.document_mask
-    purpose = purpose_of(with_sharing(config) if may_share else config, source.architecture, objective)
-    dataset = Dataset(config.data, files, tokenizer, source.architecture.vocab_size, purpose)
+    sharing = with_sharing(config) if may_share else config
+    purpose = purpose_of(sharing, source.architecture, objective, teacher and teacher.architecture)
+    vocab_size = min(each.architecture.vocab_size for each in (source, teacher) if each)
+    dataset = Dataset(config.data, files, tokenizer, vocab_size, purpose)
     if checkpoint is not None:
         saved = checkpoint.metadata()["settings"]
         changes = _changes(saved, _data_settings(config, dataset), dataset)
@@ -107,6 +113,15 @@ def dataset_of(config: Config, source: Source, files: Sources, objective: Object
             raise _lack_of_data(config)
         dataset.start = _data_start(checkpoint.step, saved, changes, config)
     return dataset
+
+
+def _tokenizer_of(config: Config, source: Source, teacher: Source | None) -> Tokenizer:
+    """A student with fresh weights takes its teacher's."""
+    owner = teacher if teacher and not source.files else source
+    tokenizer = owner.tokenizer(config.data.tokenizer, config.data.chat_template)
+    if teacher:
+        check_same_tokens(teacher, tokenizer, source.architecture.vocab_size)
+    return tokenizer
 
 
 def _prompt_set_of(config: Config, source: Source, files: Sources, objective: Objective | None) -> PromptSet:

@@ -7,6 +7,7 @@ import jax
 
 from jaxcp.data.dataset import Dataset
 from jaxcp.hf.vllm import difference_in_vllm
+from jaxcp.models.decoder import Weights
 from jaxcp.parallel.mesh import describe
 from jaxcp.parallel.sharded_model import ShardedModel
 from jaxcp.runs.settings import Settings
@@ -15,6 +16,7 @@ from jaxcp.train.config import Config
 from jaxcp.train.feed import Feed
 from jaxcp.train.remat import describe_remat
 from jaxcp.train.step import Stepper
+from jaxcp.train.teacher import LoadedTeacher
 
 
 class Job(NamedTuple):
@@ -26,6 +28,11 @@ class Job(NamedTuple):
     settings: Settings
     memory_limit: float | None  # the bytes that JAX has on each device, if they report it
     with_trees: Callable[[], ShardedModel]  # for records from memory that are the first to have conversations in turns
+    teacher: LoadedTeacher | None = None
+
+    @property
+    def teacher_weights(self) -> Weights | None:
+        return self.teacher.weights if self.teacher else None
 
     @property
     def last_step(self) -> int:
@@ -53,7 +60,18 @@ class Job(NamedTuple):
             f"model:    {architecture.model_type}, {weights}, {layers}, {stepper.model.dtype}{rope}",
             *(["linear:   the linear layers multiply in FP8"] if layout.execution.quantize_linear else []),
             *([f"LoRA:     rank {lora.rank}, with {trained:,} weights to train"] if lora else []),
+            *self._describe_teacher(),
             *self.dataset.describe(),
             *(self.feed.describe() if self.feed else []),
             *([f"note: {difference}"] if (difference := difference_in_vllm(architecture)) else []),
+        ]
+
+    def _describe_teacher(self) -> list[str]:
+        if not (self.teacher and (sharded := self.stepper.sharded.sharded_teacher)):
+            return []
+        count = sum(x.size for x in jax.tree.leaves(self.teacher.weights))
+        layout = sharded.layout
+        return [
+            f"teacher:  {layout.architecture.model_type}, {count:,} weights of {self.teacher.source.name}",
+            f"          strategy {layout.describe_strategy()}; kernel {layout.kernels.describe()}",
         ]

@@ -4,6 +4,7 @@ A wrong kernel still gives a plausible loss curve, and a compiler bug may affect
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -24,11 +25,23 @@ from jaxcp.ops.grouped_matmul import against_dense_products
 from jaxcp.parallel.kernels import DELTANET, EXPERTS, KernelChoice, Kernels
 from jaxcp.parallel.layout import Layout
 from jaxcp.parallel.sharded_context import LayerAttention
+from jaxcp.parallel.sharded_model import ShardedModel
 from jaxcp.parallel.sharding import size_of
 
 _LENGTH = 1024  # of the row on which attention is tried
 _PROMPT = 256  # the row's first tokens, which all branches of a tree see
 _BRANCH = 200
+
+
+def with_checked_kernels(sharded: ShardedModel, hosts: Hosts) -> ShardedModel:
+    """Checks the kernels of the model, and those of its teacher."""
+
+    def checked(layout: Layout) -> Layout:
+        return replace(layout, kernels=checked_kernels(layout, hosts))
+
+    layout = checked(sharded.layout)
+    teacher = sharded.teacher and replace(sharded.teacher, layout=checked(sharded.teacher.layout))
+    return replace(sharded, layout=layout, teacher=teacher)
 
 
 def checked_kernels(layout: Layout, hosts: Hosts) -> Kernels:

@@ -17,7 +17,7 @@ from jaxcp.data.sharing import Sharing
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.parsing import is_file_of_sizes
-from jaxcp.models.visibility import CAUSAL, TREES
+from jaxcp.models.visibility import CAUSAL, TREES, MaskKind
 from jaxcp.objectives import Objective
 from jaxcp.objectives.dpo import dpo
 from jaxcp.objectives.grpo import grpo
@@ -31,9 +31,11 @@ from jaxcp.parallel.kernels import choose_kernels
 from jaxcp.parallel.layout import Layout
 from jaxcp.parallel.sharded_model import LossWeights, ShardedModel
 from jaxcp.parallel.sharding import DATA, FSDP, PIPELINE, POOL, SEQUENCE, TENSOR
-from jaxcp.parallel.static import Workload, static_layout
+from jaxcp.parallel.static import StaticLayout, Workload, static_layout
+from jaxcp.parallel.teacher import Teacher
 from jaxcp.train.config import Config, with_dtype_for, with_overrides
 from jaxcp.train.remat import limit_of_kind, with_first_remat
+from jaxcp.train.teacher import about_the_teacher, as_student, as_teacher
 
 _MTP_WEIGHT = 0.1
 _ROW_MULTIPLE = 16  # each device holds a multiple of this many tokens of a row whose length jaxcp chooses
@@ -45,12 +47,14 @@ def sharded_model_of(
     mesh: Mesh,
     machines: Sequence[str] | None = None,
     objective: Objective | None = None,
+    teacher: Architecture | None = None,
 ) -> ShardedModel:
     """`machines` names the machine of each process. By default each process is taken to have its own.
 
     `objective` is the user's, if any. `train.dtype=auto` and `train.remat=auto` are resolved for the mesh's kind of
     device. The layout itself is that of `remat=layer`, so the batches do not depend on the policy that `auto` takes.
     """
+    assert (teacher is not None) == config.objective.is_distill
     config = with_dtype_for(config, mesh.devices.flat[0])
     train = config.train
     if train.microbatches and (budget := config.parallel.tokens_per_device):
@@ -63,34 +67,62 @@ def sharded_model_of(
     mtp_weight = _MTP_WEIGHT if train.mtp_weight is None else train.mtp_weight
     loss_weights = LossWeights(mtp_weight, balancing_of(config, architecture).strength)
     model = Decoder.blank(architecture, train.dtype, lora=config.lora)
-    objective = purpose_of(config, architecture, objective).objective
-    layout = (_dynamic_layout if config.parallel.dynamic else _static_layout)(config, model, mesh, machines)
+    objective = purpose_of(config, architecture, objective, teacher).objective
+    mask_kind = TREES if has_trees(config, architecture, teacher) else CAUSAL
+    make_layout = _dynamic_layout if config.parallel.dynamic else _static_layout
+    layout = make_layout(as_student(config, architecture, teacher), model, mesh, machines, mask_kind)
     sharded = ShardedModel(model, layout, loss_weights, objective=objective)
+    if teacher:
+        sharded = _with_teacher(sharded, config, Decoder.blank(teacher, train.dtype), machines)
     return with_first_remat(config, sharded, limit_of_kind(mesh.devices.flat[0].device_kind))
 
 
-def purpose_of(config: Config, architecture: Architecture, objective: Objective | None = None) -> Purpose:
+def _with_teacher(
+    sharded: ShardedModel, config: Config, teacher: Decoder, machines: Sequence[str] | None
+) -> ShardedModel:
+    """Both models read the same batch, so they need one token order. Zigzag order suits every kind of layer."""
+    layout = sharded.layout
+    mesh = layout.mesh
+    architecture = teacher.architecture
+    students = as_student(config, layout.architecture, architecture)
+    teachers = as_teacher(config, architecture, mesh.shape[TENSOR])
+    make_layout = _dynamic_layout if config.parallel.dynamic else _static_layout
+    with about_the_teacher():
+        beside = make_layout(teachers, teacher, mesh, machines, layout.mask_kind)
+    if isinstance(layout, StaticLayout) and isinstance(beside, StaticLayout) and layout.order != beside.order:
+        zigzag = ["parallel.order=zigzag"]
+        layout = _static_layout(with_overrides(students, zigzag), sharded.model, mesh, machines, layout.mask_kind)
+        beside = _static_layout(with_overrides(teachers, zigzag), teacher, mesh, machines, layout.mask_kind)
+    layout = replace(layout, has_lengths=layout.seq_len > architecture.fixed_rope_length)
+    return replace(sharded, layout=layout, teacher=Teacher(teacher, beside, config.objective))
+
+
+def purpose_of(
+    config: Config, architecture: Architecture, objective: Objective | None = None, teacher: Architecture | None = None
+) -> Purpose:
     if objective and config.objective.name != "next_token":
         raise InputError(f"objective.name={config.objective.name} has no effect beside your own objective; remove it.")
     name = "your own objective" if objective else f"objective.name={config.objective.name}"
-    if config.objective.name != "next_token":
+    if config.objective.name in ("dpo", "grpo"):
         objective = grpo(config.objective) if config.objective.is_grpo else dpo(config.objective.beta)
     if objective and architecture.mtp_depth:
         raise InputError(f"{name} has no loss for the model's MTP modules; set model.mtp_depth=0.")
     if objective and not config.data.document_mask:
         raise InputError(f"{name} needs each sample to see only itself; set data.document_mask=true.")
-    window = architecture.window_size if any(map(architecture.window, architecture.kinds)) else None
-    sharing = Sharing(window, architecture.mtp_depth, objective is not None, architecture.has_chunks)
-    obstacle = obstacle_to_sharing(architecture, config.data.seq_len)
-    return Purpose(objective, sharing if has_trees(config, architecture) else None, obstacle)
+    spans = tuple(each.local_span for each in (architecture, teacher) if each and each.local_span)
+    sharing = Sharing(spans, architecture.mtp_depth, only_prompts=objective is not None)
+    obstacle = obstacle_to_sharing(architecture, config.data.seq_len, teacher)
+    return Purpose(objective, sharing if has_trees(config, architecture, teacher) else None, obstacle)
 
 
-def has_trees(config: Config, architecture: Architecture) -> bool:
-    return config.data.share_prefixes is True and not obstacle_to_sharing(architecture, config.data.seq_len)
+def has_trees(config: Config, architecture: Architecture, teacher: Architecture | None = None) -> bool:
+    return config.data.share_prefixes is True and not obstacle_to_sharing(architecture, config.data.seq_len, teacher)
 
 
-def obstacle_to_sharing(architecture: Architecture, seq_len: int) -> str | None:
-    """Names the part of the model for which its samples must stay apart, if there is one."""
+def obstacle_to_sharing(architecture: Architecture, seq_len: int, teacher: Architecture | None = None) -> str | None:
+    """Names the part of the model or its teacher for which the samples must stay apart, if there is one."""
+    if teacher and (obstacle := obstacle_to_sharing(teacher, seq_len)):
+        return f"teacher's {obstacle}"
     if architecture.recurrent_layers:  # their state would have to be copied at each fork
         return "recurrent layers"
     return "RoPE, which depends on each sample's length," if seq_len > architecture.fixed_rope_length else None
@@ -123,14 +155,15 @@ def with_rows_for_groups(
     return with_overrides(config, [f"data.batch_size={rows}", f"data.seq_len={length}"])
 
 
-def _static_layout(config: Config, model: Decoder, mesh: Mesh, machines: Sequence[str] | None) -> Layout:
+def _static_layout(
+    config: Config, model: Decoder, mesh: Mesh, machines: Sequence[str] | None, mask_kind: MaskKind
+) -> Layout:
     train = config.train
     data = config.data
     sizes = mesh.shape
     architecture = model.architecture
     check_model_fits(architecture, sizes[PIPELINE], sizes[FSDP], sizes[TENSOR])
     neighbours = neighbours_along((SEQUENCE,), mesh, machines)
-    mask_kind = TREES if has_trees(config, architecture) else CAUSAL
     workload = Workload(architecture, data.seq_len, train.dtype, config.execution, mesh, neighbours, mask_kind)
     layout = static_layout(workload, config.parallel.order)
     microbatches = train.microbatches or sizes[PIPELINE]
@@ -140,19 +173,21 @@ def _static_layout(config: Config, model: Decoder, mesh: Mesh, machines: Sequenc
     return replace(layout, microbatches=microbatches)
 
 
-def _dynamic_layout(config: Config, model: Decoder, mesh: Mesh, machines: Sequence[str] | None) -> Layout:
+def _dynamic_layout(
+    config: Config, model: Decoder, mesh: Mesh, machines: Sequence[str] | None, mask_kind: MaskKind
+) -> Layout:
     architecture = model.architecture
     hardware = hardware_of(mesh.devices.flat[0].device_kind)
     costs = training_costs(config, model, hardware, mesh.shape[TENSOR], neighbours_along(POOL, mesh, machines))
-    trees = has_trees(config, architecture)
+    device = mesh.devices.flat[0]
     return DynamicLayout(
         mesh=mesh,
         architecture=architecture,
         seq_len=config.data.seq_len,
         schedulers=schedulers_of(config, architecture, mesh.shape, costs),
-        kernels=choose_kernels(architecture, mesh.devices.flat[0], config.train.dtype, config.execution, trees),
+        kernels=choose_kernels(architecture, device, config.train.dtype, config.execution, mask_kind.has_ranges),
         execution=config.execution,
-        mask_kind=TREES if trees else CAUSAL,
+        mask_kind=mask_kind,
         may_send_latent=_may_send_latent(config, architecture),
     )
 

@@ -316,7 +316,7 @@ class Loop:
         """
         model = self._stepper.model
         for_training = {"strategy", "ulysses_size", "quantize", "quantize_linear", "gradient_dtype"}
-        kept = self.config.execution.model_dump(exclude=for_training)
+        kept = self.config.execution.model_dump(exclude=for_training) | {"expert": self._layout.execution.expert}
         plain = {"implementation": "xla"} if self._layout.kernels.has_replacement else {}
         parallelism = Parallelism(self._layout.mesh, execution=Execution(**kept | plain))
         return LanguageModel.blank(model.architecture, model.dtype, lora=model.lora, parallelism=parallelism)

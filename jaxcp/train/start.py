@@ -37,7 +37,7 @@ from jaxcp.train.grpo_feed import GrpoFeed
 from jaxcp.train.host_memory import check_host_memory
 from jaxcp.train.inputs import accepted_changes, dataset_of, settings_of, source_of, with_dtype_of_run, with_sharing
 from jaxcp.train.job import Job
-from jaxcp.train.kernel_check import checked_kernels
+from jaxcp.train.kernel_check import with_checked_kernels
 from jaxcp.train.layouts import purpose_of, sharded_model_of, with_rows_for_groups
 from jaxcp.train.loop import Beginning, Loop
 from jaxcp.train.program import StepPrograms
@@ -45,6 +45,7 @@ from jaxcp.train.remat import limit_of_devices, with_first_remat
 from jaxcp.train.rollouts import Rollouts
 from jaxcp.train.step import State, Stepper
 from jaxcp.train.stop import Signals
+from jaxcp.train.teacher import read_teacher, teacher_of
 from jaxcp.train.watch import check_installed
 
 _PER_HOST = ("distributed.", "data.cache_dir", "train.compile_cache")
@@ -104,34 +105,42 @@ def prepared(
     use_compile_cache(config.train.compile_cache, config.output_dir, hosts)
     with hosts.together(), signals.at_once():
         source = source_of(config)
+        teacher = teacher_of(config)
+
+        def sharded_for(config: Config) -> ShardedModel:
+            teachers = teacher and teacher.architecture
+            return sharded_model_of(config, source.architecture, mesh, hosts.machines, objective, teachers)
+
         config = with_rows_for_groups(config, source.architecture, mesh.shape)
-        sharded = sharded_model_of(config, source.architecture, mesh, hosts.machines, objective)
+        sharded = sharded_for(config)
         feed: Feed | None = None
-        dataset = dataset_of(config, source, files, objective)
+        dataset = dataset_of(config, source, files, objective, teacher)
         if isinstance(dataset, PromptSet):
             config = with_rows_for_groups(config, source.architecture, mesh.shape, dataset.longest)
-            sharded = sharded_model_of(config, source.architecture, mesh, hosts.machines)
+            sharded = sharded_for(config)
             dataset.purpose = purpose_of(config, source.architecture)
             feed = GrpoFeed(config.objective, Rollouts(config, dataset, signals), rewards)
         config = _with_epochs_as_steps(config, dataset, hosts)
         if config.data.share_prefixes == "auto" and dataset.purpose.sharing:  # the rows turned out to hold trees
-            sharded = sharded_model_of(with_sharing(config), source.architecture, mesh, hosts.machines, objective)
+            sharded = sharded_for(with_sharing(config))
         layout = sharded.layout.fitted(dataset.batches(config.seed).documents) if dataset.training else sharded.layout
-    layout = replace(layout, kernels=checked_kernels(layout, hosts))
+    sharded = with_checked_kernels(replace(sharded, layout=layout), hosts)
     limit = limit_of_devices(mesh, hosts)
     with hosts.together(), signals.at_once():
-        stepper = Stepper(config, with_first_remat(config, replace(sharded, layout=layout), limit))
+        stepper = Stepper(config, with_first_remat(config, sharded, limit))
         check_host_memory(stepper, config.data.batch_size, hosts.machines)
+        loaded_teacher = teacher and read_teacher(teacher, sharded.frozen_shapes.teacher)
     settings = settings_of(config, source.architecture, dataset, objective)
+    if loaded_teacher:
+        settings |= loaded_teacher.settings()
     hosts.check_same(settings)
 
     @cache
     def with_trees() -> ShardedModel:
         with jax.set_mesh(None):  # the kernels are checked on one device
-            sharded = sharded_model_of(with_sharing(config), source.architecture, mesh, hosts.machines, objective)
-            return replace(sharded, layout=replace(sharded.layout, kernels=checked_kernels(sharded.layout, hosts)))
+            return with_checked_kernels(sharded_for(with_sharing(config)), hosts)
 
-    return Job(config, source, dataset, feed, stepper, settings, limit, with_trees)
+    return Job(config, source, dataset, feed, stepper, settings, limit, with_trees, loaded_teacher)
 
 
 def newest_state(job: Job, run: RunFolder, hosts: Hosts) -> Restored[State] | None:
@@ -169,7 +178,7 @@ def _resumed(restored: Restored[State], job: Job, hosts: Hosts) -> Beginning:
     saved = Start(**metadata["settings"]["data_start"])
     if saved.step == start.step and saved.row == start.row:
         start = saved
-    frozen = Frozen(base)
+    frozen = Frozen(base, job.teacher_weights)
     return Beginning(restored.state, frozen, start, checkpoint.step, metadata.get("carry"), metadata.get("stops", ()))
 
 
@@ -183,7 +192,7 @@ def _begun(job: Job, run: RunFolder, hosts: Hosts) -> Beginning:
     state, frozen = job.stepper.start(weights)
     if frozen.base:
         save_base(run, frozen.base, job.config.checkpoint, hosts)
-    return Beginning(state, frozen, job.dataset.start)
+    return Beginning(state, frozen._replace(teacher=job.teacher_weights), job.dataset.start)
 
 
 def _held_out_set(job: Job, standings: Standings) -> str | None:

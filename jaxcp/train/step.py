@@ -7,6 +7,7 @@ With the usual settings, the loss and the gradient's norm decide that before the
 state once. That rests on a state that starts finite, which `Stepper.start` checks.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -147,10 +148,11 @@ class Stepper:
             assert found.samples is not None
             means = {"loss": found.losses[0]} | found.objective_metrics
             return Score({name: found.samples * x for name, x in means.items()}, found.samples, found.targets[0])
-        losses = sharded.scores(weights, batch, frozen).losses
+        scores = sharded.scores(weights, batch, frozen)
         targets = count_real(batch.targets, batch)
-        losses = losses if batch.tree is None else losses * batch.copies.array
-        return Score({"loss": losses.sum()}, targets, targets)
+        copies = 1 if batch.tree is None else batch.copies.array
+        by_name = {"loss": scores.losses} | scores.metrics
+        return Score({name: jnp.sum(x * copies) for name, x in by_name.items()}, targets, targets)
 
     def _step(self, state: State, batch: Batch, frozen: Frozen = Frozen()) -> tuple[State, Outcome]:
         weights = self._with_pooled_loads(state.weights, batch, frozen) if self._pools_loads else state.weights
@@ -180,7 +182,8 @@ class Stepper:
 
         Counting takes one more forward pass. Nothing reads its gradients, so they are not computed.
         """
-        counts = self.sharded.metrics_and_gradients(weights, batch, frozen)[0].counts
+        alone = replace(self.sharded, teacher=None)
+        counts = alone.metrics_and_gradients(weights, batch, frozen._replace(teacher=None))[0].counts
         pooled = jnp.vstack(counts).sum(axis=0, dtype=jnp.float32)
         return self.model.rebalanced(weights, [jnp.broadcast_to(pooled, each.shape) for each in counts], rate=0.0)
 

@@ -90,7 +90,7 @@ def test_a_model_with_a_short_memory_finds_only_the_keys_within_it(here):
         text = bytes(tokens.tolist())
         seen = [text.rfind(text[max(0, end - 12) : end], max(0, end - 500), end - 1) for end in range(1, len(text))]
         hits = np.array([at >= 0 and text[at + 12] == text[end] for end, at in enumerate(seen, 1)])
-        return Scores(1.0 - hits, hits)
+        return Scores(1.0 - hits, hits, {})
 
     grid = score_grid(subject, copy_what_followed, "passkey", [400, 2000], [0, 0.5, 1], 2)
     assert grid["accuracy"] == [[1, 1, 1], [0, 0, 1]]

@@ -13,6 +13,7 @@ from jaxcp.data.inspection import show, stats
 from jaxcp.data.sharing import Sharing, tree_labels
 from jaxcp.eval.verify import verify
 from jaxcp.hf.tokenizer import Bytes
+from jaxcp.models.visibility import LocalSpan
 from jaxcp.objectives import Objective
 from jaxcp.objectives.dpo import dpo
 from jaxcp.train.config import load_config
@@ -46,7 +47,7 @@ def test_the_rows_of_trees_hold_each_targets_own_context_once_for_each_document(
     rng = np.random.default_rng(seed)
     corpus, window = Corpus.of(branching_documents(rng, 25, 40)), int(rng.integers(1, 30))
     config = DataConfig(seq_len=int(rng.integers(90, 200)), packing=["best_fit", "concatenate"][seed % 2])
-    rows = Rows(corpus, config, np.ones(25, bool), Purpose(sharing=Sharing(window, mtp_depth=seed % 3)))
+    rows = Rows(corpus, config, np.ones(25, bool), Purpose(sharing=Sharing((LocalSpan(window),), mtp_depth=seed % 3)))
     found = Counter()
     for row in map(rows.__getitem__, range(len(rows))):
         index = np.arange(len(row.tokens))
@@ -54,7 +55,7 @@ def test_the_rows_of_trees_hold_each_targets_own_context_once_for_each_document(
             (path,) = np.nonzero((index <= token) & (token < index + row.tree.subtree))
             assert row.positions[path].tolist() == list(range(len(path)))
             assert set(row.segment_ids[path]) == {row.segment_ids[token]}
-            assert token - row.tree.window[token] == path[-window:][0]
+            assert token - row.tree.windows[LocalSpan(window)][token] == path[-window:][0]
             found[*row.tokens[path], row.targets[token]] += row.tree.copies[token]
     documents = np.split(corpus.tokens, corpus.documents["end"][:-1])
     assert found == Counter(tuple(ids_of(x[: end + 1])) for x in documents for end in np.flatnonzero(x >= 0))

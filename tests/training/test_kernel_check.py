@@ -28,7 +28,7 @@ from jaxcp.ops.delta_rule.registry import DELTA_RULE
 from jaxcp.parallel.hardware import CARDS
 from jaxcp.parallel.kernels import DELTANET, Kernels, choose_kernels
 from jaxcp.tools import plan
-from jaxcp.train import start
+from jaxcp.train import kernel_check, start
 from jaxcp.train.config import load_config
 from jaxcp.train.kernel_check import checked_kernels
 from tests.attention.adding_kernel import AddingKernel
@@ -269,7 +269,7 @@ def test_hosts_that_would_take_different_kernels_are_refused(monkeypatch):
 def test_the_trainer_runs_with_the_kernel_that_it_fell_back_to(kernels, monkeypatch, tmp_path):
     kernels["mosaic_fused"] = kernels["mosaic"] = Faulty("crosses documents")
     kernels["pallas"] = PallasKernel((9, 0), interpret=True)
-    monkeypatch.setattr(start, "checked_kernels", lambda _, hosts: checked_kernels(on_h100s().layout, hosts))
+    monkeypatch.setattr(kernel_check, "checked_kernels", lambda _, hosts: checked_kernels(on_h100s().layout, hosts))
     run = ["train", "--config", "configs/llama_cp4.yaml", f"output_dir={tmp_path}", "parallel.context=1"]
     run += ["data={seq_len: 32, files: [LICENSE]}", "train.dtype=bfloat16", "train.stop_after=1"]
     result = CliRunner().invoke(app, run)

@@ -1,5 +1,3 @@
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -100,43 +98,6 @@ def test_the_chunked_loss_is_plain_cross_entropy(cap):
     actual = jax.jit(jax.shard_map(own_part, mesh=cpu_mesh(2), check_vma=False, **specs))(hidden, matrix, targets)
     assert total_loss(hidden, Head(matrix, cap), targets).item() / 3 == pytest.approx(expected[0][0].item(), rel=1e-5)
     for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        np.testing.assert_allclose(got, wanted, atol=1e-5 * np.abs(wanted).max())
-
-
-class Distillation(NamedTuple):
-    """KL(teacher || student). It is all that a new head loss takes."""
-
-    teacher: Head
-
-    def __call__(self, logits, labels):
-        theirs = logits._replace(values=self.teacher.logits(labels.extras)).log_softmax()
-        return logits.sum(jnp.exp(theirs) * (theirs - logits.log_softmax()))
-
-
-def test_another_head_loss_gets_chunks_and_a_split_vocabulary():
-    rng = np.random.default_rng(0)
-    shape = 1, CHUNK + 3
-    sizes = (*shape, 8), (12, 8), (*shape, 5), (12, 5)
-    hidden, matrix, teachers_hidden, teachers_matrix = (rng.standard_normal(size, np.float32) for size in sizes)
-    labels = HeadLabels(rng.integers(-1, 3, shape), rng.integers(1, 4, shape), teachers_hidden)
-
-    def plain(hidden, matrix):
-        theirs = jax.nn.softmax(teachers_hidden @ teachers_matrix.T)
-        losses = optax.kl_divergence(jax.nn.log_softmax(hidden @ matrix.T), theirs)
-        return (losses * labels.weights * (labels.targets >= 0)).sum()
-
-    by_vocabulary = jax.P("sequence")
-
-    @jax.shard_map(
-        mesh=cpu_mesh(2), in_specs=(jax.P(), by_vocabulary, by_vocabulary), out_specs=jax.P(), check_vma=False
-    )
-    def split(hidden, matrix, teachers_matrix):
-        head = Head(matrix, axis=("sequence",))
-        return total_scores(Distillation(Head(teachers_matrix)), hidden, head, jax.tree.map(jnp.asarray, labels)).losses
-
-    found = jax.jit(jax.value_and_grad(split, (0, 1)))(hidden, matrix, teachers_matrix)
-    expected = jax.value_and_grad(plain, (0, 1))(hidden, matrix)
-    for got, wanted in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(got, wanted, atol=1e-5 * np.abs(wanted).max())
 
 

@@ -12,6 +12,7 @@ from jaxcp.data.corpus import Corpus
 from jaxcp.data.sharing import Sharing
 from jaxcp.models.families.llama4 import Llama4
 from jaxcp.models.families.mistral import Mistral
+from jaxcp.models.visibility import LocalSpan
 from jaxcp.parallel.batch import visibility_of
 from jaxcp.runtime.inputs import checked_inputs
 from tests.training.helpers import SIZES
@@ -52,7 +53,8 @@ def test_a_layer_sees_its_part_of_each_tokens_path(kind, has_trees, seed):
     rng = np.random.default_rng(seed)
     prompt = rng.integers(0, 256, 25)
     documents = [np.append(prompt[: rng.integers(19, 26)], rng.integers(0, 256, rng.integers(2, 7))) for _ in range(4)]
-    sharing = Sharing(WINDOW, has_chunks=kind == "chunked_attention") if has_trees else None
+    span = LocalSpan(WINDOW, is_chunk=kind == "chunked_attention")
+    sharing = Sharing((span,)) if has_trees else None
     rows = Rows(Corpus.of(documents), DataConfig(seq_len=LENGTH), purpose=Purpose(None, sharing))
     batch = Batches([rows], [1], 1, seed=0).read(1)
     depths = batch.positions[0]
@@ -60,7 +62,7 @@ def test_a_layer_sees_its_part_of_each_tokens_path(kind, has_trees, seed):
     assert any(0 <= parent < token - 1 for token, parent in enumerate(parents)) == has_trees
 
     expected = along_paths(parents, batch.segment_ids, kind)
-    np.testing.assert_array_equal(derived(visibility_of(batch, INDEX), batch.segment_ids, kind), expected)
+    np.testing.assert_array_equal(derived(visibility_of(batch, INDEX, span), batch.segment_ids, kind), expected)
     mask = masks.tree(np.int32([parents])) if has_trees else {}
     inputs = checked_inputs(LAYERS[kind], batch.tokens, batch.segment_ids, None, **mask)
     np.testing.assert_array_equal(derived(inputs.visibility(LAYERS[kind]), batch.segment_ids, kind), expected)

@@ -56,6 +56,9 @@ class DynamicLayout(Layout):
     def fitted(self, documents: DocumentLengths) -> Self:
         return replace(self, schedulers=(quickest(self.schedulers, documents, self.seq_len),))
 
+    def following(self, student: Self) -> Self:
+        return replace(super().following(student), schedulers=student.schedulers)
+
     def fetch(self, row: Callable[[int], Row], batch_size: int) -> Fetched:
         """Every host plans the whole step from the documents' lengths, and all arrive at the same plan."""
         devices = self.scheduler.devices

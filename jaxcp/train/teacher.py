@@ -1,0 +1,117 @@
+"""Opens a run's teacher, says which of the config's options it takes, and checks that it has the student's tokens.
+
+A run does not store its teacher, which may be far larger than the student. Each start reads it again, and the run's
+settings hold its checksum and its architecture. So a teacher may move, and a resume notices if it has changed.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jaxcp._errors import InputError
+from jaxcp._terminal import say
+from jaxcp.attn.strategies.choice import LATENT_RING
+from jaxcp.hf.tokenizer import Tokenizer, tokenizer_in
+from jaxcp.models.architecture import Architecture
+from jaxcp.models.context_extension import lengthened, rescaled
+from jaxcp.models.decoder import Weights
+from jaxcp.parallel.config import head_tiles
+from jaxcp.runs.checksums import checksum
+from jaxcp.runs.settings import Settings
+from jaxcp.runs.source import Source, open_source
+from jaxcp.train.config import Config, with_overrides
+
+
+@contextlib.contextmanager
+def about_the_teacher() -> Iterator[None]:
+    """Says in an error that "the model" is the teacher."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"for objective.teacher, {error}") from error
+
+
+def teacher_of(config: Config) -> Source | None:
+    """Reads no weights. The teacher's MTP modules are left out, since only its next token is taught."""
+    if (given := config.objective.teacher) is None:
+        return None
+    with about_the_teacher():
+        source = open_source(given.source, revision=given.revision)
+        architecture = rescaled(source.architecture, given).changed(mtp_depth=0)
+        longer = lengthened(architecture, config.data.seq_len)
+    if source.read_weights and architecture.is_past_its_context(config.data.seq_len):
+        say(
+            f"note: data.seq_len={config.data.seq_len} is past the teacher's {architecture.max_position_embeddings} "
+            "tokens; objective.teacher.rope_scaling extends its context."
+        )
+    return source.with_architecture(longer)
+
+
+def as_student(config: Config, student: Architecture, teacher: Architecture | None) -> Config:
+    """Returns the config for the student's layout. `parallel.expert` may be meant for the teacher alone."""
+    is_for_teacher = teacher and teacher.expert_layers and not student.expert_layers
+    return with_overrides(config, ["parallel.expert=1"]) if is_for_teacher else config
+
+
+def as_teacher(config: Config, teacher: Architecture, tensor: int) -> Config:
+    """Returns the config for the teacher's layout, without the options that need a kind of layer which it lacks.
+
+    Its head tile is the largest that suits its heads and is no larger than the student's. It has no backward pass.
+    """
+    overrides = ["train.remat=layer", "train.expert_balancing=null"]
+    strategy = config.parallel.strategy
+    has_only_windows = all(map(teacher.window, teacher.attention_kinds))
+    if (strategy == LATENT_RING and not teacher.has_latent) or (strategy == "halo" and not has_only_windows):
+        overrides.append("parallel.strategy=auto")
+    if not teacher.expert_layers:
+        overrides.append("parallel.expert=1")
+    if tile := config.train.head_tile:
+        fitting = [size for size in head_tiles(teacher, tensor) if size <= tile]
+        overrides.append(f"train.head_tile={max(fitting, default='null')}")
+    return with_overrides(config, overrides)
+
+
+def check_same_tokens(teacher: Source, student: Tokenizer, students_vocabulary: int) -> None:
+    """Refuses a teacher for which some id is another token. The vocabularies may be padded to different sizes."""
+    remedy = "use a teacher with the student's tokenizer"
+    with about_the_teacher():
+        tokenizer = teacher.files and tokenizer_in(teacher.files)
+    if tokenizer and (difference := _difference(tokenizer.tokens, student.tokens)):
+        raise InputError(
+            f"objective.teacher={teacher.name!r} has another tokenizer: {difference}. Distillation compares the two "
+            f"models id by id; {remedy}."
+        )
+    if tokenizer:
+        return
+    if (size := teacher.architecture.vocab_size) < min(student.size, students_vocabulary):
+        raise InputError(
+            f"objective.teacher={teacher.name!r} has vocab_size={size}, so it lacks the student's token "
+            f"{student.tokens.get(size)!r}; {remedy}."
+        )
+    if student.digest:
+        say(f"note: the teacher {teacher.name} has no tokenizer, so its ids are taken to be the student's.")
+
+
+def _difference(teachers: dict[int, str], students: dict[int, str]) -> str | None:
+    for index in sorted(teachers.keys() | students.keys()):
+        if teachers.get(index) != students.get(index):
+            first, second = (repr(each[index]) if index in each else "no token" for each in (teachers, students))
+            return f"id {index} is {first} for the teacher, and {second} for the student"
+    return None
+
+
+class LoadedTeacher(NamedTuple):
+    source: Source
+    weights: Weights
+
+    def settings(self) -> Settings:
+        """All processes must call it together. `max_position_embeddings` follows `data.seq_len`, so it is left out."""
+        values = self.source.architecture.as_json()
+        del values["max_position_embeddings"]
+        return {"objective.teacher": checksum(self.weights)} | {f"teacher.{key}": x for key, x in values.items()}
+
+
+def read_teacher(teacher: Source, shapes: Weights | None) -> LoadedTeacher:
+    assert shapes
+    with about_the_teacher():
+        return LoadedTeacher(teacher, teacher.weights(shapes))
