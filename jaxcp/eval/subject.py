@@ -99,8 +99,8 @@ class Subject:
             jax.default_matmul_precision("highest" if self.dtype == "float32" else "default"),
             explaining_lack_of_memory("take fewer tokens, raise --context"),
         ):
-            stop_tokens = self.source.stop_tokens(self.tokenizer)
-            model = LanguageModel.blank(self.architecture, self.dtype, stop_tokens=stop_tokens)
+            model = LanguageModel.blank(self.architecture, self.dtype)
+            model.stop_tokens = self.source.stop_tokens(self.tokenizer)
             yield model.with_weights(self.source.weights(placed(model, self.mesh)))
 
     def scorer(self, model: LanguageModel) -> Scorer:

@@ -7,7 +7,6 @@ The `tokenizers` library gives each text one core and about 100 bytes for each c
 `text_slices` cuts a long text into slices that give the same tokens separately as they would together.
 """
 
-import contextlib
 import hashlib
 import itertools
 import json
@@ -36,7 +35,6 @@ _NEAR_A_BOUNDARY = 64  # characters; a special token's spelling fits
 _LEADS = "\n", "0", "a"
 _LEAD_TOKENS = 8  # of a prompt, which are decoded with its answer
 _WORD_END = re.compile(r"(?<=\w)\W")
-_ADDED_TOKENS_START = re.compile(r'"added_tokens"\s*:\s*(?=\[)')
 
 _CLASS_IN_BOTH_VERSIONS = "PreTrainedTokenizerFast"
 _TEMPLATE, _MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
@@ -319,24 +317,6 @@ def tokenizer_in(repository: Repository) -> Tokenizer | None:
             "with transformers' AutoTokenizer and call save_pretrained, which writes one."
         )
     return None
-
-
-def end_of_text_in(repository: Repository) -> int | None:
-    """Returns the id of the tokenizer's end token. That is nearly always an added token, so no vocabulary is parsed."""
-    repository.fetch(["tokenizer_config.json", "special_tokens_map.json"])
-    settings = _settings(repository.folder)
-    if (token := _special_tokens(repository.folder, settings).get("eos_token")) is None:
-        return None
-    found = repository.fetch(["tokenizer.json"])
-    text = read_text(found[0]) if found else ""
-    start = _ADDED_TOKENS_START.search(text)
-    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):  # `tokenizer_in` reports a broken file
-        added = json.JSONDecoder().raw_decode(text, start.end())[0] if start else []
-        added += _listed_tokens(settings)
-        if ids := [each["id"] for each in added if each["content"] == token]:
-            return ids[0]
-    tokenizer = tokenizer_in(repository)
-    return tokenizer.end_of_text if tokenizer else None
 
 
 def open_tokenizer(name: str) -> Tokenizer:

@@ -22,7 +22,7 @@ from jaxcp._schema import validate
 from jaxcp.hf.config import architecture_of, config_of, read_config
 from jaxcp.hf.export import Description, new_export, write_weights
 from jaxcp.hf.repository import Repository, is_run, open_repository, refuse_revision
-from jaxcp.hf.stops import stop_tokens_in, stop_tokens_of
+from jaxcp.hf.stops import StopTokens, stop_tokens_of
 from jaxcp.hf.tensors import import_torch, tensors_of
 from jaxcp.hf.tokenizer import tokenizer_in
 from jaxcp.hf.weights import HEAD, TensorMap, named_arrays, read_weights, stored_tensors, stored_type
@@ -45,7 +45,7 @@ class _Stored(NamedTuple):
 
     architecture: Architecture
     read: Callable[[Weights], Weights]  # from the shapes of the weights to their values
-    stop_tokens: tuple[int, ...]
+    stop_tokens: StopTokens
     files: Repository | None = None
     lora: LoraConfig | None = None  # the adapters that `read` gives too, if any
 
@@ -114,7 +114,7 @@ def _opened(
         refuse_revision(os.fspath(source), revision)
         run = open_run(os.fspath(source), step, merge_adapters)
         assert run.files
-        stop_tokens = stop_tokens_in(run.files, run.description.config, run.architecture.vocab_size)
+        stop_tokens = StopTokens.of(run.files, run.description.config, run.architecture.vocab_size)
         return _Stored(run.architecture, run.weights_by_way_of_the_host, stop_tokens, run.files, run.lora)
     files = open_repository(source, revision)
     config = read_config(files)
@@ -123,7 +123,7 @@ def _opened(
     def read(shapes: Weights) -> Weights:
         return read_weights(architecture, stored_tensors(files), shapes, files.name)
 
-    return _Stored(architecture, read, stop_tokens_in(files, config, architecture.vocab_size), files)
+    return _Stored(architecture, read, StopTokens.of(files, config, architecture.vocab_size), files)
 
 
 def _build(stored: _Stored, dtype: DTypeLike, parallelism: Parallelism, lora: dict[str, Any] | None) -> LanguageModel:
@@ -135,13 +135,8 @@ def _build(stored: _Stored, dtype: DTypeLike, parallelism: Parallelism, lora: di
     new_adapters = None if lora is None else validate(LoraConfig, lora, "lora: ")
     mesh = parallelism.mesh
     with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
-        model = LanguageModel.blank(
-            architecture,
-            dtype,
-            lora=new_adapters or stored.lora,
-            parallelism=parallelism,
-            stop_tokens=stored.stop_tokens,
-        )
+        model = LanguageModel.blank(architecture, dtype, lora=new_adapters or stored.lora, parallelism=parallelism)
+        model.stops = stored.stop_tokens
         shapes = model.weights()
         if mesh:
             layout = parallelism.layout(mesh, architecture, dtype, architecture.max_position_embeddings)
@@ -197,8 +192,9 @@ def save(
     files = None if source is None else _opened(source, revision).files
     description = Description.read(files) if files else Description(architecture, {}, {})
     tokenizer = tokenizer_in(files) if files else None
+    stop_tokens = model.stops.readable()
     with new_export(os.fspath(folder), overwrite, "overwrite=True") as new:
-        description._replace(architecture=architecture).as_exported().write(new, tokenizer, dtype, model.stop_tokens)
+        description._replace(architecture=architecture).as_exported().write(new, tokenizer, dtype, stop_tokens)
         write_weights(new, architecture, weights, dtype)
 
 
@@ -247,7 +243,7 @@ def from_torch(
     tensors = tensors_of(model if is_state_dict else model.state_dict(), origin)
     architecture = architecture_of(keys, origin)
     generation = getattr(model, "generation_config", None)
-    stop_tokens = stop_tokens_of(keys, generation.to_dict() if generation else {}, architecture.vocab_size)
+    stop_tokens = StopTokens(stop_tokens_of(keys, generation.to_dict() if generation else {}, architecture.vocab_size))
     stored = _Stored(architecture, lambda shapes: read_weights(architecture, tensors, shapes, origin), stop_tokens)
     return _build(stored, dtype, parallelism, lora)
 
@@ -271,6 +267,6 @@ def to_torch(model: LanguageModel, *, dtype: DTypeLike = "float32", as_state_dic
     # Only the eager attention has a soft cap on a CPU.
     options = {"attn_implementation": "eager"} if architecture.attention_config("full_attention").soft_cap else {}
     built = family.from_pretrained(None, config=config, state_dict=state_dict, dtype=getattr(torch, dtype), **options)
-    if model.stop_tokens:
-        built.generation_config.eos_token_id = list(model.stop_tokens)
+    if stop_tokens := model.stops.readable():
+        built.generation_config.eos_token_id = list(stop_tokens)
     return built

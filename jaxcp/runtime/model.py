@@ -25,6 +25,7 @@ from jaxcp.attn.reshard import from_zigzag
 from jaxcp.attn.trees import follow, indices_like
 from jaxcp.generation.engine import Answer, Progress, generate
 from jaxcp.generation.request import checked_request
+from jaxcp.hf.stops import StopTokens
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder, Output, Weights
 from jaxcp.models.layers.basic import Buffer
@@ -59,13 +60,21 @@ class LanguageModel(Decoder):
         key: Array,
         lora: LoraConfig | None = None,
         parallelism: Parallelism = Parallelism(),
-        stop_tokens: tuple[int, ...] = (),
     ) -> None:
         super().__init__(architecture, dtype, key, lora)
         self.parallelism = parallelism
-        self.stop_tokens = stop_tokens
+        self.stops = StopTokens()
         if lora:
             self._freeze_base(lora)
+
+    @property
+    def stop_tokens(self) -> tuple[int, ...]:
+        """The ids that end an answer by default. It is a ValueError if a file that names some cannot be read."""
+        return self.stops.complete()
+
+    @stop_tokens.setter
+    def stop_tokens(self, ids: Sequence[int]) -> None:
+        self.stops = StopTokens(tuple(ids))
 
     def _freeze_base(self, lora: LoraConfig) -> None:
         """Turns the weights that LoRA does not train into buffers, which no optimizer decays."""

@@ -1,10 +1,14 @@
 """Tests which tokens a model takes for its own stop tokens."""
 
+import copy
 import json
+import shutil
 
+import jax
 import pytest
 import tokenizers
 import transformers
+from flax import nnx
 
 import jaxcp
 from jaxcp.hf.tokenizer import Bytes, open_tokenizer
@@ -22,14 +26,13 @@ def folder(tmp_path):
     return tmp_path / "model"
 
 
-def test_all_files_count_in_a_folder_on_the_hub_and_in_a_bucket(folder, hub, gcs, monkeypatch):
+def test_all_files_count_in_a_folder_on_the_hub_and_in_a_bucket(folder, hub, gcs):
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
     hub.commit("org/tiny", files)
     for name, content in files.items():
         gcs.write(f"model/{name}", content)
-    monkeypatch.delattr("jaxcp.hf.tokenizer.Pretrained")  # a real vocabulary takes a second to parse
     for source in (folder, "org/tiny", gcs / "model"):
-        assert jaxcp.hf.load(source).stop_tokens == (1, 2, 3, 4)
+        assert copy.deepcopy(jaxcp.hf.load(source)).stop_tokens == (1, 2, 3, 4)
 
 
 def test_they_survive_new_weights_saving_and_torch(folder, tmp_path):
@@ -68,21 +71,55 @@ def test_a_run_adds_those_of_its_own_tokenizer_and_of_its_data(folder, tmp_path)
     assert source.stop_tokens(open_tokenizer(str(tmp_path / "other")), [9]) == (0, 2, 3, 4, 9)
 
 
-def test_an_end_token_that_is_only_in_the_vocabulary_or_only_in_the_settings(folder):
+def test_an_end_token_that_is_only_in_the_vocabulary(folder):
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "added_tokens": 1, "</s>": 7}, "?"))
     core.save(str(folder / "tokenizer.json"))
     assert transformers.AutoTokenizer.from_pretrained(folder).eos_token_id == 7
     assert jaxcp.hf.load(folder).stop_tokens == (2, 3, 4, 7)
-    (folder / "tokenizer.json").unlink()  # as with a tokenizer that has only SentencePiece's file
-    edit_json(folder / "tokenizer_config.json", added_tokens_decoder={"8": {"content": "</s>"}})
-    assert jaxcp.hf.load(folder).stop_tokens == (2, 3, 4, 8)
 
 
 @pytest.mark.parametrize(
     ("name", "left"),
     [("tokenizer.json", (2, 3, 4)), ("tokenizer_config.json", (2, 3, 4)), ("generation_config.json", (1, 4))],
 )
-def test_a_damaged_file_gives_a_warning_and_the_model_still_loads(folder, name, left):
+def test_with_a_damaged_file_the_model_loads_and_is_saved_but_generate_needs_stop_tokens(folder, tmp_path, name, left):
     (folder / name).write_text((folder / name).read_text()[:100])
-    with pytest.warns(UserWarning, match=f"stop_tokens of .* may be incomplete, since .*{name}"):
-        assert jaxcp.hf.load(folder).stop_tokens == left
+    model = jaxcp.hf.load(folder)
+    with pytest.raises(ValueError, match=f"stop tokens are not known, since .*{name}.* pass stop_tokens"):
+        model.generate([[5]], 2)
+    assert model.generate([[5]], 2, stop_tokens=[9])[0].tokens
+    with pytest.warns(UserWarning, match=f"stop tokens may be incomplete, since .*{name}"):
+        jaxcp.hf.save(model, tmp_path / "saved")
+    assert jaxcp.hf.load(tmp_path / "saved").stop_tokens == left
+
+
+def test_a_tokenizer_that_is_gone_or_in_another_form_is_not_taken_for_none(folder):
+    (folder / "tokenizer.json").unlink()  # as with a tokenizer that has only SentencePiece's file
+    with pytest.raises(ValueError, match=r"stop tokens are not known, since .* no tokenizer\.json"):
+        jaxcp.hf.load(folder).generate([[5]], 2)
+    model = jaxcp.hf.load(folder)
+    shutil.rmtree(folder)
+    with pytest.raises(ValueError, match=r"stop tokens are not known, since the tokenizer of .* has changed or gone"):
+        model.generate([[5]], 2)
+
+
+def test_models_share_a_program_if_their_stop_tokens_are_the_same(folder, tmp_path, monkeypatch):
+    traces = []
+
+    @jax.jit
+    def same(model):
+        traces.append(model)
+        return model
+
+    with monkeypatch.context() as patch:
+        patch.delattr("jaxcp.hf.tokenizer.Pretrained")  # a real vocabulary takes a second to parse
+        first, second = (same(jaxcp.hf.load(folder)) for _ in range(2))
+        assert len({nnx.graphdef(first), nnx.graphdef(jaxcp.hf.load(folder))}) == 1
+    assert second.stop_tokens == (1, 2, 3, 4)
+    copied = shutil.copytree(folder, tmp_path / "copied")
+    assert same(jaxcp.hf.load(copied)).stop_tokens == (1, 2, 3, 4)
+    assert len(traces) == 1
+    edit_json(folder / "tokenizer_config.json", eos_token="<pad>")
+    assert same(jaxcp.hf.load(folder)).stop_tokens == (0, 2, 3, 4)
+    first.stop_tokens = [7]
+    assert same(first).stop_tokens == (7,)
