@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +18,14 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxcp._arrays import ceil_div, pad_to_multiple, power_of_two_from, take_rows
+from jaxcp._arrays import added, ceil_div, pad_to_multiple, power_of_two_from, take_rows
 from jaxcp._shapes import Float, Int
 from jaxcp.ops.logsumexp import logsumexp
 
 CHUNK = 1024
 _LEAST_CHUNK = 128
+PerToken = TypeVar("PerToken")
+Total = TypeVar("Total")
 _in_float32 = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
@@ -154,9 +156,13 @@ class Scores(NamedTuple):
 
 
 def token_scores(loss: HeadLoss, hidden: Float[Array, "batch seq width"], head: Head, labels: HeadLabels) -> Scores:
-    """Scores each of one device's tokens."""
-    scores = _scores_by_chunk(loss, head, *_in_chunks(hidden, labels, CHUNK))
-    return jax.tree.map(lambda x: x.ravel()[: labels.targets.size].reshape(labels.targets.shape), scores)
+    """Scores each of one device's tokens. Those that have no target cost nothing."""
+    rounded = head.rounded(hidden.dtype)
+
+    def visit(x: Array, labels: HeadLabels) -> tuple[Scores, None]:
+        return chunk_scores(loss, rounded, rounded.products(x), labels), None
+
+    return _over_targets(visit, hidden, labels)[0]
 
 
 def total_scores(loss: HeadLoss, hidden: Float[Array, "batch seq width"], head: Head, labels: HeadLabels) -> Scores:
@@ -210,18 +216,13 @@ def _in_chunks(hidden: Array, labels: HeadLabels, largest: int) -> tuple[Array, 
     return cut(hidden), jax.tree.map(cut, labels)._replace(targets=cut(labels.targets, -1))
 
 
-def _scores_by_chunk(loss: HeadLoss, head: Head, hidden: Array, labels: HeadLabels) -> Scores:
-    head = head.rounded(hidden.dtype)
-    return lax.map(lambda chunk: chunk_scores(loss, head, head.products(chunk[0]), chunk[1]), (hidden, labels))
-
-
 def _summed(scores: Scores, weights: Array | None = None) -> Scores:
     return jax.tree.map(lambda x: (x if weights is None else weights * x).sum().astype(jnp.float32), scores)
 
 
 @jax.custom_vjp
 def _total(loss: HeadLoss, head: Head, hidden: Array, labels: HeadLabels) -> Scores:
-    return _summed(_scores_by_chunk(loss, head, hidden, labels), labels.weights)
+    return _summed(token_scores(loss, hidden, head, labels), labels.weights)
 
 
 def _total_and_gradients(loss: HeadLoss, head: Head, hidden: Array, labels: HeadLabels) -> tuple[Scores, Any]:
@@ -244,48 +245,72 @@ _total.defvjp(_total_and_gradients, _scaled)
 
 
 @jax.custom_vjp
+def total_of_targets(loss: HeadLoss, hidden: Float[Array, "batch seq width"], head: Head, labels: HeadLabels) -> Scores:
+    """Gives what `total_scores` gives. It gathers the tokens that have a target, so that the others cost nothing."""
+    return _summed(token_scores(loss, hidden, head, labels), labels.weights)
+
+
+def _with_gradients_of_targets(loss: HeadLoss, hidden: Array, head: Head, labels: HeadLabels) -> tuple[Scores, Any]:
+    rounded = head.rounded(hidden.dtype)
+
+    def visit(x: Array, labels: HeadLabels) -> tuple[Array, tuple[Scores, Array]]:
+        gradients = chunk_gradients(loss, rounded, x, labels)
+        return gradients.hidden, (gradients.total, gradients.matrix)
+
+    dhidden, (total, dmatrix) = _over_targets(visit, hidden, labels)
+    return total, (None, dhidden, replace(head, matrix=dmatrix.astype(head.matrix.dtype)), None)
+
+
+total_of_targets.defvjp(_with_gradients_of_targets, _scaled)
+
+
+@jax.custom_vjp
 def log_probs(hidden: Float[Array, "batch seq width"], head: Head, targets: Int[Array, "batch seq"]) -> Array:
     """Returns the log-probability of each of one device's targets, with a gradient for any cotangent.
 
     The tokens that have no target cost nothing. A loss such as DPO's knows each token's cotangent only once all chunks
     are done, so the backward pass computes each chunk's logits again.
     """
-    rounded = head.rounded(hidden.dtype)
-
-    def visit(indices: Array, x: Array, ids: Array, found: Array) -> Array:
-        scores = chunk_scores(cross_entropy, rounded, rounded.products(x), HeadLabels(ids))
-        return found.at[indices].set(-scores.losses, mode="drop")
-
-    return _fold_chunks(hidden, targets, visit, jnp.zeros_like(targets.ravel(), jnp.float32)).reshape(targets.shape)
+    return 0 - token_scores(cross_entropy, hidden, head, HeadLabels(targets)).losses  # a minus sign would give -0
 
 
 def _log_prob_gradients(inputs: tuple[Array, Head, Array], cotangent: Array) -> tuple[Array, Head, None]:
     hidden, head, targets = inputs
-    rounded = head.rounded(hidden.dtype)
-
-    def visit(indices: Array, x: Array, ids: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-        dhidden, dmatrix = sums
-        labels = HeadLabels(ids, weights=-take_rows(cotangent.ravel(), indices))
-        gradients = chunk_gradients(cross_entropy, rounded, x, labels)
-        return dhidden.at[indices].set(gradients.hidden, mode="drop"), dmatrix + gradients.matrix
-
-    zeros = jnp.zeros_like(lax.collapse(hidden, 0, 2)), jnp.zeros_like(head.matrix, jnp.float32)
-    dhidden, dmatrix = _fold_chunks(hidden, targets, visit, zeros)
-    return dhidden.reshape(hidden.shape), replace(head, matrix=dmatrix.astype(head.matrix.dtype)), None
+    labels = HeadLabels(targets, weights=-cotangent)
+    _, (_, dhidden, dhead, _) = _with_gradients_of_targets(cross_entropy, hidden, head, labels)
+    return dhidden, dhead, None
 
 
 log_probs.defvjp(lambda *inputs: (log_probs(*inputs), inputs), _log_prob_gradients)
 
 
-def _fold_chunks(hidden: Array, targets: Array, visit: Callable[..., Any], start: Any) -> Any:
-    """Visits the tokens that have a target. The last chunk is filled up with indices past the end."""
-    hidden = lax.collapse(hidden, 0, 2)
-    targets = targets.ravel()
-    size = min(max(power_of_two_from(ceil_div(targets.size, 8)), _LEAST_CHUNK), CHUNK, targets.size)
-    wanted = jnp.flatnonzero(targets >= 0, size=size * ceil_div(targets.size, size), fill_value=targets.size)
+def _over_targets(
+    visit: Callable[[Array, HeadLabels], tuple[PerToken, Total]], hidden: Array, labels: HeadLabels
+) -> tuple[PerToken, Total]:
+    """Visits the tokens that have a target, a chunk at a time. The last chunk is filled up with indices past the end.
 
-    def step(number: Array, state: Any) -> Any:
+    It puts each visit's first result into its tokens' places among zeros, and sums the second results.
+    """
+    shape = labels.targets.shape
+    count = labels.targets.size
+    hidden, labels = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (hidden, labels))
+    size = min(max(power_of_two_from(ceil_div(count, 8)), _LEAST_CHUNK), CHUNK, count)
+    wanted = jnp.flatnonzero(labels.targets >= 0, size=size * ceil_div(count, size), fill_value=count)
+
+    @partial(jax.jit, inline=True)  # the loop then reuses the trace that finds the results' shapes
+    def results_of(indices: Array) -> tuple[PerToken, Total]:
+        chunk = jax.tree.map(lambda x: take_rows(x, indices), labels)
+        return visit(take_rows(hidden, indices), chunk._replace(targets=take_rows(labels.targets, indices, -1)))
+
+    def add_chunk(number: Array, so_far: tuple[PerToken, Total]) -> tuple[PerToken, Total]:
         indices = lax.dynamic_slice_in_dim(wanted, number * size, size)
-        return visit(indices, take_rows(hidden, indices), take_rows(targets, indices, -1), state)
+        per_token, total = results_of(indices)
+        placed = jax.tree.map(lambda x, new: x.at[indices].set(new, mode="drop"), so_far[0], per_token)
+        return placed, added(so_far[1], total)
 
-    return lax.fori_loop(0, ceil_div(jnp.sum(targets >= 0), size), step, start)  # type: ignore[arg-type]
+    per_token, total = jax.eval_shape(results_of, wanted[:size])
+    zeros = partial(jnp.zeros_like, hidden)  # under `shard_map`, they then vary over the same axes
+    per_token = jax.tree.map(lambda x: zeros(x.dtype, (count, *x.shape[1:])), per_token)
+    total = jax.tree.map(lambda x: zeros(x.dtype, x.shape), total)
+    per_token, total = lax.fori_loop(0, ceil_div(jnp.sum(labels.targets >= 0), size), add_chunk, (per_token, total))
+    return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), per_token), total

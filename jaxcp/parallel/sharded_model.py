@@ -25,7 +25,17 @@ from jaxcp.models.decoder import Decoder, Output, Weights
 from jaxcp.models.execution import Remat
 from jaxcp.models.lora import like, overlaid
 from jaxcp.objectives import Objective, SumOverTokens, Targets, evaluate
-from jaxcp.ops.head import Head, HeadLabels, HeadLoss, Scores, cross_entropy, log_probs, token_scores, total_scores
+from jaxcp.ops.head import (
+    Head,
+    HeadLabels,
+    HeadLoss,
+    Scores,
+    cross_entropy,
+    log_probs,
+    token_scores,
+    total_of_targets,
+    total_scores,
+)
 from jaxcp.parallel.batch import Batch, sample_slots, without_order
 from jaxcp.parallel.fsdp import as_shards, summed_over_copies
 from jaxcp.parallel.layout import Layout
@@ -219,7 +229,8 @@ class ShardedModel:
             """The shares of all devices and microbatches add up to the loss times `divisor`."""
             output, rows = self.forward(self.model, overlaid(frozen.base, weights), part)
             loss, labels = self._head_loss(output.head, rows, lesson)
-            first = total_scores(loss, output.hidden[0], output.head, labels)
+            total = total_of_targets if lesson else total_scores  # with two heads, a prompt's logits cost too much
+            first = total(loss, output.hidden[0], output.head, labels)
             later = [
                 total_scores(cross_entropy, hidden, output.head, HeadLabels(ahead.targets, weights=rows.copies))
                 for hidden, ahead in zip(output.hidden[1:], rows.ahead, strict=True)

@@ -17,7 +17,7 @@ import yaml
 from jaxcp._errors import InputError
 from jaxcp.objectives.config import ObjectiveConfig
 from jaxcp.objectives.distill import Distillation
-from jaxcp.ops.head import CHUNK, Head, HeadLabels, token_scores, total_scores
+from jaxcp.ops.head import CHUNK, Head, HeadLabels, token_scores, total_of_targets
 from jaxcp.runs.export import export
 from jaxcp.train import Trainer
 from jaxcp.train.config import load_config
@@ -175,7 +175,7 @@ def test_several_chunks_of_peaked_logits_give_pytorchs_gradients(beta):
     loss = Distillation(Head(teachers_matrix), ObjectiveConfig(name="distill", teacher="any", beta=beta))
 
     def total(hidden, matrix):
-        return total_scores(loss, hidden, Head(matrix), jax.tree.map(jnp.asarray, labels)).losses
+        return total_of_targets(loss, hidden, Head(matrix), jax.tree.map(jnp.asarray, labels)).losses
 
     found = jax.jit(jax.value_and_grad(total, (0, 1)))(hidden, matrix)
     x, w = (torch.tensor(each, dtype=torch.float64, requires_grad=True) for each in (hidden, matrix))
