@@ -12,10 +12,16 @@ from pathlib import Path
 from typing import Any, get_type_hints
 
 import jaxcp
-from jaxcp.train.config import Config
+from jaxcp.train.config import GRPO_RATE, GRPO_RATE_UNDER_LORA, Config
 
 _KINDS = {"string": "text"}
 _BOUNDS = {"minimum": "from", "exclusiveMinimum": "above", "maximum": "to", "exclusiveMaximum": "below"}
+# The schema does not know these.
+_OTHER_VALUES = {"data.batch_size": " or `auto`"}
+_OTHER_DEFAULTS = {
+    "data.batch_size": "; under GRPO, the fewest rows that the layout takes",
+    "optimizer.learning_rate": f"; under GRPO `{GRPO_RATE}`, or `{GRPO_RATE_UNDER_LORA}` with LoRA",
+}
 
 
 def _call(name: str, function: Any) -> str:
@@ -76,7 +82,9 @@ def _keys(section: dict[str, Any], sections: dict[str, Any], prefix: str = "") -
     for name, schema in section["properties"].items():
         if "$ref" not in schema:
             default = "required" if name in section.get("required", ()) else f"`{json.dumps(schema['default'])}`"
-            yield f"| `{prefix}{name}` | {_values(schema)} | {default} |"
+            key = prefix + name
+            values = _values(schema) + _OTHER_VALUES.get(key, "")
+            yield f"| `{key}` | {values} | {default}{_OTHER_DEFAULTS.get(key, '')} |"
         for inner in (schema, schema.get("items", {}), *schema.get("anyOf", ())):
             if "$ref" in inner:
                 start = f"{prefix}{name}.{'N.' * ('items' in schema)}"

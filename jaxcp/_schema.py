@@ -5,7 +5,6 @@ import itertools
 import json
 import re
 import reprlib
-from pathlib import Path
 from types import NoneType
 from typing import Any, ClassVar, TypeVar, get_args
 
@@ -13,7 +12,7 @@ import pydantic
 import yaml
 
 from jaxcp._errors import InputError
-from jaxcp.storage.files import read_text
+from jaxcp.storage.files import Location, read_text
 
 MAX_NESTING = 32
 _MAX_YAML_CHARACTERS = 2**22
@@ -135,8 +134,16 @@ def _remedy(error: yaml.MarkedYAMLError, text: str) -> str:
     return "correct the YAML there"
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
-    content = parse_yaml(read_text(path, _MAX_YAML_CHARACTERS), repr(str(path)))
+def read_yaml_text(path: Location) -> str:
+    return read_text(path, _MAX_YAML_CHARACTERS)
+
+
+def read_mapping(path: Location) -> dict[str, Any]:
+    return parse_mapping(read_yaml_text(path), path)
+
+
+def parse_mapping(text: str, path: Location) -> dict[str, Any]:
+    content = parse_yaml(text, repr(str(path)))
     if not isinstance(content, dict):
         found = "is empty" if content is None else f"holds {reprlib.repr(content)}"
         raise InputError(f"{str(path)!r} {found}, but must hold settings; write them as `key: value` lines.")
@@ -187,6 +194,7 @@ def _suggest(schema: type[Section], location: tuple[str | int, ...]) -> str:
     known = [key.rpartition(".") for key in _keys(schema)]
     siblings = {leaf: parent + dot + leaf for parent, dot, leaf in known if parent == section}
     elsewhere = [parent + dot + leaf for parent, dot, leaf in known if leaf == name]
-    if close := elsewhere or [siblings[leaf] for leaf in difflib.get_close_matches(name, siblings, n=1, cutoff=0.7)]:
+    cutoff = 0.85 if elsewhere else 0.7  # `train.step` means `train.steps`, and not `model.step`
+    if close := [siblings[leaf] for leaf in difflib.get_close_matches(name, siblings, n=1, cutoff=cutoff)] or elsewhere:
         return f"did you mean {close[0]}?"
     return f"use one of {', '.join(siblings.values())}."

@@ -187,6 +187,8 @@ def _open_data(file: str, overrides: Overrides) -> tuple["Config", "Dataset"]:
 
     files = list_sources(config.data)
     from jaxcp.train.inputs import dataset_of, source_of
+    from jaxcp.train.record import as_first_written
     from jaxcp.train.teacher import teacher_of
 
+    config = as_first_written(config)
     return config, dataset_of(config, source_of(config), files, teacher=teacher_of(config))

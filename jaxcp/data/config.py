@@ -69,6 +69,14 @@ class DataConfig(Reading):
     document_mask: bool = True
     share_prefixes: Choice = "auto"
 
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_auto_unset(cls, values: Any) -> Any:
+        """A run that samples its own rows chooses their number, if none is set."""
+        if isinstance(values, dict) and values.get("batch_size") == "auto":
+            return {key: value for key, value in values.items() if key != "batch_size"}
+        return values
+
     @field_validator("held_out", mode="before")
     @classmethod
     def _take_paths_alone(cls, value: Any) -> Any:

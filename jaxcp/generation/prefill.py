@@ -14,6 +14,7 @@ from jaxcp.generation.layout import GenerationLayout, Shape
 from jaxcp.models.decoder import Weights
 from jaxcp.models.layers.stack import find_pattern
 from jaxcp.parallel.batch import Batch
+from jaxcp.parallel.sharded_model import Frozen
 
 
 def padded_batch(prompts: Sequence[np.ndarray], shape: Shape) -> Batch:
@@ -51,4 +52,4 @@ def prefill(layout: GenerationLayout, shape: Shape, weights: Weights, batch: Bat
         last = lax.psum(jnp.where(is_last.any(axis=1, keepdims=True), local, 0), sequence)
         return PromptCache(states, positions, lengths), output.head.whole_logits(last)
 
-    return sharded.on_each_device(on_device, (layout.local_spec, layout.row_spec), weights, batch, None)
+    return sharded.on_each_device(on_device, (layout.local_spec, layout.row_spec), weights, batch, Frozen())

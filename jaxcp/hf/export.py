@@ -23,7 +23,7 @@ from huggingface_hub import split_state_dict_into_shards_factory
 
 from jaxcp._errors import InputError, RunError, UnreachableError
 from jaxcp.hf.config import HfConfig, architecture_of, config_of, read_config, read_generation_config
-from jaxcp.hf.repository import ADAPTER_CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, Repository
+from jaxcp.hf.repository import ADAPTER_CONFIG, GENERATION_CONFIG, MODEL_CARD, TOKENIZER_FILES, Repository
 from jaxcp.hf.stops import stop_tokens_of
 from jaxcp.hf.tensors import SAFETENSORS
 from jaxcp.hf.tokenizer import Tokenizer
@@ -42,6 +42,7 @@ from jaxcp.storage.files import (
     whole_or_nothing,
     write_json,
 )
+from jaxcp.storage.signed import is_signed_file
 
 SHARD_BYTES = 10**9  # an export holds one shard in memory
 _MARK = {"exported_by": "jaxcp"}
@@ -317,6 +318,8 @@ def _check_destination(folder: Location, overwrite: bool, option: str) -> None:
         ours = _exported_files(folder, files, "")
         if ADAPTER_CONFIG in ours:
             ours |= _exported_files(folder, files, f"{BASE_FOLDER}/")
+        if ours and MODEL_CARD in files and is_signed_file(folder / MODEL_CARD):  # an edited card is the user's
+            ours.add(MODEL_CARD)
     if foreign := [name for name in files if name not in ours]:
         raise InputError(
             f"{str(folder)!r} holds {foreign[0]}, which is no part of an export and would be lost; move it away, or "

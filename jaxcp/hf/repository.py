@@ -40,6 +40,7 @@ TOKENIZER_FILES = (
 )
 CHECKPOINTS, LOCK = "checkpoints", ".lock"  # a run's folder is recognised by these
 GENERATION_CONFIG = "generation_config.json"
+MODEL_CARD = "README.md"
 ADAPTER_CONFIG = "adapter_config.json"  # PEFT writes it
 MODELOPT_CONFIG = "hf_quant_config.json"  # NVIDIA's Model Optimizer describes its quantisation there
 _SMALL_FILES = ("config.json", GENERATION_CONFIG, ADAPTER_CONFIG, MODELOPT_CONFIG, "*.index.json", *TOKENIZER_FILES)

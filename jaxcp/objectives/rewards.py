@@ -135,10 +135,14 @@ def _function(entry: str, modules: Callable[[str], ModuleType]) -> Callable[...,
 
 
 def _module(source: str) -> ModuleType:
-    """A file can import those beside it, as a script can. A module is also sought in the working directory."""
+    """A file can import those beside it, as a script can.
+
+    A module is also sought in the working directory, or in the folder before its name, as in `project/checks.math`.
+    """
     if not source.endswith(".py"):
-        with _importing(source, Path.cwd()):
-            return importlib.import_module(source)
+        folder, _, name = source.rpartition("/")
+        with _importing(source, user_path(folder).absolute()):
+            return importlib.import_module(name)
     path = next((each for each in (user_path(source), *shipped_samples(source)) if each.is_file()), None)
     if path is None:
         raise InputError(f"objective.rewards: {source!r} does not exist; give its path from the working directory.")

@@ -7,6 +7,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from jaxcp._schema import Section
 from jaxcp.storage.files import is_url
 
+HISTORY = "run_history.json"  # in a run's folder
+
 
 class CheckpointConfig(Section):
     every: PositiveInt = 1000

@@ -20,8 +20,10 @@ from jaxcp.models.context_extension import StepChoice
 from jaxcp.models.decoder import Weights
 from jaxcp.models.lora import ADAPTERS, lazily_merged, overlaid, select
 from jaxcp.models.parsing import is_file_of_sizes
+from jaxcp.runs.card import write_card
 from jaxcp.runs.checkpoint import Checkpoint
 from jaxcp.runs.folder import MODEL
+from jaxcp.runs.history import Origin, history_of
 from jaxcp.runs.source import Source, checkpoint_of_run, lora_of, on_host, open_run, read_stored, stored_shapes
 from jaxcp.runs.streaming import on_disk
 from jaxcp.storage.files import Location, is_url, location, read_json, write_json
@@ -49,11 +51,16 @@ def export(
         raise InputError(f"{destination!r} is a part of the run; export to another folder.")
     with new_export(destination, overwrite, last=ADAPTER_CONFIG if adapter else "config.json") as folder:
         if adapter:
-            return _export_adapter(folder, location(destination).resolve(), source, checkpoint, dtype)
+            origin = history_of(location(run), checkpoint).origin
+            target = location(destination).resolve()
+            description, base = _export_adapter(folder, target, source, origin, checkpoint, dtype)
+            write_card(folder, location(run), checkpoint, dtype, base)
+            return description
         source.description.as_exported().write(folder, source.tokenizer(), dtype)
         with on_disk(stored_shapes(checkpoint, source.architecture), folder, dtype) as arrays:
             weights = lazily_merged(read_stored(checkpoint, *arrays), lora_of(checkpoint))
             write_weights(folder, source.architecture, unflatten_dict(weights), dtype)
+        write_card(folder, location(run), checkpoint, dtype)
         _warn_of_a_replaced_tokenizer(folder, source.architecture.model_type)
     return source.name
 
@@ -68,8 +75,10 @@ def _warn_of_a_replaced_tokenizer(folder: Path, model_type: str) -> None:
         )
 
 
-def _export_adapter(folder: Path, destination: Location, run: Source, checkpoint: Checkpoint, dtype: str) -> str:
-    """Fills `folder`, which will become `destination`, and returns a description of what it holds."""
+def _export_adapter(
+    folder: Path, destination: Location, run: Source, origin: Origin, checkpoint: Checkpoint, dtype: str
+) -> tuple[str, BaseModel]:
+    """Fills `folder`, which will become `destination`. It returns a description of what that holds, and its base."""
     if (lora := lora_of(checkpoint)) is None:
         raise InputError(f"{run.name} trained all weights, so it has no adapters; export it without --adapter.")
     trained_shapes, base_shapes = stored_shapes(checkpoint, run.architecture)
@@ -80,8 +89,9 @@ def _export_adapter(folder: Path, destination: Location, run: Source, checkpoint
     with on_disk(base_shapes, folder, dtype) as empty:
         frozen = checkpoint.base(empty)
         plain = select(overlaid(frozen, trained), lambda path: path[0] != "mtp" and path[-1] not in ADAPTERS)
+        model = origin.located().exact.model_dump()
         try:
-            base = _checked_source(checkpoint.metadata()["config"]["model"], destination, run, plain, trained)
+            base = _checked_source(model, destination, run, plain, trained)
         except (InputError, UnreachableError) as error:
             _write_base(folder / BASE_FOLDER, run, plain, dtype)
             base = BaseModel(str(destination / BASE_FOLDER))
@@ -91,7 +101,7 @@ def _export_adapter(folder: Path, destination: Location, run: Source, checkpoint
     tokenizer = run.tokenizer()
     tokenizer.save(folder, run.architecture.max_position_embeddings)
     write_json(folder / GENERATION_CONFIG, run.description.generation_config(tokenizer))
-    return description
+    return description, base
 
 
 def _checked_source(

@@ -5,6 +5,7 @@ import errno
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -91,6 +92,11 @@ def _claim_in_bucket(
 
 def _claim_on_disk(folder: Path, output_dir: str, hosts: Hosts, stack: contextlib.ExitStack) -> RunFolder:
     """Takes a file lock, which the system releases when the process ends for any reason."""
+    if not fnmatchcase(path := str(folder.absolute()), path):
+        raise InputError(
+            f"output_dir={output_dir!r} cannot hold checkpoints, since Orbax takes the square brackets in {path!r} for "
+            "a pattern, and then saves arrays that it cannot read; choose a path without them."
+        )
     with hosts.together(), _writing_in(output_dir):
         if hosts.is_first:
             (folder / CHECKPOINTS).mkdir(parents=True, exist_ok=True)

@@ -178,7 +178,7 @@ def model_of_run(name: str) -> Source:
 def record_inputs(folder: Location, source: Source, dataset: Dataset, is_new: bool) -> None:
     """Writes what `model_of_run` reads, and the digests of the data files."""
     model = folder / MODEL
-    with _writing_in(folder):
+    with writing_in(folder):
         if is_new:
             with whole_or_nothing(model, last="config.json") as new:
                 new.mkdir()
@@ -197,13 +197,13 @@ def record_stop_tokens(folder: Location, stop_tokens: list[int]) -> None:
     if not stop_tokens:
         return
     model = folder / MODEL
-    with _writing_in(folder):
+    with writing_in(folder):
         generation = with_stops(read_json(model / GENERATION_CONFIG), stop_tokens, read_json(model / "config.json"))
         replace_json(model / GENERATION_CONFIG, generation)
 
 
 @contextlib.contextmanager
-def _writing_in(folder: Location) -> Iterator[None]:
+def writing_in(folder: Location) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -39,6 +39,24 @@ def user_path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111  (pathlib's raises on a name like `~notes.txt`)
 
 
+def absolute(text: str, start: Path | None = None) -> str:
+    """Returns a path that names the same from any working directory. It follows no link, and leaves a URL as it is."""
+    if is_url(text):
+        return text
+    folder = start or Path.cwd()
+    parts = user_path(text).parts
+    while parts[:1] == ("..",):
+        folder = folder.parent
+        parts = parts[1:]
+    path = str(folder.joinpath(*parts))
+    return f"{path.rstrip('/')}/" if text.endswith("/") else path
+
+
+def absolute_if_present(text: str) -> str:
+    """Leaves any other name as it is, such as a hub id or a file that jaxcp ships."""
+    return absolute(text) if not is_url(text) and os.path.lexists(user_path(text)) else text
+
+
 def is_url(text: str) -> bool:
     return bool(re.match(r"[A-Za-z][A-Za-z0-9+]+://", text))
 

@@ -1,13 +1,14 @@
 """A run's settings, which come from a YAML file and then from `key=value` overrides."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from jaxcp._errors import InputError
-from jaxcp._schema import Section, parse_yaml, read_mapping, validate
+from jaxcp._schema import Section, parse_mapping, parse_yaml, read_yaml_text, validate
 from jaxcp.data.config import DataConfig
 from jaxcp.distributed.launch import DistributedConfig
 from jaxcp.kernels.cards import AMPERE, Device, nvidia_capability
@@ -17,15 +18,19 @@ from jaxcp.models.execution import Execution, TrainOptions
 from jaxcp.models.lora import LoraConfig
 from jaxcp.objectives.config import ObjectiveConfig
 from jaxcp.parallel.config import ParallelConfig
-from jaxcp.runs.config import CheckpointConfig, fault_of_run_url
-from jaxcp.storage.files import users_or_shipped
+from jaxcp.runs.config import HISTORY, CheckpointConfig, fault_of_run_url
+from jaxcp.storage.files import absolute, is_url, location, reaching, users_or_shipped
+from jaxcp.storage.signed import is_signed
 
 _MAX_STEPS = 2**31 - 1  # the optimizer counts in int32
 # In these sections, an override of one key of a pair replaces the other key too.
 _ALTERNATIVES = {"train": ("steps", "epochs"), "optimizer": ("warmup_steps", "warmup_ratio")}
 # GRPO's gradients are so noisy that the usual rate wrecks a trained model. The first is TRL's default.
-_GRPO_RATE = 1e-6
-_GRPO_RATE_UNDER_LORA = 1e-5
+GRPO_RATE = 1e-6
+GRPO_RATE_UNDER_LORA = 1e-5
+
+# The parts of a run that only a program can supply.
+FromPython = Literal["objective", "optimizer", "records"]
 
 
 class TrainedModel(ModelConfig):
@@ -114,12 +119,13 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     distributed: DistributedConfig = DistributedConfig()
     watch: WatchConfig = WatchConfig()
+    from_python: tuple[FromPython, ...] = ()
 
     @model_validator(mode="before")
     @classmethod
     def _fill_bare_sections(cls, values: dict[str, Any]) -> dict[str, Any]:
         """YAML reads a heading whose keys are all commented out as null."""
-        sections = cls.model_fields.keys() - {"output_dir", "seed", "lora"}
+        sections = cls.model_fields.keys() - {"output_dir", "seed", "lora", "from_python"}
         return _with_defaults_of_grpo(values | {name: {} for name in sections if values.get(name) is None})
 
     @model_validator(mode="after")
@@ -180,15 +186,22 @@ def _with_defaults_of_grpo(values: dict[str, Any]) -> dict[str, Any]:
     objective, optimizer, data = (values[name] for name in ("objective", "optimizer", "data"))
     if not all(isinstance(each, dict) for each in (objective, optimizer, data)) or objective.get("name") != "grpo":
         return values
-    optimizer = {"learning_rate": _GRPO_RATE if values.get("lora") is None else _GRPO_RATE_UNDER_LORA} | optimizer
+    optimizer = {"learning_rate": GRPO_RATE if values.get("lora") is None else GRPO_RATE_UNDER_LORA} | optimizer
     if data.get("share_prefixes", "auto") == "auto":
         data = data | {"share_prefixes": True}
     return values | {"optimizer": optimizer, "data": data}
 
 
 def load_config(file: str, overrides: Sequence[str] = ()) -> Config:
-    values = read_mapping(users_or_shipped(file, "configs", "--config"))
-    if values.get("lora", {}) is None and not any(override.startswith("lora") for override in overrides):
+    path = location(file) if is_url(file) else users_or_shipped(file, "configs", "--config")
+    text = read_yaml_text(path)
+    values = parse_mapping(text, path)
+    with reaching(path):
+        # The config that a run wrote stands for the run beside it, even after their folder was moved or copied.
+        if is_signed(text) and path.name.startswith("config.") and (path.parent / HISTORY).exists():
+            values["output_dir"] = absolute(str(path.parent))
+    is_bare = values.get("lora", {}) is None and not re.search(r"^lora: +null\b", text, re.MULTILINE)
+    if is_bare and not any(override.startswith("lora") for override in overrides):
         raise InputError(f"{file!r} has `lora:` with no keys; write `lora: {{}}` for LoRA's defaults, or remove it.")
     return _overridden(values, overrides)
 

@@ -30,6 +30,7 @@ from jaxcp.runs.source import Source, checkpoint_of_run, model_of_run, open_sour
 from jaxcp.storage.files import is_url, location
 from jaxcp.train.config import Config, with_dtype, with_dtype_for, with_overrides
 from jaxcp.train.layouts import balancing_of, purpose_of
+from jaxcp.train.record import as_first_written
 from jaxcp.train.teacher import check_same_tokens
 
 _SECTIONS = "model.", "parallel.", "train.", "optimizer."
@@ -51,7 +52,8 @@ def source_of(config: Config) -> Source:
     """A resumed run reads its own folder, so it works even if the hub is down or its source has been deleted."""
     if not is_file_of_sizes(config.model.source) and checkpoints_of(config.output_dir):
         if checkpoint := _newest_readable(config):
-            refuse_fixed(changes_between(checkpoint.metadata()["settings"], _model_settings(config)), config.output_dir)
+            present = _model_settings(as_first_written(config))
+            refuse_fixed(changes_between(checkpoint.metadata()["settings"], present), config.output_dir)
         source = model_of_run(config.output_dir)
         architecture = source.architecture
     else:

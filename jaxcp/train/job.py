@@ -21,6 +21,7 @@ from jaxcp.train.teacher import LoadedTeacher
 
 class Job(NamedTuple):
     config: Config  # with `train.dtype=auto` and `train.epochs` resolved
+    given: Config  # as the user gave it
     source: Source
     dataset: Dataset
     feed: Feed | None  # it supplies the steps in place of the dataset

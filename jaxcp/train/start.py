@@ -41,6 +41,7 @@ from jaxcp.train.kernel_check import with_checked_kernels
 from jaxcp.train.layouts import purpose_of, sharded_model_of, with_rows_for_groups
 from jaxcp.train.loop import Beginning, Loop
 from jaxcp.train.program import StepPrograms
+from jaxcp.train.record import as_first_written, check_from_python, record_start
 from jaxcp.train.remat import limit_of_devices, with_first_remat
 from jaxcp.train.rollouts import Rollouts
 from jaxcp.train.step import State, Stepper
@@ -94,11 +95,14 @@ def prepared(
 
     Without `has_default_data`, a config that names no data gives a dataset with nothing to train on.
     """
+    given = config
     with hosts.together():
+        check_from_python(config, {"objective": bool(objective), "optimizer": False, "records": not has_default_data})
         check_installed(config.watch)
         check_bucket(location(config.output_dir))
         files = list_sources(config.data, has_default_data)
         rewards = Rewards(config.objective) if config.objective.is_grpo and hosts.is_first else None
+        config = as_first_written(config)
     mesh = mesh_with_one_tuning(config, hosts)
     warn_of_few_cores(sum(device.platform == "gpu" for device in mesh.local_devices))
     config = with_one_dtype(config, mesh, hosts)
@@ -140,7 +144,7 @@ def prepared(
         with jax.set_mesh(None):  # the kernels are checked on one device
             return with_checked_kernels(sharded_for(with_sharing(config)), hosts)
 
-    return Job(config, source, dataset, feed, stepper, settings, limit, with_trees, loaded_teacher)
+    return Job(config, given, source, dataset, feed, stepper, settings, limit, with_trees, loaded_teacher)
 
 
 def newest_state(job: Job, run: RunFolder, hosts: Hosts) -> Restored[State] | None:
@@ -161,6 +165,7 @@ def loop_from(restored: Restored[State] | None, job: Job, programs: StepPrograms
         saver = Saver(run.checkpoints, config.checkpoint, metadata, run.check_claim, run.store_logs)
         if hosts.is_first:
             record_inputs(run.stored, job.source, job.dataset, is_new=not restored)
+            record_start(job, run.stored, restored.checkpoint if restored else None)
         held_out_set = _held_out_set(job, saver.standings) if hosts.is_first else None
     return Loop(job, programs, hosts, run, saver, beginning, held_out_set)
 

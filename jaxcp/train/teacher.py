@@ -20,6 +20,7 @@ from jaxcp.runs.checksums import checksum
 from jaxcp.runs.settings import Settings
 from jaxcp.runs.source import Source, open_source
 from jaxcp.train.config import Config, with_overrides
+from jaxcp.train.record import teacher_to_read
 
 
 @contextlib.contextmanager
@@ -36,7 +37,8 @@ def teacher_of(config: Config) -> Source | None:
     if (given := config.objective.teacher) is None:
         return None
     with about_the_teacher():
-        source = open_source(given.source, revision=given.revision)
+        exact = teacher_to_read(config, given)
+        source = open_source(exact.source, exact.step, exact.revision)
         architecture = rescaled(source.architecture, given).changed(mtp_depth=0)
         longer = lengthened(architecture, config.data.seq_len)
     if source.read_weights and architecture.is_past_its_context(config.data.seq_len):

@@ -21,6 +21,7 @@ from jaxcp.train.config import load_config
 from jaxcp.train.host_memory import set_xlas_limit
 from jaxcp.train.loop import Loop, Packed
 from jaxcp.train.program import StateLostError, StepPrograms
+from jaxcp.train.record import record_step_on_records
 from jaxcp.train.start import explaining_failures, join_with_one_config, loop_from, newest_state, prepared
 from jaxcp.train.stop import Signals, deferring_signals
 
@@ -97,6 +98,8 @@ class Trainer:
         with self._working(), deferring_signals():
             packed = self._packed(given)
             while self.steps_done + 1 == step:
+                if given is not None:
+                    self._record_use_of_records()
                 with contextlib.suppress(StateLostError):
                     metrics = self._open().step(packed)
                     self._open().save_if_due()
@@ -155,9 +158,18 @@ class Trainer:
         return self._loop
 
     def _open_loop(self) -> None:
+        self._has_taken_records = False
         restored = newest_state(self._job, self._run, self._hosts)
         loop = loop_from(restored, self._job, self._programs, self._run, self._hosts)
         self._loop = self._running.enter_context(loop.running(has_bar=False))  # a bar would take over the terminal
+
+    def _record_use_of_records(self) -> None:
+        if self._has_taken_records:
+            return
+        with self._hosts.together():
+            if self._hosts.is_first:
+                record_step_on_records(self._job, self._run.stored, self.steps_done + 1)
+        self._has_taken_records = True
 
     def _go_back(self) -> None:
         self._loop = None
