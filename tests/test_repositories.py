@@ -16,8 +16,8 @@ from huggingface_hub import constants
 
 import jaxcp
 from jaxcp._errors import InputError, UnreachableError
-from jaxcp.hf.export import Description
 from jaxcp.hf.repository import open_repository
+from jaxcp.hf.stored import open_stored
 from jaxcp.hf.tokenizer import open_tokenizer, tokenizer_in
 from tests.stand_in_hub import DROP, SILENCE, go_offline
 
@@ -182,7 +182,7 @@ def test_offline_a_file_that_is_needed_is_named(cache_only, absent):
     cache_only(*(name for name in ESSENTIALS if name != absent))
     with pytest.raises(InputError, match=f"lacks {absent} of 'org/tiny', which HF_HUB_OFFLINE keeps from being"):
         jaxcp.hf.load(NAME)
-        Description.read(open_repository(NAME))
+        open_stored(NAME).description()
         open_tokenizer(NAME)
 
 

@@ -57,7 +57,7 @@ def verify(config: ConfigFile, overrides: Overrides = None) -> None:
 
 @app.command()
 def export(
-    run_dir: Annotated[str, Argument(metavar="RUN_DIR", help="A run's output_dir.")],
+    run_dir: Annotated[str, Argument(metavar="RUN_DIR", help="A run's output_dir, or a PEFT adapter to merge.")],
     out_dir: Annotated[str, Argument(metavar="OUT_DIR", help="A new or empty folder.")],
     step: Step = None,
     dtype: Annotated[Literal["float32", "bfloat16", "float16"], Option(help="The type of the weights.")] = "float32",

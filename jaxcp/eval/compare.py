@@ -13,8 +13,7 @@ from jaxcp.data.corpus import ids_of
 from jaxcp.data.dataset import tokenised
 from jaxcp.data.listing import list_files
 from jaxcp.eval.subject import Subject
-from jaxcp.hf.config import architecture_of, read_config
-from jaxcp.hf.repository import open_repository
+from jaxcp.hf.stored import StoredModel, open_stored
 from jaxcp.hf.tensors import import_torch, open_tensors
 
 _COLUMNS = ("tokens", "max diff", "mean diff", "loss", "their loss", "perplexity", "theirs")
@@ -84,13 +83,31 @@ def _sampled(subject: Subject, samples: Samples) -> list[np.ndarray]:
 
 
 def _open_in_transformers(name: str, subject: Subject, first_text: str) -> Any:
-    import torch
     import transformers
 
     vocab_size = subject.architecture.vocab_size
-    repository = open_repository(name)
-    if (size := architecture_of(read_config(repository), name).vocab_size) != vocab_size:
+    stored = open_stored(name)
+    repository = stored.files
+    if (size := stored.architecture.vocab_size) != vocab_size:
         raise InputError(f"{name!r} has vocab_size={size} and ours has {vocab_size}; compare with its own export.")
+    model = _in_transformers(stored)
+    # Both sides get jaxcp's tokens, so the logits would hide that transformers tokenises differently.
+    if (repository.folder / "tokenizer.json").is_file():
+        tokenizer = transformers.AutoTokenizer.from_pretrained(repository.folder, trust_remote_code=False)
+        ours = subject.tokenizer.encode([first_text], parse=True)[0]
+        if tokenizer(first_text, verbose=False).input_ids != ours.tolist():
+            say(f"note: AutoTokenizer cuts the first text into other tokens; use the tokenizer.json of {subject.name}.")
+    return model
+
+
+def _in_transformers(stored: StoredModel) -> Any:
+    import torch
+    import transformers
+
+    repository = stored.files
+    name = repository.name
+    if stored.base:
+        return _in_peft(stored, stored.base)
     open_tensors(repository)  # fetches the weights, and names a damaged file
     transformers.logging.disable_progress_bar()
     try:
@@ -108,10 +125,17 @@ def _open_in_transformers(name: str, subject: Subject, first_text: str) -> Any:
         raise InputError(
             f"{name!r} has no fitting tensor for {unfit[0]}, so transformers made one up; export it again."
         )
-    # Both sides get jaxcp's tokens, so the logits would hide that transformers tokenises differently.
-    if (repository.folder / "tokenizer.json").is_file():
-        tokenizer = transformers.AutoTokenizer.from_pretrained(repository.folder, trust_remote_code=False)
-        ours = subject.tokenizer.encode([first_text], parse=True)[0]
-        if tokenizer(first_text, verbose=False).input_ids != ours.tolist():
-            say(f"note: AutoTokenizer cuts the first text into other tokens; use the tokenizer.json of {subject.name}.")
     return model
+
+
+def _in_peft(stored: StoredModel, base: StoredModel) -> Any:
+    try:
+        import peft
+    except ImportError:
+        raise InputError(f"{stored.files.name!r} is an adapter, which only PEFT applies; `pip install peft`.") from None
+    model = _in_transformers(base)
+    if base.adapter:
+        model = model.merge_and_unload()
+    if stored.architecture.vocab_size != base.architecture.vocab_size:
+        model.resize_token_embeddings(stored.architecture.vocab_size, mean_resizing=False)
+    return peft.PeftModel.from_pretrained(model, stored.files.folder)

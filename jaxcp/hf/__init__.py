@@ -7,8 +7,10 @@ A model flows through the modules in this order:
    `stops` finds the tokens that end an answer.
 3. `tensors` opens the weight files, and reads one tensor at a time. `quantization` turns FP8 and MXFP4 into floats.
 4. `weights` maps those named tensors to the model's weight tree, and back.
-5. `export` writes a trained model as a Hugging Face folder again, or LoRA's weights for PEFT. `vllm` finds what vLLM
-   would compute differently.
+5. `export` writes a trained model as a Hugging Face folder again. `vllm` finds what vLLM would compute differently.
+
+`stored` takes a source through steps 1 to 4. If that is a PEFT adapter, it finds the base model, and `adapters` applies
+the adapter to it.
 
 The public functions return or take a model that runs, so they live in `jaxcp.runtime`, which builds on this package.
 """

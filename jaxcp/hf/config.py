@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxcp._errors import InputError
 from jaxcp.hf.quantization import check_quantization, modelopt_quantization
-from jaxcp.hf.repository import ADAPTER_CONFIG, GENERATION_CONFIG, Repository
+from jaxcp.hf.repository import GENERATION_CONFIG, Repository
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.families import TEXT_TOWERS
 from jaxcp.models.parsing import family_of, in_usual_spelling, parse_architecture
@@ -50,25 +50,17 @@ _OUTDATED_BY_EXPORT = (
 
 
 def read_config(repository: Repository) -> HfConfig:
-    found = repository.fetch(["config.json"])
-    has_adapter = bool(repository.fetch([ADAPTER_CONFIG]))
-    if found and has_adapter:
-        raise InputError(
-            f"{repository.name!r} holds an adapter beside its model, which transformers applies and jaxcp cannot; give "
-            f"the model that PEFT's merge_and_unload makes, or for the plain model a copy without {ADAPTER_CONFIG}."
-        )
-    if found:
+    if found := repository.fetch(["config.json"]):
         return modelopt_quantization(repository) | read_json(found[0])
-    if has_adapter:
-        raise InputError(f"{repository.name!r} holds only adapters; give their run, or a model with them merged in.")
     is_run = (repository.folder / "checkpoints").is_dir()
     remedy = "it is a run, so `jaxcp export` it first" if is_run else "give a folder that save_pretrained wrote"
     raise InputError(f"{repository.name!r} has no config.json; {remedy}.")
 
 
 def read_generation_config(repository: Repository) -> HfConfig:
-    found = repository.fetch([GENERATION_CONFIG])
-    return read_json(found[0]) if found else {}
+    if found := repository.fetch([GENERATION_CONFIG]):
+        return read_json(found[0])
+    return read_generation_config(repository.base) if repository.base else {}
 
 
 def text_config(config: HfConfig) -> HfConfig:

@@ -1,4 +1,4 @@
-"""Writes a model as a folder that transformers and vLLM load, or LoRA's weights as one that PEFT loads.
+"""Writes a model as a folder that transformers and vLLM load.
 
 `new_export` writes the folder whole or not at all, and never in the place of files that are not an export's.
 """
@@ -7,31 +7,27 @@ import contextlib
 import glob
 import json
 import math
-import re
 import shutil
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import filelock
-import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 from huggingface_hub import split_state_dict_into_shards_factory
 
 from jaxcp._errors import InputError, RunError, UnreachableError
-from jaxcp.hf.config import HfConfig, architecture_of, config_of, read_config, read_generation_config
-from jaxcp.hf.repository import ADAPTER_CONFIG, GENERATION_CONFIG, MODEL_CARD, TOKENIZER_FILES, Repository
+from jaxcp.hf.config import HfConfig, config_of
+from jaxcp.hf.repository import ADAPTER_CONFIG, GENERATION_CONFIG, MODEL_CARD, TOKENIZER_FILES
 from jaxcp.hf.stops import stop_tokens_of
-from jaxcp.hf.tensors import SAFETENSORS
+from jaxcp.hf.tensors import SAFETENSORS, Tensor
 from jaxcp.hf.tokenizer import Tokenizer
-from jaxcp.hf.weights import HEAD, TensorMap, named_arrays, named_tensors, stored_type
+from jaxcp.hf.weights import named_tensors, stored_type
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Weights
-from jaxcp.models.families import TEXT_TOWERS
-from jaxcp.models.lora import ADAPTERS, LoraConfig, select
 from jaxcp.storage.files import (
     Location,
     files_under,
@@ -51,14 +47,6 @@ _INDEX = f"{SAFETENSORS}.index.json"
 _BESIDE_WEIGHTS = ("config.json", GENERATION_CONFIG, _INDEX, ADAPTER_CONFIG, *TOKENIZER_FILES)
 _TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
 BASE_FOLDER = "base"  # the folder inside an adapter's that holds its base model, if PEFT can find that nowhere else
-_PREFIX = "base_model.model."
-_INSIDE = "model.language_model."  # where most multimodal models keep the layers of their text tower
-# For these multimodal types, AutoModelForCausalLM gives the text tower alone, whose modules have the plain names. So
-# their adapters hold each weight under both names.
-_LOADED_BOTH_WAYS = "llama4", "qwen3_5", "qwen3_5_moe"
-
-
-Value = TypeVar("Value")
 
 
 class Description(NamedTuple):
@@ -67,12 +55,6 @@ class Description(NamedTuple):
     architecture: Architecture
     config: HfConfig  # the source's `config.json`, including the keys that jaxcp does not use
     generation: HfConfig
-
-    @classmethod
-    def read(cls, repository: Repository) -> "Description":
-        config = read_config(repository)
-        generation = read_generation_config(repository)  # without it, an export would lose the model's stop tokens
-        return cls(architecture_of(config, repository.name), config, generation)
 
     def as_exported(self) -> "Description":
         """Replaces `mtp_depth`, which only a run's config has, with the family's own key for its MTP modules."""
@@ -118,8 +100,11 @@ def with_stops(generation: HfConfig, stops: Iterable[int | None], config: HfConf
 
 
 def write_weights(folder: Path, architecture: Architecture, weights: Weights, dtype: str) -> None:
+    write_tensors(folder, named_tensors(architecture, weights), dtype)
+
+
+def write_tensors(folder: Path, tensors: dict[str, Tensor], dtype: str) -> None:
     """Writes safetensors shards, and holds one shard in memory at a time."""
-    tensors = named_tensors(architecture, weights)
     sizes = {name: math.prod(x.shape) * jnp.dtype(stored_type(name, dtype)).itemsize for name, x in tensors.items()}
     split = split_state_dict_into_shards_factory(
         sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=SHARD_BYTES
@@ -162,98 +147,6 @@ def _converted(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
     if (largest := max(array.max(), -array.min())) > float(jnp.finfo(dtype).max):
         raise InputError(f"{name} reaches {largest:.3g}, which {dtype} cannot hold; export in a wider type.")
     return array.astype(jnp.dtype(stored_type(name, dtype)), order="C")
-
-
-class BaseModel(NamedTuple):
-    """The model that PEFT puts an adapter on."""
-
-    name: str | None = None  # a hub id or a folder
-    revision: str | None = None
-    model_type: str | None = None  # that of its config, which may be a multimodal type
-
-
-def _renamed(named: dict[str, Value], base: BaseModel, keeps_plain: bool) -> dict[str, Value]:
-    """Gives the values the names that their modules have in the base model, if that is a multimodal one."""
-    if base.model_type not in TEXT_TOWERS:
-        return named
-    pattern, replacement = ("^", "language_model.") if base.model_type == "llama4" else (r"^model\.", _INSIDE)
-    inside = {re.sub(pattern, replacement, name): value for name, value in named.items()}
-    return inside | named if keeps_plain else inside
-
-
-def check_adapter(architecture: Architecture, trained: Weights) -> None:
-    """Refuses weights that PEFT could not load. It needs only their shapes."""
-    names = TensorMap(architecture)
-    if any(".experts." in name for name in names.tensors(select(trained, _is_adapter))):
-        raise InputError(
-            "lora.targets includes routed experts, which transformers fuses into arrays that are no linear layers; "
-            "export without --adapter, to get merged weights."
-        )
-    if loose := [name for name in names.tensors(select(trained, _is_whole)) if not name.endswith((".weight", ".bias"))]:
-        raise InputError(
-            f"lora.also_train includes {loose[0]}, which is no module of its own, so PEFT cannot load it; "
-            "export without --adapter, to get merged weights."
-        )
-
-
-def _is_adapter(path: tuple[Any, ...]) -> bool:
-    return path[-1] in ADAPTERS
-
-
-def _is_whole(path: tuple[Any, ...]) -> bool:
-    return path[-1] not in ADAPTERS and path[0] != "mtp"
-
-
-def write_adapter(
-    folder: Path, architecture: Architecture, config: LoraConfig, trained: Weights, dtype: str, base: BaseModel
-) -> None:
-    """`trained` must have passed `check_adapter`."""
-    whole = dict(named_arrays(architecture, select(trained, _is_whole)))
-    if (embedding := TensorMap(architecture).embedding) in whole:  # PEFT replaces it and a tied head separately
-        whole.setdefault(HEAD, whole[embedding])
-    # PEFT finds a module by the end of its name, and the norms of Llama 4's vision tower end in the plain names.
-    is_ambiguous = base.model_type == "llama4" and any(".layers." in name for name in whole)
-    keeps_plain = base.model_type in _LOADED_BOTH_WAYS and not is_ambiguous
-    whole = _renamed(whole, base, keeps_plain)
-    adapters = _renamed(_adapters(architecture, select(trained, _is_adapter)), base, keeps_plain)
-    tensors = dict(whole)
-    for module, (a, b) in adapters.items():
-        tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
-    write_shard(folder / "adapter_model.safetensors", ((_PREFIX + name, x) for name, x in tensors.items()), dtype)
-    ranks = {module: len(a) for module, (a, _) in adapters.items() if len(a) != config.rank}
-    settings = {
-        "peft_type": "LORA",
-        "base_model_name_or_path": base.name,
-        "revision": base.revision,
-        "task_type": "CAUSAL_LM",
-        "r": config.rank,
-        "lora_alpha": config.scale * config.rank,
-        "rank_pattern": ranks,
-        "alpha_pattern": {module: config.scale * rank for module, rank in ranks.items()},
-        "target_modules": list(adapters),
-        "exclude_modules": r"vision_model\..*" if base.model_type == "llama4" else None,
-        "modules_to_save": list(dict.fromkeys(name.rpartition(".")[0] for name in whole)) or None,
-        "fan_in_fan_out": not architecture.tensor_names.is_transposed,
-        "inference_mode": True,
-    }
-    write_json(folder / ADAPTER_CONFIG, settings)
-
-
-def _adapters(architecture: Architecture, weights: Weights) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """Maps each module's name to its `A` of `[rank, inputs]` and its `B` of `[outputs, rank]`.
-
-    Where transformers fuses several linear layers, as GPT-2 does with q, k and v, their adapters form one whose rank is
-    their sum.
-    """
-    leaves = jax.tree.leaves(weights)
-    tensors = TensorMap(architecture).tensors(weights)
-
-    def joined(module: str) -> tuple[np.ndarray, np.ndarray]:
-        a, b = ([leaves[part.leaf][part.at].T for part in tensors[f"{module}.{key}"]] for key in ADAPTERS)
-        diagonal = [[x if i == j else np.zeros_like(x) for j in range(len(b))] for i, x in enumerate(b)]
-        return np.concatenate(a), np.block(diagonal)
-
-    return {module: joined(module) for module in dict.fromkeys(name.rpartition(".")[0] for name in tensors)}
 
 
 @contextlib.contextmanager

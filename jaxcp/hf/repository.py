@@ -41,7 +41,8 @@ TOKENIZER_FILES = (
 CHECKPOINTS, LOCK = "checkpoints", ".lock"  # a run's folder is recognised by these
 GENERATION_CONFIG = "generation_config.json"
 MODEL_CARD = "README.md"
-ADAPTER_CONFIG = "adapter_config.json"  # PEFT writes it
+ADAPTER_CONFIG = "adapter_config.json"  # PEFT writes these two
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MODELOPT_CONFIG = "hf_quant_config.json"  # NVIDIA's Model Optimizer describes its quantisation there
 _SMALL_FILES = ("config.json", GENERATION_CONFIG, ADAPTER_CONFIG, MODELOPT_CONFIG, "*.index.json", *TOKENIZER_FILES)
 # If the repository has one of these files, it must be fetched, or texts and conversations would get other tokens.
@@ -55,6 +56,7 @@ class Repository:
     folder: Path  # a local folder that holds the small files, and the weights once they are fetched
     download: Callable[[Sequence[str]], None] | None = None  # brings the files that match into the folder
     commit: str | None = None  # of a model on the hub
+    base: "Repository | None" = None  # an adapter takes the tokenizer and the generation config that it lacks from here
 
     def fetch(self, names: Sequence[str]) -> list[Path]:
         """Downloads the named files, and returns the paths of those that exist. A failed download raises an error."""
@@ -95,6 +97,20 @@ def open_repository(source: str | os.PathLike[str] | Location, revision: str | N
         raise InputError(f"revision={revision!r} must be the name of a branch, a tag or a commit; or leave it out.")
     snapshot = open_snapshot(name, revision, _SMALL_FILES)
     return Repository(name, snapshot.folder, snapshot.fetch, commit=snapshot.folder.name)
+
+
+def open_subfolder(repository: Repository, name: str) -> Repository | None:
+    """Opens the model in a folder inside the repository, if there is one."""
+    inner = f"{repository.name.rstrip('/')}/{name}"
+    if is_url(inner):
+        return _in_bucket(inner) if name in bucket_folder(repository.name).children else None
+
+    def download(patterns: Sequence[str]) -> None:
+        repository.fetch([f"{name}/{pattern}" for pattern in patterns])
+
+    download(_SMALL_FILES)
+    folder = repository.folder / name
+    return Repository(inner, folder, download) if (folder / "config.json").is_file() else None
 
 
 def _in_bucket(url: str) -> Repository:

@@ -32,7 +32,7 @@ class Tensor(NamedTuple):
 
 
 def open_tensors(repository: Repository) -> dict[str, Tensor]:
-    for name, open_file in [(SAFETENSORS, _open_safetensors), (PICKLE, _open_pickle)]:
+    for name, open_file in [(SAFETENSORS, open_safetensors), (PICKLE, _open_pickle)]:
         if files := _weight_files(repository, name):
             tensors: dict[str, Tensor] = {}
             for path in files:
@@ -45,6 +45,10 @@ def open_tensors(repository: Repository) -> dict[str, Tensor]:
         f"{repository.name!r} has no {SAFETENSORS}, {PICKLE} or index of their shards; give a folder with weights, or "
         "for fresh ones a YAML file such as models/llama_tiny.yaml."
     )
+
+
+def has_weights(repository: Repository) -> bool:
+    return any(repository.fetch([name]) for file in (SAFETENSORS, PICKLE) for name in (f"{file}.index.json", file))
 
 
 def _weight_files(repository: Repository, name: str) -> list[Path]:
@@ -64,7 +68,7 @@ def _weight_files(repository: Repository, name: str) -> list[Path]:
     return files
 
 
-def _open_safetensors(path: Path) -> dict[str, Tensor]:
+def open_safetensors(path: Path) -> dict[str, Tensor]:
     def read(name: str) -> np.ndarray:
         # The file is opened again for each tensor, so that the pages of earlier tensors are unmapped.
         with _reading(path), safetensors.safe_open(path, "numpy") as file:

@@ -311,7 +311,15 @@ def tokenizer_in(repository: Repository) -> Tokenizer | None:
     if (repository.folder / "tokenizer.json").is_file():
         tokenizer = Pretrained(repository)
         return Bytes(chat_templates=tokenizer.chat_templates) if tokenizer.is_bytes() else tokenizer
-    if found := [name for name in TOKENIZER_FILES if (repository.folder / name).is_file()]:
+    found = [name for name in TOKENIZER_FILES if (repository.folder / name).is_file()]
+    if repository.base and found in ([], [_TEMPLATE]):
+        tokenizer_of_base = tokenizer_in(repository.base)
+        if not found:
+            return tokenizer_of_base
+        if tokenizer_of_base:
+            tokenizer_of_base.use_chat_template(str(repository.folder / _TEMPLATE))
+            return tokenizer_of_base
+    if found:
         raise InputError(
             f"{repository.name!r} has {found[0]} but no tokenizer.json, the only form that is read; load its tokenizer "
             "with transformers' AutoTokenizer and call save_pretrained, which writes one."

@@ -27,8 +27,9 @@ from jaxcp.hf.quantization import dequantised
 from jaxcp.hf.repository import Repository
 from jaxcp.hf.tensors import Tensor, open_tensors
 from jaxcp.models.architecture import MAX_MTP_DEPTH, Architecture
-from jaxcp.models.decoder import Weights
+from jaxcp.models.decoder import Decoder, Weights
 from jaxcp.models.layers.stack import find_pattern
+from jaxcp.models.lora import Path, select
 
 HEAD = "lm_head.weight"
 _SUFFIXES = dict.fromkeys(("kernel", "embedding", "scale", "taps"), "weight") | {"shift": "bias"}
@@ -37,7 +38,7 @@ _NOT_STORED = "load"  # the experts' loads in the last step, which a router keep
 _WRAPPERS = re.compile(r"^(model\.|transformer\.)?(language_model\.)?(model\.)?")
 # Old checkpoints store RoPE's frequencies and causal masks, though the config implies them.
 _IMPLIED = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)")
-_OTHER_TOWERS = tuple(
+OTHER_TOWERS = tuple(
     f"model.{name}."
     for name in (
         "vision_tower",
@@ -55,6 +56,7 @@ class TensorPart(NamedTuple):
     """A slice of one of the tree's arrays. It is a whole tensor, or one part of a fused tensor."""
 
     leaf: int  # the array's index among the tree's leaves
+    path: Path  # the keys that lead to the array
     at: tuple[int, ...]  # the slice's index along the array's stacked axes: the layer, and then the expert
     shape: tuple[int, ...]  # the slice's shape in the tensor
     is_transposed: bool
@@ -93,9 +95,9 @@ class TensorMap:
     def tensors(self, weights: Weights) -> dict[str, list[TensorPart]]:
         found: dict[str, list[TensorPart]] = {}
         for leaf, (path, array) in enumerate(jax.tree.leaves_with_path(weights)):
-            *modules, last = (step.key for step in path)
+            *modules, last = keys = tuple(step.key for step in path)
             for index, module in () if last == _NOT_STORED else self._modules(modules, array.shape):
-                name, part = self._part(module, last, TensorPart(leaf, index, array.shape[len(index) :], False))
+                name, part = self._part(module, last, TensorPart(leaf, keys, index, array.shape[len(index) :], False))
                 found.setdefault(self._renamed(name), []).append(part)
         return {name: sorted(parts, key=lambda part: part.order) for name, parts in found.items()}
 
@@ -148,6 +150,14 @@ class TensorMap:
         return name
 
 
+def parts_in_any_file(architecture: Architecture) -> dict[str, list[TensorPart]]:
+    """Returns the parts of every tensor that a file may have, whether or not it joins a layer's experts."""
+    weights = Decoder.blank(architecture).weights()
+    joined = TensorMap(architecture, joins_experts=lambda _: True).tensors(weights)
+    experts = select(weights, lambda path: "experts" in path and path[-1] == "kernel")
+    return joined | TensorMap(architecture, joins_experts=lambda _: False).tensors(experts)
+
+
 def named_arrays(
     architecture: Architecture, weights: Weights, in_memory: bool = False
 ) -> Iterator[tuple[str, np.ndarray]]:
@@ -177,12 +187,12 @@ def named_tensors(architecture: Architecture, weights: Weights, in_memory: bool 
     def read(parts: list[TensorPart]) -> np.ndarray:
         first, *others = slices = [_transposed(np.asarray(arrays[part.leaf][part.at]), part) for part in parts]
         if parts[0].is_interleaved:
-            return np.stack(slices, axis=-1).reshape(_shape_of(parts))
+            return np.stack(slices, axis=-1).reshape(shape_of(parts))
         return np.concatenate(slices, parts[0].axis) if others else first
 
     spellings = () if in_memory else architecture.tensor_names.only_in_files
     return {
-        _respelled(name, spellings): Tensor(_shape_of(parts), "F32", partial(read, parts))
+        _respelled(name, spellings): Tensor(shape_of(parts), "F32", partial(read, parts))
         for name, parts in tensors.items()
     }
 
@@ -204,13 +214,19 @@ def read_weights(architecture: Architecture, stored: dict[str, Tensor], shapes: 
     The host holds one tensor at a time. MTP modules that the files lack are left out of the result.
     """
     matched = _Matched(architecture, stored, shapes, origin)
-    if matched.skipped:
-        warnings.warn(f"{origin}: these tensors are skipped: {matched.skipped}.", stacklevel=2)
+    matched.warn_of_skipped()
     leaves, structure = jax.tree.flatten(matched.shapes)
     arrays: dict[int, Array] = {}
     for part, array in matched.parts():
-        arrays[part.leaf] = _filled(arrays.get(part.leaf), leaves[part.leaf], part.at, array)
+        arrays[part.leaf] = filled(arrays.get(part.leaf), leaves[part.leaf], part.at, array)
     return jax.tree.unflatten(structure, [arrays[n] if n in arrays else _zeros(x) for n, x in enumerate(leaves)])
+
+
+def checked_tensors(architecture: Architecture, stored: dict[str, Tensor], origin: str) -> dict[str, Tensor]:
+    """Returns the tensors that the model reads, under the names that they have in the family's files."""
+    matched = _Matched(architecture, stored, Decoder.blank(architecture).weights(), origin)
+    matched.warn_of_skipped()
+    return {_respelled(name, architecture.tensor_names.only_in_files): x for name, x in matched.tensors.items()}
 
 
 def holds_weights(
@@ -221,11 +237,10 @@ def holds_weights(
     The weights at the paths in `except_for` may differ. The host holds one tensor at a time.
     """
     matched = _Matched(architecture, stored, weights, origin)
-    leaves = jax.tree.leaves_with_path(matched.shapes)
+    leaves = jax.tree.leaves(matched.shapes)
     for part, array in matched.parts():
-        path, weight = leaves[part.leaf]
-        is_compared = tuple(step.key for step in path) not in except_for
-        if is_compared and not np.array_equal(array.astype(weight.dtype), weight[part.at]):
+        weight = leaves[part.leaf]
+        if part.path not in except_for and not np.array_equal(array.astype(weight.dtype), weight[part.at]):
             return False
     return True
 
@@ -234,18 +249,26 @@ class _Matched:
     """Finds the tensor of each weight, and refuses tensors that do not fit."""
 
     def __init__(self, architecture: Architecture, stored: dict[str, Tensor], shapes: Weights, origin: str) -> None:
-        names = TensorMap(architecture, joins_experts=lambda experts: f"{experts}.down_proj" in self._tensors)
-        tensors = _under_plain_names(stored, architecture, names.prefix, origin)
-        tensors = _without_tied_head(tensors, architecture, names.embedding, origin)
-        self.shapes, self._tensors, self.skipped = _match_mtp_modules(shapes, tensors, names)
+        names = TensorMap(architecture, joins_experts=lambda experts: f"{experts}.down_proj" in self.tensors)
+        tensors = under_plain_names(stored, architecture, origin)
+        self.shapes, self.tensors, self._skipped = _match_mtp_modules(shapes, tensors, names)
+        self._origin = origin
         self._wanted = names.tensors(self.shapes)
-        _check(self._tensors, {name: _shape_of(parts) for name, parts in self._wanted.items()}, origin)
+        _check(self.tensors, {name: shape_of(parts) for name, parts in self._wanted.items()}, origin)
+
+    def warn_of_skipped(self) -> None:
+        if self._skipped:
+            warnings.warn(f"{self._origin}: these tensors are skipped: {self._skipped}.", stacklevel=3)
 
     def parts(self) -> Iterator[tuple[TensorPart, np.ndarray]]:
         """Reads each part's array when it is reached."""
         for name, parts in self._wanted.items():
-            for part, array in zip(parts, _split(self._tensors[name].read(), parts), strict=True):
-                yield part, _transposed(array, part)
+            yield from zip(parts, views_of(self.tensors[name].read(), parts), strict=True)
+
+
+def views_of(tensor: np.ndarray, parts: list[TensorPart]) -> list[np.ndarray]:
+    """Returns a view of each of the tensor's parts, as it lies in the tree."""
+    return [_transposed(array, part) for array, part in zip(_split(tensor, parts), parts, strict=True)]
 
 
 def _split(tensor: np.ndarray, parts: list[TensorPart]) -> list[np.ndarray]:
@@ -258,25 +281,30 @@ def _transposed(array: np.ndarray, part: TensorPart) -> np.ndarray:
     return array.mT if part.is_transposed else array
 
 
-def _shape_of(parts: list[TensorPart]) -> tuple[int, ...]:
+def shape_of(parts: list[TensorPart]) -> tuple[int, ...]:
     shape = list(parts[0].shape)
     shape[parts[0].axis] = sum(part.shape[part.axis] for part in parts)
     return tuple(shape)
 
 
-def _under_plain_names(
-    stored: dict[str, Tensor], architecture: Architecture, prefix: str, origin: str
-) -> dict[str, Tensor]:
-    tensors = {}
+def plain_name(stored_name: str, architecture: Architecture, prefix: str) -> str:
+    """Returns the name that `TensorMap` gives a tensor of any file. `prefix` is that of the map."""
     spellings = [pair[::-1] for pair in architecture.tensor_names.only_in_files]
+    bare = _respelled(_WRAPPERS.sub("", stored_name), spellings)
+    return bare if bare.startswith(("lm_head.", "mtp.")) else f"{prefix}.{bare}"
+
+
+def under_plain_names(stored: dict[str, Tensor], architecture: Architecture, origin: str) -> dict[str, Tensor]:
+    """Gives the tensors the names of `TensorMap`, and leaves out a tied head and those that no library reads."""
+    names = TensorMap(architecture)
+    tensors = {}
     for stored_name, tensor in stored.items():
-        bare = _respelled(_WRAPPERS.sub("", stored_name), spellings)
-        name = bare if bare.startswith(("lm_head.", "mtp.")) else f"{prefix}.{bare}"
+        name = plain_name(stored_name, architecture, names.prefix)
         if name in tensors:
             raise InputError(f"{origin} holds {name} twice, once as {stored_name}; keep one.")
         if not _IMPLIED.fullmatch(name) and not name.startswith(architecture.unused_tensors):
             tensors[name] = tensor
-    return tensors
+    return _without_tied_head(tensors, architecture, names.embedding, origin)
 
 
 def _without_tied_head(
@@ -308,7 +336,7 @@ def _match_mtp_modules(
     stored = {number: start for number, start in starts.items() if any(name.startswith(start) for name in marks)}
     kept = {number: x for number, x in shapes.get("mtp", {}).items() if number in stored}
 
-    unwanted = (*_OTHER_TOWERS, *(start for number, start in stored.items() if number not in kept))
+    unwanted = (*OTHER_TOWERS, *(start for number, start in stored.items() if number not in kept))
     counts = {start: sum(name.startswith(start) for name in tensors) for start in unwanted}
     copies = [name for name in names.copies(len(starts)) if name in tensors and not name.startswith(unwanted)]
     skipped = [f"{start}* ({count})" for start, count in counts.items() if count] + [f"{x} (a copy)" for x in copies]
@@ -346,7 +374,7 @@ def _zeros(shape: jax.ShapeDtypeStruct) -> Array:
     return jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=shape.sharding)(shape.shape, shape.dtype)
 
 
-def _filled(stack: Array | None, shape: jax.ShapeDtypeStruct, index: tuple[int, ...], tensor: np.ndarray) -> Array:
+def filled(stack: Array | None, shape: jax.ShapeDtypeStruct, index: tuple[int, ...], tensor: np.ndarray) -> Array:
     """Writes the tensor into `stack` at `index`, and returns the result. A missing stack starts as zeros of `shape`."""
     if (sharding := shape.sharding) is None:
         part = jnp.asarray(tensor.astype(shape.dtype, order="C"))

@@ -17,7 +17,16 @@ from jaxcp.models.context import Context
 from jaxcp.models.layers.basic import Embedding, Init, ParamSpec, look_up, with_fp8
 from jaxcp.models.layers.moe import Router, RouterStats
 from jaxcp.models.layers.stack import DecoderLayer, LayerStack, MtpModule
-from jaxcp.models.lora import LoraConfig, add_adapters, like, overlaid, select, without_adapters
+from jaxcp.models.lora import (
+    ContinuedLora,
+    LoraConfig,
+    add_adapters,
+    like,
+    overlaid,
+    select,
+    with_lent_adapters,
+    without_adapters,
+)
 from jaxcp.models.mixers.contract import MixerState
 from jaxcp.ops.head import Head
 
@@ -93,7 +102,8 @@ class Decoder(nnx.Module):
             learned = context.gather(self.embed_positions).embedding[...]
             x += context.reduce_scatter(context.look_up(learned, positions, len(learned)).astype(self.dtype))
         context = replace(context, shared=context.gather(self.for_layers)(tokens, x) if self.for_layers else {})
-        model = with_fp8(self) if context.execution.quantize_linear else self
+        model = with_lent_adapters(self, self.lora)
+        model = with_fp8(model) if context.execution.quantize_linear else model
         x, byproducts = model.layers(x, context)
         states = [layer.state for layer in byproducts]
 
@@ -129,6 +139,15 @@ class Decoder(nnx.Module):
         """Returns the part that `trained` leaves out."""
         return select(tree, lambda path: self.lora is not None and not self.lora.trains(path))
 
+    @property
+    def lora_at_start(self) -> LoraConfig | None:
+        """The adapters of the model that a run starts from, which is also an objective's reference."""
+        return self.lora if isinstance(self.lora, ContinuedLora) else None
+
+    def at_start(self, tree: Weights) -> Weights:
+        """Returns the part of a tree like that of `weights` which the model that a run starts from has."""
+        return tree if self.lora_at_start else without_adapters(tree)
+
     def base(self, shapes: Weights, is_reference: bool) -> Weights | None:
         """Returns the shapes of the frozen weights, with the matrices in `dtype`, or None if there are none.
 
@@ -139,7 +158,7 @@ class Decoder(nnx.Module):
             return x if spec.needs_float32 else x.update(dtype=self.dtype)
 
         narrow = jax.tree.map(stored, shapes, self.param_specs())
-        return (without_adapters(narrow) if is_reference else self.frozen(narrow)) or None
+        return (self.at_start(narrow) if is_reference else self.frozen(narrow)) or None
 
     def completed(self, weights: Weights, shapes: Weights, seed: int) -> Weights:
         """Adds fresh weights for those of `shapes` that `weights` lacks. They are made directly on their shards."""

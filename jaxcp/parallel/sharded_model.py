@@ -322,8 +322,8 @@ class ShardedModel:
     def _reference(self, parts: Batch, count: Count, base: Weights | None) -> Array | None:
         if not self.uses_reference:
             return None
-        plain = Decoder.blank(self.model.architecture, self.model.dtype)
-        return self._log_probs_of_parts(plain, base or {}, parts, count)
+        at_start = Decoder.blank(self.model.architecture, self.model.dtype, lora=self.model.lora_at_start)
+        return self._log_probs_of_parts(at_start, base or {}, parts, count)
 
     def _evaluated(self, found: Array, parts: Batch, reference: Array | None) -> tuple[StepMetrics, Array]:
         """Evaluates the objective on the whole step, and returns its derivative for this device's `found` too."""

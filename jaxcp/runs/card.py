@@ -15,7 +15,8 @@ import yaml
 
 from jaxcp._version import VERSION
 from jaxcp.data.config import STANDARD_LIBRARY
-from jaxcp.hf.export import BASE_FOLDER, BaseModel
+from jaxcp.hf.adapters.writing import BaseModel
+from jaxcp.hf.export import BASE_FOLDER
 from jaxcp.hf.repository import MODEL_CARD
 from jaxcp.runs.checkpoint import Checkpoint
 from jaxcp.runs.folder import METRICS
@@ -269,7 +270,8 @@ def _optimizer(settings: Settings) -> Iterator[str]:
 def _lora(settings: Settings) -> Iterator[str]:
     if lora := settings["lora"]:
         also = f" and the {_listed(lora['also_train'])}" if lora["also_train"] else ""
-        yield f"It trained LoRA adapters of rank {lora['rank']} and alpha {lora['alpha']:g}{also}."
+        trained = "went on training its source's LoRA adapters, most" if "layers" in lora else "trained LoRA adapters"
+        yield f"It {trained} of rank {lora['rank']} and alpha {lora['alpha']:g}{also}."
 
 
 def _files(folder: Path, settings: Settings, dtype: str, base: BaseModel | None) -> Iterator[str]:

@@ -1,7 +1,8 @@
 """Writes a run as a Hugging Face folder, or its LoRA adapters as PEFT's.
 
-An adapter's folder names the model that it was trained on. That model is the run's `model.source`, if PEFT can load it
-and it still equals the run's frozen base. Otherwise the frozen base is written into the folder too.
+An adapter's folder names the model that it was trained on. That model is the run's `model.source`, or the base of
+that source if the run continued an adapter. If PEFT cannot load it, or it no longer equals the run's frozen base, the
+frozen base is written into the folder too.
 """
 
 import warnings
@@ -11,14 +12,16 @@ from typing import Any
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxcp._errors import InputError, UnreachableError
-from jaxcp.hf.config import architecture_of, read_config
-from jaxcp.hf.export import BASE_FOLDER, BaseModel, check_adapter, new_export, write_adapter, write_weights
+from jaxcp.hf.adapters.writing import BaseModel, check_adapter, write_adapter
+from jaxcp.hf.export import BASE_FOLDER, new_export, write_tensors, write_weights
 from jaxcp.hf.repository import ADAPTER_CONFIG, GENERATION_CONFIG, is_run, open_repository
-from jaxcp.hf.weights import holds_weights, stored_tensors
+from jaxcp.hf.stored import StoredModel, open_stored
+from jaxcp.hf.tensors import Tensor
+from jaxcp.hf.weights import HEAD, TensorMap, checked_tensors, holds_weights, named_tensors
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.context_extension import StepChoice
 from jaxcp.models.decoder import Weights
-from jaxcp.models.lora import ADAPTERS, lazily_merged, overlaid, select
+from jaxcp.models.lora import is_of_adapter, lazily_merged, overlaid, select
 from jaxcp.models.parsing import is_file_of_sizes
 from jaxcp.runs.card import write_card
 from jaxcp.runs.checkpoint import Checkpoint
@@ -45,6 +48,8 @@ def export(
     adapter: bool = False,
 ) -> str:
     """Returns a description of what was exported."""
+    if step is None and not is_run(run) and _is_adapter(run):
+        return _export_merged_adapter(open_stored(run), destination, dtype, overwrite, adapter)
     checkpoint = checkpoint_of_run(run, step)
     source = open_run(run, checkpoint.step)
     if str(location(run).resolve() / MODEL) == str(location(destination).resolve()):
@@ -63,6 +68,25 @@ def export(
         write_card(folder, location(run), checkpoint, dtype)
         _warn_of_a_replaced_tokenizer(folder, source.architecture.model_type)
     return source.name
+
+
+def _is_adapter(name: str) -> bool:
+    try:
+        return bool(open_repository(name).fetch([ADAPTER_CONFIG]))
+    except (InputError, UnreachableError) as error:
+        raise type(error)(f"{name!r} is not a run, and no adapter can be opened there: {error}") from None
+
+
+def _export_merged_adapter(stored: StoredModel, destination: str, dtype: str, overwrite: bool, adapter: bool) -> str:
+    """Writes the model that a PEFT adapter makes of its base."""
+    name = stored.files.name
+    if adapter:
+        raise InputError(f"{name!r} is an adapter already; export it without --adapter, to merge it into its base.")
+    source = Source(name, stored.description(), stored.files)
+    with new_export(destination, overwrite) as folder:
+        source.description.as_exported().write(folder, source.tokenizer(), dtype)
+        write_tensors(folder, checked_tensors(stored.architecture, stored.tensors(), name), dtype)
+    return f"{name}, merged into its base,"
 
 
 def _warn_of_a_replaced_tokenizer(folder: Path, model_type: str) -> None:
@@ -87,17 +111,17 @@ def _export_adapter(
     description = f"the adapters of {run.name}"
 
     with on_disk(base_shapes, folder, dtype) as empty:
-        frozen = checkpoint.base(empty)
-        plain = select(overlaid(frozen, trained), lambda path: path[0] != "mtp" and path[-1] not in ADAPTERS)
-        model = origin.located().exact.model_dump()
+        weights = overlaid(checkpoint.base(empty), trained)
+        plain = select(weights, lambda path: path[0] != "mtp" and not is_of_adapter(path))
+        model = (origin.base or origin.located().exact).model_dump()
         try:
             base = _checked_source(model, destination, run, plain, trained)
         except (InputError, UnreachableError) as error:
             _write_base(folder / BASE_FOLDER, run, plain, dtype)
             base = BaseModel(str(destination / BASE_FOLDER))
             description += f", and their base in the folder {BASE_FOLDER} (since {str(error).partition(';')[0]}),"
+        write_adapter(folder, run.architecture, lora, weights, dtype, base)
 
-    write_adapter(folder, run.architecture, lora, trained, dtype, base)
     tokenizer = run.tokenizer()
     tokenizer.save(folder, run.architecture.max_position_embeddings)
     write_json(folder / GENERATION_CONFIG, run.description.generation_config(tokenizer))
@@ -116,19 +140,43 @@ def _checked_source(
         raise _NotTheBaseError("the run began with fresh weights")
     if is_url(name) or is_run(name):
         raise _NotTheBaseError(f"PEFT cannot load {name!r}, which is a run or a URL")
-    files = open_repository(name, model.get("revision"))
+    stored = open_stored(name, model.get("revision"))
+    files = stored.files
+    if stored.adapter:
+        raise _NotTheBaseError(f"PEFT cannot put an adapter on {name!r}, which is an adapter itself")
     if files.commit is None and files.folder.resolve().is_relative_to(str(destination)):
         raise _NotTheBaseError(f"this export replaces {name!r}")
 
-    config = read_config(files)
-    architecture = architecture_of(config, name)
+    architecture = _as_peft_changes_it(stored.architecture, run, trained)
     found = _mathematics(architecture)
     wanted = _mathematics(run.architecture)
     if changed := [key for key in wanted if found.get(key) != wanted[key]]:
         raise _NotTheBaseError(f"{name!r} has another {changed[0]} than the run")
-    if not holds_weights(architecture, stored_tensors(files), plain, name, except_for=flatten_dict(trained)):
+    if not holds_weights(
+        architecture, _with_tables(stored, architecture, trained), plain, name, except_for=flatten_dict(trained)
+    ):
         raise _NotTheBaseError(f"{name!r} no longer has the weights that the run began with")
-    return BaseModel(name if files.commit else str(files.folder.absolute()), files.commit, config["model_type"])
+    return BaseModel(name if files.commit else str(files.folder.absolute()), files.commit, stored.config["model_type"])
+
+
+def _as_peft_changes_it(base: Architecture, run: Source, trained: Weights) -> Architecture:
+    """PEFT unties a head from an embedding that it replaces, and grows both to the size of the adapter's tokenizer."""
+    wanted = run.architecture
+    tables = {"embed_tokens"} if wanted.tie_word_embeddings else {"embed_tokens", "lm_head"}
+    is_grown = tables <= trained.keys() and base.vocab_size < wanted.vocab_size == run.tokenizer().size
+    return base.changed(
+        tie_word_embeddings=base.tie_word_embeddings and wanted.tie_word_embeddings,
+        vocab_size=wanted.vocab_size if is_grown else base.vocab_size,
+    )
+
+
+def _with_tables(base: StoredModel, architecture: Architecture, trained: Weights) -> dict[str, Tensor]:
+    """Returns the base's tensors, with the embedding and the head that `_as_peft_changes_it` describes."""
+    tensors = base.tensors()
+    embedding = tensors.get(TensorMap(architecture).embedding)
+    if embedding and base.architecture.tie_word_embeddings and not architecture.tie_word_embeddings:
+        tensors[HEAD] = embedding
+    return tensors | named_tensors(architecture, select(trained, lambda path: path[0] in ("embed_tokens", "lm_head")))
 
 
 def _mathematics(architecture: Architecture) -> dict[str, Any]:

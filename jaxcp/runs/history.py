@@ -13,7 +13,7 @@ import pydantic
 from huggingface_hub.errors import HFValidationError
 
 from jaxcp._errors import InputError
-from jaxcp.hf.repository import CHECKPOINTS, is_run
+from jaxcp.hf.repository import CHECKPOINTS, Repository, is_run
 from jaxcp.models.context_extension import ModelConfig, StepChoice
 from jaxcp.models.parsing import is_file_of_sizes
 from jaxcp.runs.checkpoint import Checkpoint
@@ -46,13 +46,16 @@ class Origin(_Record, frozen=True):
     given: Choice  # as the config first spelled it
     exact: Choice  # with an absolute path, the hub's commit or the step's number, as far as those are known
     run: "History | None" = None  # up to that step
+    base: Choice | None = None  # the exact model that the source adapts, if that is a PEFT adapter
 
     @property
     def hub_id(self) -> str | None:
         """The model on the hub that these weights descend from, if any."""
         if self.run:
             return self.run.origin.hub_id
-        return self.exact.source if self.kind == "hub" else None
+        if self.kind == "hub":
+            return self.exact.source
+        return self.base.source if self.base and self.base.revision else None
 
     def located(self) -> "Origin":
         """Follows a source that has moved together with the working directory."""
@@ -133,14 +136,20 @@ def training_files(data: dict[str, Any]) -> list[str]:
 
 def origin_of(given: Choice, source: Source) -> Origin:
     """Describes the source that was just opened for this choice."""
+    base = _exact_choice(source.files.base) if source.files and source.files.base else None
     if source.files and source.files.commit:
-        return Origin(kind="hub", given=given, exact=Choice(source=given.source, revision=source.files.commit))
+        return Origin(kind="hub", given=given, exact=_exact_choice(source.files), base=base)
     exact = Choice(source=absolute_if_present(given.source), step=source.step)
     if source.step:
         folder = location(given.source)
         history = history_of(folder, Checkpoint(folder / CHECKPOINTS / str(source.step)))
         return Origin(kind="run", given=given, exact=exact, run=history)
-    return Origin(kind="folder" if source.read_weights else "fresh", given=given, exact=exact)
+    return Origin(kind="folder" if source.read_weights else "fresh", given=given, exact=exact, base=base)
+
+
+def _exact_choice(files: Repository) -> Choice:
+    is_remote = files.commit or is_url(files.name)
+    return Choice(source=files.name if is_remote else str(files.folder.resolve()), revision=files.commit)
 
 
 def _inferred_origin(given: Choice) -> Origin:

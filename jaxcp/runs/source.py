@@ -1,4 +1,4 @@
-"""Where a model comes from: a YAML file of sizes, a Hugging Face model, or a run."""
+"""Where a model comes from: a YAML file of sizes, a Hugging Face model, a PEFT adapter, or a run."""
 
 import contextlib
 import warnings
@@ -15,14 +15,14 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxcp._errors import InputError, RunError
 from jaxcp.data.dataset import Dataset
 from jaxcp.hf.export import Description, with_stops
-from jaxcp.hf.repository import GENERATION_CONFIG, Repository, is_run, open_repository, refuse_revision
+from jaxcp.hf.repository import GENERATION_CONFIG, Repository, is_run, refuse_revision
 from jaxcp.hf.stops import stop_tokens_of
+from jaxcp.hf.stored import open_stored
 from jaxcp.hf.tokenizer import Bytes, Tokenizer, open_tokenizer, tokenizer_in
-from jaxcp.hf.weights import read_weights, stored_tensors
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.context_extension import StepChoice
 from jaxcp.models.decoder import Decoder, Weights
-from jaxcp.models.lora import LoraConfig, like, merged, overlaid
+from jaxcp.models.lora import ContinuedLora, LoraConfig, like, merged, overlaid
 from jaxcp.models.parsing import is_file_of_sizes, read_architecture
 from jaxcp.parallel.sharding import placed
 from jaxcp.runs.checkpoint import Checkpoint
@@ -76,20 +76,18 @@ class Source:
         return jax.tree.map(_placed_like, self.weights(on_host(shapes)), shapes)
 
 
-def open_source(name: str, step: StepChoice = None, revision: str | None = None) -> Source:
+def open_source(name: str, step: StepChoice = None, revision: str | None = None, keeps_adapter: bool = False) -> Source:
+    """A PEFT adapter is merged into its base, except with `keeps_adapter`. A run's adapters always are."""
     if step is not None or is_run(name):
         refuse_revision(name, revision)
         return open_run(name, step)
     if is_file_of_sizes(name):
         refuse_revision(name, revision)
         return Source(name, Description(read_architecture(name), {}, {}))
-    repository = open_repository(name, revision)
-    description = Description.read(repository)
-
-    def read(shapes: Weights) -> Weights:
-        return read_weights(description.architecture, stored_tensors(repository), shapes, name)
-
-    return Source(name, description, repository, read)
+    stored = open_stored(name, revision)
+    return Source(
+        name, stored.description(), stored.files, stored.read_weights, stored.lora() if keeps_adapter else None
+    )
 
 
 def open_run(name: str, step: StepChoice = None, merge_adapters: bool = True) -> Source:
@@ -123,7 +121,10 @@ def checkpoint_of_run(name: str, step: StepChoice) -> Checkpoint:
 
 
 def lora_of(checkpoint: Checkpoint) -> LoraConfig | None:
-    keys = checkpoint.metadata().get("config", {}).get("lora")
+    metadata = checkpoint.metadata()
+    keys = metadata.get("config", {}).get("lora")
+    if keys and "layers" in (stored := metadata["settings"]["lora"]):
+        return ContinuedLora(**stored | keys)
     return keys and LoraConfig(**keys)
 
 
@@ -171,8 +172,8 @@ def read_stored(checkpoint: Checkpoint, trained: Weights, base: Weights | None) 
 
 def model_of_run(name: str) -> Source:
     """Opens a run's config and tokenizer, without its weights."""
-    files = open_repository(location(name) / MODEL)
-    return Source(name, Description.read(files), files)
+    stored = open_stored(location(name) / MODEL)
+    return Source(name, stored.description(), stored.files)
 
 
 def record_inputs(folder: Location, source: Source, dataset: Dataset, is_new: bool) -> None:

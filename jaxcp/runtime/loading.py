@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -19,13 +20,14 @@ from jax.typing import DTypeLike
 
 from jaxcp._arrays import is_known
 from jaxcp._schema import validate
-from jaxcp.hf.config import architecture_of, config_of, read_config
+from jaxcp.hf.config import HfConfig, architecture_of, config_of, read_generation_config
 from jaxcp.hf.export import Description, new_export, write_weights
-from jaxcp.hf.repository import Repository, is_run, open_repository, refuse_revision
+from jaxcp.hf.repository import Repository, is_run, refuse_revision
 from jaxcp.hf.stops import StopTokens, stop_tokens_of
+from jaxcp.hf.stored import open_stored
 from jaxcp.hf.tensors import import_torch, tensors_of
 from jaxcp.hf.tokenizer import tokenizer_in
-from jaxcp.hf.weights import HEAD, TensorMap, named_arrays, read_weights, stored_tensors, stored_type
+from jaxcp.hf.weights import HEAD, TensorMap, named_arrays, read_weights, stored_type
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.context_extension import ModelConfig, StepChoice, rescaled
 from jaxcp.models.decoder import Weights
@@ -46,6 +48,7 @@ class _Stored(NamedTuple):
     architecture: Architecture
     read: Callable[[Weights], Weights]  # from the shapes of the weights to their values
     stop_tokens: StopTokens
+    config: HfConfig
     files: Repository | None = None
     lora: LoraConfig | None = None  # the adapters that `read` gives too, if any
 
@@ -70,7 +73,8 @@ def load(
 
     Args:
         source: A hub id, a folder, or a folder's `gs://` or `s3://` URL. No code of the model's own is run, and
-            safetensors need no torch. It may also be the folder of a run.
+            safetensors need no torch. It may also be the folder of a run, or a PEFT adapter, whose base model is
+            then loaded too.
         mesh: Its `axis` splits the tokens and the larger weights, and its other axes split the rows. One named `fsdp`
             splits the weights too. The default is the current mesh, if any.
         dtype: The type of activations. Weights and logits are float32.
@@ -83,7 +87,8 @@ def load(
             if its size divides the model's.
         lora: The keys of a config's `lora` section, such as `{"rank": 8}`. The model gets new adapters, as a run with
             seed 0 does, and its other weights are frozen.
-        merge_adapters: Whether the adapters of a LoRA run are added to its weights. If not, they can be trained on.
+        merge_adapters: Whether the adapters of a LoRA run or of PEFT are added to the weights. If not, they can be
+            trained on.
         **execution: The trainer's options, by their names in a config: `implementation`, `quantize`,
             `quantize_linear`, `remat`, `mlp_tile`, `head_tile`, `prefetch_weights`, `gradient_dtype`, `strategy`,
             `ulysses_size` and `expert`.
@@ -93,12 +98,14 @@ def load(
     """
     parallelism = _checked_parallelism(mesh, axis, tensor_axis, execution)
     if lora is not None and not merge_adapters:
-        raise ValueError("lora makes new adapters, and merge_adapters=False keeps those of a run; pass only one.")
+        raise ValueError("lora makes new adapters, and merge_adapters=False keeps stored ones; pass only one.")
     if step is not None:
         step = validate(ModelConfig, {"source": str(source), "step": step}).step
     stored = _opened(source, revision, merge_adapters, step)
     if not (merge_adapters or stored.lora):
-        raise ValueError(f"merge_adapters=False has no effect, since {str(source)!r} is no LoRA run; leave it out.")
+        raise ValueError(
+            f"merge_adapters=False has no effect, since {str(source)!r} is no LoRA run or adapter; leave it out."
+        )
     if rope_scaling is not None:
         keys = {"source": str(source), "rope_scaling": rope_scaling, "replace_rope_scaling": True}
         stored = stored._replace(architecture=rescaled(stored.architecture, validate(ModelConfig, keys)))
@@ -114,16 +121,13 @@ def _opened(
         refuse_revision(os.fspath(source), revision)
         run = open_run(os.fspath(source), step, merge_adapters)
         assert run.files
-        stop_tokens = StopTokens.of(run.files, run.description.config, run.architecture.vocab_size)
-        return _Stored(run.architecture, run.weights_by_way_of_the_host, stop_tokens, run.files, run.lora)
-    files = open_repository(source, revision)
-    config = read_config(files)
-    architecture = architecture_of(config, files.name)
-
-    def read(shapes: Weights) -> Weights:
-        return read_weights(architecture, stored_tensors(files), shapes, files.name)
-
-    return _Stored(architecture, read, StopTokens.of(files, config, architecture.vocab_size), files)
+        config = run.description.config
+        stop_tokens = StopTokens.of(run.files, config, run.architecture.vocab_size)
+        return _Stored(run.architecture, run.weights_by_way_of_the_host, stop_tokens, config, run.files, run.lora)
+    stored = open_stored(source, revision)
+    stop_tokens = StopTokens.of(stored.files, stored.config, stored.architecture.vocab_size)
+    lora = None if merge_adapters else stored.lora()
+    return _Stored(stored.architecture, stored.read_weights, stop_tokens, stored.config, stored.files, lora)
 
 
 def _build(stored: _Stored, dtype: DTypeLike, parallelism: Parallelism, lora: dict[str, Any] | None) -> LanguageModel:
@@ -189,12 +193,14 @@ def save(
     architecture, weights = _plain_model(model, "save")
     if jax.process_index():
         return
-    files = None if source is None else _opened(source, revision).files
-    description = Description.read(files) if files else Description(architecture, {}, {})
-    tokenizer = tokenizer_in(files) if files else None
+    description = Description(architecture, {}, {})
+    tokenizer = None
+    if source is not None and (stored := _opened(source, revision)).files:
+        description = Description(architecture, stored.config, read_generation_config(stored.files))
+        tokenizer = tokenizer_in(stored.files)
     stop_tokens = model.stops.readable()
     with new_export(os.fspath(folder), overwrite, "overwrite=True") as new:
-        description._replace(architecture=architecture).as_exported().write(new, tokenizer, dtype, stop_tokens)
+        description.as_exported().write(new, tokenizer, dtype, stop_tokens)
         write_weights(new, architecture, weights, dtype)
 
 
@@ -244,7 +250,7 @@ def from_torch(
     architecture = architecture_of(keys, origin)
     generation = getattr(model, "generation_config", None)
     stop_tokens = StopTokens(stop_tokens_of(keys, generation.to_dict() if generation else {}, architecture.vocab_size))
-    stored = _Stored(architecture, lambda shapes: read_weights(architecture, tensors, shapes, origin), stop_tokens)
+    stored = _Stored(architecture, partial(read_weights, architecture, tensors, origin=origin), stop_tokens, keys)
     return _build(stored, dtype, parallelism, lora)
 
 

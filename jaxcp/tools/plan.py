@@ -35,7 +35,7 @@ from jaxcp.tools.cluster import MOST_DEVICES, Cluster, Listing, factorings, long
 from jaxcp.tools.estimate import Estimate, demand_of, samples_in_a_row
 from jaxcp.tools.generation_estimate import table_of
 from jaxcp.train.config import Config
-from jaxcp.train.inputs import source_of, with_dtype_of_run
+from jaxcp.train.inputs import source_of, with_adapter_of, with_dtype_of_run
 from jaxcp.train.layouts import sharded_model_of, with_rows_for_groups
 from jaxcp.train.memory import Memory
 from jaxcp.train.remat import is_estimated_to_fit, usable_gib
@@ -157,7 +157,9 @@ def report(given: Config, cluster: Cluster, listing: Listing, prompt_tokens: int
     gpu, top, confirms, as_json, wants_longest = listing
     with redirect_stdout(sys.stderr):  # a note must not spoil the JSON
         given = with_dtype_of_run(given, cluster.card.device)
-        counts = ModelCounts(Decoder.blank(source_of(given).architecture, given.train.dtype, lora=given.lora))
+        source = source_of(given)
+        given = with_adapter_of(given, source)
+        counts = ModelCounts(Decoder.blank(source.architecture, given.train.dtype, lora=given.lora))
     config = _with_prompts_of(given, counts.architecture, prompt_tokens) if prompt_tokens else given
     kernel = choose_kernels(counts.architecture, cluster.card.device, config.train.dtype, config.execution).describe()
     limit = usable_gib(cluster.card)

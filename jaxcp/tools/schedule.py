@@ -31,7 +31,7 @@ from jaxcp.parallel.hardware import named_hardware
 from jaxcp.parallel.sharding import AXES, FSDP, POOL, SEQUENCE, TENSOR
 from jaxcp.storage.files import make_writable, output_files
 from jaxcp.train.config import Config
-from jaxcp.train.inputs import dataset_of, source_of, with_dtype_of_run
+from jaxcp.train.inputs import dataset_of, source_of, with_adapter_of, with_dtype_of_run
 from jaxcp.train.layouts import schedulers_of, training_costs
 from jaxcp.train.teacher import teacher_of
 
@@ -130,6 +130,7 @@ def compare_schedules(config: Config, machine: Machine, step: int, steps: int, o
     config = with_dtype_of_run(config, hardware.device)
     files = list_sources(config.data)
     source = source_of(config)
+    config = with_adapter_of(config, source)
     pool = math.prod(sizes[axis] for axis in POOL)
     neighbours = _neighbours(sizes, machine.devices_per_host)
     model = Decoder.blank(source.architecture, config.train.dtype, lora=config.lora)

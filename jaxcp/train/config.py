@@ -15,7 +15,7 @@ from jaxcp.kernels.cards import AMPERE, Device, nvidia_capability
 from jaxcp.models.architecture import MtpDepth
 from jaxcp.models.context_extension import ModelConfig
 from jaxcp.models.execution import Execution, TrainOptions
-from jaxcp.models.lora import LoraConfig
+from jaxcp.models.lora import ContinuedLora, LoraConfig
 from jaxcp.objectives.config import ObjectiveConfig
 from jaxcp.parallel.config import ParallelConfig
 from jaxcp.runs.config import HISTORY, CheckpointConfig, fault_of_run_url
@@ -207,7 +207,10 @@ def load_config(file: str, overrides: Sequence[str] = ()) -> Config:
 
 
 def with_overrides(config: Config, overrides: Sequence[str]) -> Config:
-    return _overridden(config.model_dump(exclude_unset=True), overrides)
+    values = config.model_dump(exclude_unset=True)
+    if isinstance(config.lora, ContinuedLora):  # a dump holds only the keys that a user writes
+        values["lora"] = config.lora
+    return _overridden(values, overrides)
 
 
 def with_steps(config: Config, rows: int, start: tuple[int, int]) -> Config:

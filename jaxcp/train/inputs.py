@@ -5,6 +5,7 @@ A checkpoint stores the *settings* from `settings_of`. They state what the run d
 
 import contextlib
 import os
+from dataclasses import replace
 
 from jaxcp._arrays import ceil_div
 from jaxcp._errors import InputError
@@ -19,6 +20,8 @@ from jaxcp.hf.tokenizer import Tokenizer
 from jaxcp.kernels.cards import Device
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.context_extension import lengthened, rescaled
+from jaxcp.models.decoder import Decoder
+from jaxcp.models.lora import ContinuedLora
 from jaxcp.models.parsing import is_file_of_sizes
 from jaxcp.objectives import Objective
 from jaxcp.objectives.fingerprint import fingerprint
@@ -26,7 +29,7 @@ from jaxcp.parallel.batch import sample_slots
 from jaxcp.runs.checkpoint import Checkpoint, DamagedError
 from jaxcp.runs.folder import DIGESTS, checkpoints_of
 from jaxcp.runs.settings import Changes, Settings, changed_files, changes_between, changes_of_results, refuse_fixed
-from jaxcp.runs.source import Source, checkpoint_of_run, model_of_run, open_source
+from jaxcp.runs.source import Source, checkpoint_of_run, lora_of, model_of_run, open_source
 from jaxcp.storage.files import is_url, location
 from jaxcp.train.config import Config, with_dtype, with_dtype_for, with_overrides
 from jaxcp.train.layouts import balancing_of, purpose_of
@@ -51,18 +54,29 @@ _DEPEND_ON_RULES = {"data.files", "data.held_out.records", "data.long_documents"
 def source_of(config: Config) -> Source:
     """A resumed run reads its own folder, so it works even if the hub is down or its source has been deleted."""
     if not is_file_of_sizes(config.model.source) and checkpoints_of(config.output_dir):
+        lora = None
         if checkpoint := _newest_readable(config):
             present = _model_settings(as_first_written(config))
             refuse_fixed(changes_between(checkpoint.metadata()["settings"], present), config.output_dir)
-        source = model_of_run(config.output_dir)
+            lora = lora_of(checkpoint)
+        source = replace(model_of_run(config.output_dir), lora=lora)
         architecture = source.architecture
     else:
-        source = open_source(config.model.source, config.model.step, config.model.revision)
+        model = config.model
+        source = open_source(model.source, model.step, model.revision, keeps_adapter=config.lora is not None)
         architecture = rescaled(source.architecture, config.model)
         _note_differences(source, architecture, config.data.seq_len)
     if config.model.mtp_depth is not None:
         architecture = architecture.changed(mtp_depth=config.model.mtp_depth)
     return source.with_architecture(lengthened(architecture, config.data.seq_len))
+
+
+def with_adapter_of(config: Config, source: Source) -> Config:
+    """If the source is an adapter that PEFT wrote, the `lora` section comes to describe it."""
+    if not (config.lora and isinstance(source.lora, ContinuedLora)):
+        return config
+    layers = Decoder.blank(source.architecture).layers
+    return config.model_copy(update={"lora": source.lora.under(config.lora, layers, source.architecture.tensor_names)})
 
 
 def _note_differences(source: Source, architecture: Architecture, length: int) -> None:

@@ -35,7 +35,15 @@ from jaxcp.train.config import Config, with_dtype, with_steps
 from jaxcp.train.feed import Feed
 from jaxcp.train.grpo_feed import GrpoFeed
 from jaxcp.train.host_memory import check_host_memory
-from jaxcp.train.inputs import accepted_changes, dataset_of, settings_of, source_of, with_dtype_of_run, with_sharing
+from jaxcp.train.inputs import (
+    accepted_changes,
+    dataset_of,
+    settings_of,
+    source_of,
+    with_adapter_of,
+    with_dtype_of_run,
+    with_sharing,
+)
 from jaxcp.train.job import Job
 from jaxcp.train.kernel_check import with_checked_kernels
 from jaxcp.train.layouts import purpose_of, sharded_model_of, with_rows_for_groups
@@ -109,6 +117,7 @@ def prepared(
     use_compile_cache(config.train.compile_cache, config.output_dir, hosts)
     with hosts.together(), signals.at_once():
         source = source_of(config)
+        config = with_adapter_of(config, source)
         teacher = teacher_of(config)
 
         def sharded_for(config: Config) -> ShardedModel:

@@ -22,7 +22,7 @@ from jaxcp._errors import InputError
 from jaxcp._xla_flags import xla_flags
 from jaxcp.models.decoder import Weights
 from jaxcp.models.execution import KEEPING_PRODUCTS, OFFLOADING, Remat
-from jaxcp.models.lora import like, overlaid, without_adapters
+from jaxcp.models.lora import like, overlaid
 from jaxcp.parallel.batch import Batch
 from jaxcp.parallel.counts import ModelCounts
 from jaxcp.parallel.sharded_model import Frozen, ShardedModel, StepMetrics, count_real
@@ -125,7 +125,7 @@ class Stepper:
     @property
     def source_shapes(self) -> Weights:
         """The shapes and the types in which to read the model that the run starts from."""
-        return without_adapters(overlaid(self.sharded.frozen_shapes.base, self.sharded.shapes))
+        return self.model.at_start(overlaid(self.sharded.frozen_shapes.base, self.sharded.shapes))
 
     def start(self, weights: Weights | None = None) -> tuple[State, Frozen]:
         """Returns the first state and the base. Weights that are not given are initialised directly on their shards."""

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import jaxcp
 from jaxcp._errors import InputError
-from jaxcp.hf.export import check_adapter
+from jaxcp.hf.adapters.writing import check_adapter
 from jaxcp.models.lora import select
 from jaxcp.objectives import Objective
 from jaxcp.runs.checkpoint import checkpoints_in

@@ -96,6 +96,8 @@ class Linear(nnx.Module):
     """
 
     lora_scale: float | None = None
+    lora_scales: Buffer | None = None  # a further factor for each rank, where stacked layers differ in scale or rank
+    lora_lender: str | None = None  # the layer beside this one whose `lora_a` it uses, if it has none of its own
     is_in_fp8: bool = False
     column_axes: tuple[str, ...] = ()  # in decoding, the mesh axes over which the kernel's columns stay split
 
@@ -122,7 +124,11 @@ class Linear(nnx.Module):
         if self.column_axes:
             y = lax.all_gather(y, self.column_axes, axis=y.ndim - 1, tiled=True)
         if self.lora_scale:
-            y += times(times(x, self.lora_a[...]) * self.lora_scale, self.lora_b[...])
+            inner = times(x, self.lora_a[...]) * self.lora_scale
+            if self.lora_scales is not None:
+                scales = self.lora_scales.read()
+                inner *= (groups.rows_of(scales) if groups else scales).astype(x.dtype)
+            y += times(inner, self.lora_b[...])
             y = checkpoint_name(y, PRODUCT)  # a policy then keeps the sum, and not both of its terms
         if self.bias is None:
             return y
@@ -132,7 +138,10 @@ class Linear(nnx.Module):
     def matrix(self) -> Array:
         """Returns the kernel with its adapter merged into it."""
         kernel = self.kernel[...]
-        return kernel + self.lora_scale * (self.lora_a[...] @ self.lora_b[...]) if self.lora_scale else kernel
+        if not self.lora_scale:
+            return kernel
+        a = self.lora_a[...] if self.lora_scales is None else self.lora_a[...] * self.lora_scales.read()
+        return kernel + self.lora_scale * (a @ self.lora_b[...])
 
     def add_adapter(self, key: Array, rank: int, scale: float) -> None:
         """`lora_a` is drawn as in PEFT, which takes PyTorch's rule for a linear layer."""
@@ -142,6 +151,16 @@ class Linear(nnx.Module):
         self.lora_a = param(a, *experts, in_axis, "rank")
         self.lora_b = param(jnp.zeros((*stacked, rank, outputs), jnp.float32), *experts, "rank", out_axis)
         self.lora_scale = scale
+
+    def add_continued_adapter(self, key: Array, rank: int, lender: str | None) -> None:
+        """Makes room for an adapter whose scales are read with its weights."""
+        self.add_adapter(key, rank, 1.0)
+        experts = self.kernel.spec.axes[:-2]
+        scales = jnp.ones(self.lora_b.shape[:-1], jnp.float32)
+        self.lora_scales = nnx.data(Buffer(scales, spec=ParamSpec((*experts, None))))
+        self.lora_lender = lender
+        if lender:
+            del self.lora_a
 
 
 def with_fp8(module: AnyModule) -> AnyModule:
