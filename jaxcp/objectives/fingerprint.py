@@ -43,7 +43,13 @@ def fingerprint(objective: Objective, entries: int, samples: int) -> str:
     }
     program = jax.make_jaxpr(jax.value_and_grad(loss, argnums=1))(step, floats)
     names = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path((step, floats))]
-    return _digest(*_results(program, names))[:16]
+    return digest(*_results(program, names))[:16]
+
+
+def program_digest(program: ClosedJaxpr | Jaxpr) -> str:
+    """Returns a digest of what a traced function computes from its arguments."""
+    jaxpr: Any = getattr(program, "jaxpr", program)
+    return digest(*_results(program, [f"argument {number}" for number in range(len(jaxpr.invars))]))
 
 
 def _results(program: ClosedJaxpr | Jaxpr, inputs: Sequence[str]) -> list[str]:
@@ -69,8 +75,8 @@ def _written_by(equation: JaxprEqn, inputs: list[str]) -> dict[Any, str]:
         return dict(zip(written, _results(program, inputs), strict=True))
     options = {name: _of_option(value) for name, value in equation.params.items()}
     given = [f"{name}={text}" for name, text in sorted(options.items()) if text]
-    operation = _digest(equation.primitive.name, *given, *inputs)
-    return {value: _digest(operation, str(number)) for number, value in enumerate(written)}
+    operation = digest(equation.primitive.name, *given, *inputs)
+    return {value: digest(operation, str(number)) for number, value in enumerate(written)}
 
 
 def _is_ref(value: Any) -> bool:
@@ -82,8 +88,7 @@ def _of_option(value: Any) -> str:
     if value is None or isinstance(value, Sharding | Mesh | AbstractMesh):
         return ""
     if isinstance(value, ClosedJaxpr | Jaxpr):  # the body of a loop or of a branch
-        jaxpr: Any = getattr(value, "jaxpr", value)
-        return _digest(*_results(value, [f"argument {number}" for number in range(len(jaxpr.invars))]))
+        return program_digest(value)
     if isinstance(value, tuple | list):
         return f"({', '.join(map(_of_option, value))})"
     if isinstance(value, Array | np.ndarray):
@@ -96,7 +101,7 @@ def _of_option(value: Any) -> str:
 def _of_callback(function: Callable[..., Any]) -> str:
     """JAX does not trace a callback's function, so this takes its bytecode and the numbers that it names."""
     if isinstance(function, partial):
-        return _digest(_of_callback(function.func), _of_option([function.args, sorted(function.keywords.items())]))
+        return digest(_of_callback(function.func), _of_option([function.args, sorted(function.keywords.items())]))
     routine: Any = function if inspect.isroutine(function) else function.__call__  # type: ignore[operator]
     if not hasattr(routine, "__code__"):
         return _of_option(function)
@@ -106,7 +111,7 @@ def _of_callback(function: Callable[..., Any]) -> str:
     variables = {**named.globals, **named.nonlocals, **fields}
     values = *code.co_consts, *(routine.__defaults__ or ()), *variables.values()
     numbers = [value for value in values if isinstance(value, int | float | np.number | np.ndarray)]
-    return _digest(code.co_code.hex(), *code.co_names, _of_option(numbers))
+    return digest(code.co_code.hex(), *code.co_names, _of_option(numbers))
 
 
 def _of_array(x: Any) -> str:
@@ -114,8 +119,8 @@ def _of_array(x: Any) -> str:
         return "a mutable array"
     is_key = isinstance(x, Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
     x = np.asarray(jax.random.key_data(x) if is_key else x)
-    return _digest(x.dtype.name, str(x.shape), hashlib.sha256(x.tobytes()).hexdigest())
+    return digest(x.dtype.name, str(x.shape), hashlib.sha256(x.tobytes()).hexdigest())
 
 
-def _digest(*parts: str) -> str:
+def digest(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()

@@ -47,8 +47,10 @@ def on_device(array: jax.Array) -> jax.Array:
 
 
 def _words(array: Array) -> Array:
-    """Returns one 32-bit word for each element."""
-    return array.view(np.uint32) if array.dtype.itemsize == 4 else array.view(np.uint16).astype(np.uint32)
+    """Returns one 32-bit word for each element, or more for a wider one."""
+    if (size := array.dtype.itemsize) >= 4:
+        return array.reshape(array.shape or (1,)).view(np.uint32)
+    return array.view(np.uint16 if size == 2 else np.uint8).astype(np.uint32)
 
 
 def _mixed(words: Array) -> Array:

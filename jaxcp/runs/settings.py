@@ -13,12 +13,15 @@ Settings = dict[str, Any]
 Changes = dict[str, str]  # for each key that differs, the difference in words
 
 # If any of these changed, the checkpoint's arrays would mean something else.
-_FIXED = "model.", "architecture.", "data.tokenizer", "optimizer.name", "lora", "objective.uses_reference", "base."
+_OPTIMIZER_KIND = "optimizer.name", "optimizer.state"
+_FIXED = "model.", "architecture.", "data.tokenizer", *_OPTIMIZER_KIND, "lora", "objective.uses_reference", "base."
 _TRAIN_KEYS = "steps", "dtype", "gradient_dtype", "quantize", "quantize_linear", "mtp_weight", "expert_balancing"
 _MATHEMATICS = "seed", "data.", "objective.", "teacher.", "optimizer.", *(f"train.{key}" for key in _TRAIN_KEYS)
 _NOT_COMPARED = "rules", "data_start"
 _LABELS = {"base.dtype": "the frozen weights' train.dtype"}
 _OTHER_OBJECTIVE = "another objective (its code, a value that it uses, or the version of JAX has changed)"
+_OTHER_OPTIMIZER = "another optimizer (its code, a hyperparameter, or the version of optax or JAX has changed)"
+_OTHER_STATE = "an optimizer whose state has other arrays"
 _FILES_NAMED = 3
 
 
@@ -36,6 +39,11 @@ def changes_between(saved: Settings, present: Settings) -> Changes:
     if changes.pop("objective.teacher", None) and "train.dtype" not in changes:
         changes = {key: text for key, text in changes.items() if not key.startswith("teacher.")}
         changes["objective.teacher"] = "another objective.teacher (its weights differ)"
+    if "optimizer.fingerprint" in changes:
+        changes["optimizer.fingerprint"] = _OTHER_OPTIMIZER
+    # Another model gives the same optimizer another state, and that change is listed already.
+    if changes.pop("optimizer.state", None) and not any(key.startswith(_FIXED) for key in changes):
+        changes["optimizer.state"] = _OTHER_STATE
     return changes
 
 
@@ -43,6 +51,8 @@ def _in_words(key: str, value: Any) -> Any:
     match key:
         case "model.source":
             return value or "fresh weights"
+        case "optimizer.name" if value == "custom":
+            return "custom, passed as optimizer= to jaxcp.train.run or Trainer"
         case "data.tokenizer":
             return f"tokenizer.json with digest {value}" if value else "bytes"
         case "data.files":
@@ -68,8 +78,9 @@ def refuse_fixed(changes: Changes, output_dir: str) -> None:
 def changes_of_results(changes: Changes, present: Settings) -> Changes:
     """Returns the changes that alter the run's results, and so need `checkpoint.allow_changes`."""
     altering = {key: text for key, text in changes.items() if key.startswith(_MATHEMATICS)}
-    # Such a schedule does not depend on the run's length.
-    if present["optimizer.decay"] == "constant" and present["optimizer.warmup_ratio"] is None:
+    # Neither a user's optimizer nor such a schedule is given the run's length.
+    is_custom = present["optimizer.name"] == "custom"
+    if is_custom or (present["optimizer.decay"] == "constant" and present["optimizer.warmup_ratio"] is None):
         altering.pop("train.steps", None)
     return altering
 

@@ -9,6 +9,8 @@ from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
+    import optax
+
     from jaxcp.objectives import Objective
     from jaxcp.runtime.model import LanguageModel
     from jaxcp.train.trainer import Trainer
@@ -69,10 +71,15 @@ def run(
     callbacks: Sequence[Callback] = (),
     *,
     objective: "Objective | None" = None,
+    optimizer: "optax.GradientTransformation | None" = None,
 ) -> Result:
     """Does what `jaxcp train --config CONFIG OVERRIDES...` does. Every process calls each callback after each step.
 
     With an `objective`, the run minimises that in place of the next token's loss.
+
+    An `optimizer` of optax replaces the config's section of that name, and is the whole update, with no clipping
+    added. It gets the trained weights as nested dicts, in which each layer has arrays of its own, and the loss as
+    `value`.
 
     Raises:
         ValueError: The config, a file or the machine cannot be used.
@@ -90,7 +97,8 @@ def run(
         from jaxcp.train.running import train
 
         check_objective(objective)
-        return train(settings, callbacks, signals, objective)
+        check_optimizer(optimizer)
+        return train(settings, callbacks, signals, objective, optimizer)
 
 
 def check_overrides(overrides: Sequence[str]) -> None:
@@ -103,3 +111,10 @@ def check_objective(objective: "Objective | None") -> None:
 
     if objective is not None and not isinstance(objective, Objective):
         raise TypeError(f"objective={objective!r} must be a jaxcp.objectives.Objective; wrap your function in one.")
+
+
+def check_optimizer(optimizer: "optax.GradientTransformation | None") -> None:
+    if optimizer is not None and not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+        raise TypeError(
+            f"optimizer={optimizer!r} must be an optax.GradientTransformation; make one, as in optax.lion(1e-4)."
+        )

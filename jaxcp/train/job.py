@@ -13,6 +13,7 @@ from jaxcp.parallel.sharded_model import ShardedModel
 from jaxcp.runs.settings import Settings
 from jaxcp.runs.source import Source
 from jaxcp.train.config import Config
+from jaxcp.train.custom_optimizer import CustomOptimizer
 from jaxcp.train.feed import Feed
 from jaxcp.train.remat import describe_remat
 from jaxcp.train.step import Stepper
@@ -40,6 +41,11 @@ class Job(NamedTuple):
         """The step after which this start of the run ends."""
         return self.config.train.stop_after or self.config.train.last_step
 
+    @property
+    def custom_optimizer(self) -> CustomOptimizer | None:
+        optimizer = self.stepper.optimizer
+        return optimizer if isinstance(optimizer, CustomOptimizer) else None
+
     def describe(self) -> list[str]:
         source = self.source
         stepper = self.stepper
@@ -57,11 +63,12 @@ class Job(NamedTuple):
             f"mesh:     {describe(layout.mesh)}",
             f"strategy: {layout.describe_strategy()}",
             f"kernel:   {layout.kernels.describe()}" + (", with FP8" if layout.execution.quantize else ""),
-            f"remat:    {describe_remat(self.config, stepper.sharded, self.memory_limit)}",
+            f"remat:    {describe_remat(self.config, stepper.sharded, self.memory_limit, self.custom_optimizer)}",
             f"model:    {architecture.model_type}, {weights}, {layers}, {stepper.model.dtype}{rope}",
             *(["linear:   the linear layers multiply in FP8"] if layout.execution.quantize_linear else []),
             *([f"LoRA:     rank {lora.rank}, with {trained:,} weights to train"] if lora else []),
             *self._describe_teacher(),
+            *([f"update:   {self.custom_optimizer.describe()}"] if self.custom_optimizer else []),
             *self.dataset.describe(),
             *(self.feed.describe() if self.feed else []),
             *([f"note: {difference}"] if (difference := difference_in_vllm(architecture)) else []),

@@ -43,7 +43,7 @@ from jaxcp.train.step import State
 from jaxcp.train.watch import Metrics, MetricsFile, Tracer, peak_tflops, reporting
 from jaxcp.train.watchdog import Patience, Watchdog
 
-_IF_DIVERGED = "move the newest checkpoint away, and lower optimizer.learning_rate with checkpoint.allow_changes=true."
+_IF_DIVERGED = "move the newest checkpoint away, and lower the learning rate with checkpoint.allow_changes=true."
 _AFTER_A_BAD_SCORE = (
     f"Either a record of data.held_out overflows the model, so remove it; or the run has diverged, so {_IF_DIVERGED}"
 )

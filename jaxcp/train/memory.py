@@ -67,6 +67,7 @@ class Footprint:
     is_split: bool  # whether several devices share a document
     has_ring: bool
     has_reference: bool  # whether a frozen copy of the trained weights is kept too
+    custom_state: float | None = None  # that of the user's optimizer, if one replaces the config's
 
     @classmethod
     def of(cls, config: Config, sharded: ShardedModel) -> Self:
@@ -93,6 +94,8 @@ class Footprint:
 
     @property
     def moments(self) -> float:
+        if self.custom_state is not None:
+            return self.custom_state
         return 4 * self.shares.trained * {"adamw": 2, "muon": 1, "sgd": 0}[self.config.optimizer.name]
 
     @property
@@ -137,6 +140,8 @@ class Footprint:
         else:
             temporary += gradients + kept
         in_update = gradients + 2 * self.moments if is_offloaded else 0
+        if self.custom_state is not None:  # the new state lies beside the old until it is known to be finite
+            in_update = max(in_update, gradients + self.moments) + 4 * shares.trained
         return Memory(state, max(temporary, in_update))
 
     def on_host(self) -> float:

@@ -17,7 +17,7 @@ def step_metrics(outcome: Outcome, seconds: float, waited: float, watch: WatchCo
         **({} if outcome.is_finite else {"skipped": True}),
         "loss": outcome.loss.item(),
         "grad_norm": outcome.grad_norm.item(),
-        "learning_rate": outcome.learning_rate.item(),
+        **({} if outcome.learning_rate is None else {"learning_rate": outcome.learning_rate.item()}),
         "tokens": outcome.tokens.item(),
         "tokens_per_second": outcome.tokens.item() / seconds,
         "processed_tokens": outcome.processed_tokens.item(),

@@ -1,15 +1,19 @@
-"""The optimizer, the schedule of its learning rate, and the bounds within which its update cannot overflow."""
+"""What a step needs of an optimizer, and the built-in ones with their schedules and their bounds against overflow."""
 
 import math
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 import optax
+from flax.traverse_util import flatten_dict
+from jax import Array, NamedSharding, P
 
 from jaxcp._errors import InputError
 from jaxcp.models.decoder import Weights
 from jaxcp.models.layers.basic import ParamSpec
-from jaxcp.train.config import OptimizerConfig
+from jaxcp.parallel.sharded_model import ShardedModel
+from jaxcp.train.config import Config, OptimizerConfig
 
 # Muon's updates are scaled to about the RMS of Adam's, so that one rate serves both (Liu et al., arXiv 2502.16982).
 _MUON_RMS = 0.2
@@ -17,6 +21,68 @@ _MUON_RMS = 0.2
 MAX_GRADIENT_NORM = 2.0**63
 # The last float32 numbers lie 2**104 apart, so no finite number is rounded to infinity when this is added to it.
 MAX_CHANGE = 2.0**102
+
+
+class Optimizer(Protocol):
+    """Its methods take the trained weights and their gradients as a run stores them."""
+
+    abstract_state: optax.OptState  # the shapes, with their shardings; the last part has the `count` of the updates
+    stays_finite: bool  # see the function of that name
+    is_elementwise: bool  # if so, an update is cheap enough to compute twice
+
+    def init(self, weights: Weights) -> optax.OptState: ...
+
+    def differentiated(self, state: optax.OptState, weights: Weights) -> Weights:
+        """Returns the weights at which the gradients are to be taken."""
+
+    def update(
+        self, state: optax.OptState, weights: Weights, gradients: Weights, loss: Array
+    ) -> tuple[Weights, optax.OptState]:
+        """Returns the new weights and the new state."""
+
+    def must_be_finite(self, before: optax.OptState, after: optax.OptState) -> optax.OptState:
+        """Returns those values of the state after an update in which a NaN or an infinity is a fault."""
+
+    def learning_rate(self, state: optax.OptState) -> Array | None:
+        """Returns the rate of the update that has made this state, if it is known."""
+
+
+class BuiltInOptimizer:
+    """The `Optimizer` that the config's section describes."""
+
+    def __init__(self, config: Config, sharded: ShardedModel) -> None:
+        model = sharded.model
+        self._chain = make_optimizer(config.optimizer, config.train.last_step, model.trained(model.param_specs()))
+        self._schedule = learning_rate_schedule(config.optimizer, config.train.last_step)
+        self.stays_finite = stays_finite(config.optimizer)
+        self.is_elementwise = config.optimizer.name != "muon"
+        everywhere = NamedSharding(sharded.layout.mesh, P())
+        by_path = flatten_dict(sharded.shapes)
+
+        def place(path: jax.tree_util.KeyPath, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            """A moment is sharded as its weight is. It has that weight's keys, and under Muon a label before them."""
+            keys = tuple(step.key for step in path if isinstance(step, jax.tree_util.DictKey))
+            return by_path.get(keys) or by_path.get(keys[1:]) or x.update(sharding=everywhere)
+
+        self.abstract_state = jax.tree.map_with_path(place, jax.eval_shape(self.init, model.trained(model.weights())))
+
+    def init(self, weights: Weights) -> optax.OptState:
+        return self._chain.init(weights)
+
+    def differentiated(self, state: optax.OptState, weights: Weights) -> Weights:
+        return weights
+
+    def update(
+        self, state: optax.OptState, weights: Weights, gradients: Weights, loss: Array
+    ) -> tuple[Weights, optax.OptState]:
+        updates, state = self._chain.update(gradients, state, weights)
+        return optax.apply_updates(weights, updates), state
+
+    def must_be_finite(self, before: optax.OptState, after: optax.OptState) -> optax.OptState:
+        return after
+
+    def learning_rate(self, state: optax.OptState) -> Array:
+        return jnp.asarray(self._schedule(updates_made(state)))
 
 
 def learning_rate_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
@@ -105,6 +171,6 @@ def stays_finite(config: OptimizerConfig) -> bool:
     return is_change_small and does_decay_shrink and is_clip_normal
 
 
-def updates_made(state: optax.OptState) -> jax.Array:
+def updates_made(state: optax.OptState) -> Array:
     """Counts the updates. A skipped step makes none, so it does not advance the schedule."""
     return state[-1].count

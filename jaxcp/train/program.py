@@ -112,7 +112,7 @@ class StepProgram:
     def _take_next(self, fault: str) -> None:
         assert self._next
         self._hosts.say(f"note: the step does not fit with remat {self._remat} ({fault}), so auto takes {self._next}.")
-        self.stepper = Stepper(self._config, self.stepper.sharded.under(self._next))
+        self.stepper = Stepper(self._config, self.stepper.sharded.under(self._next), self.stepper.optimizer)
         self.compiled = None
 
     def _fault(self, state: State, batch: Batch, frozen: Frozen) -> str | None:
@@ -154,7 +154,8 @@ class StepPrograms:
         adds_trees = has_trees and not usual.layout.mask_kind.is_tree
         if (capacity, adds_trees) not in self._programs:
             sharded = self._job.with_trees().under(usual.layout.execution.remat) if adds_trees else usual
-            stepper = Stepper(self._job.config, replace(sharded, layout=replace(sharded.layout, capacity=capacity)))
+            sharded = replace(sharded, layout=replace(sharded.layout, capacity=capacity))
+            stepper = Stepper(self._job.config, sharded, self._job.stepper.optimizer)
             program = StepProgram(self._job.config, stepper, self._hosts, self._job.memory_limit)
             self._programs[capacity, adds_trees] = program
         return self._programs[capacity, adds_trees]

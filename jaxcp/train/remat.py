@@ -1,5 +1,7 @@
 """Chooses the policy that `train.remat=auto` starts with. `program.py` confirms it against the compiled step."""
 
+from dataclasses import replace
+
 from jax.sharding import Mesh
 
 from jaxcp._xla_flags import memory_fraction
@@ -8,6 +10,7 @@ from jaxcp.models.execution import KEEPING_PRODUCTS, Execution, Remat
 from jaxcp.parallel.hardware import Hardware, card_of
 from jaxcp.parallel.sharded_model import ShardedModel
 from jaxcp.train.config import Config
+from jaxcp.train.custom_optimizer import CustomOptimizer
 from jaxcp.train.memory import Footprint
 
 _DEFAULT_FRACTION = 0.75  # of a card's memory
@@ -64,20 +67,28 @@ def first_remat(footprint: Footprint, limit: float | None) -> Remat:
     return next(remat for remat in policies if remat == "layer" or is_estimated_to_fit(footprint.under(remat), limit))
 
 
-def with_first_remat(config: Config, sharded: ShardedModel, limit: float | None) -> ShardedModel:
+def _footprint(config: Config, sharded: ShardedModel, optimizer: CustomOptimizer | None) -> Footprint:
+    return replace(Footprint.of(config, sharded), custom_state=optimizer.bytes_per_device if optimizer else None)
+
+
+def with_first_remat(
+    config: Config, sharded: ShardedModel, limit: float | None, optimizer: CustomOptimizer | None = None
+) -> ShardedModel:
     """Resolves `train.remat=auto` for devices of `limit` bytes. A named policy stays."""
     if config.train.remat != "auto":
         return sharded
-    return sharded.under(first_remat(Footprint.of(config, sharded), limit))
+    return sharded.under(first_remat(_footprint(config, sharded, optimizer), limit))
 
 
-def describe_remat(config: Config, sharded: ShardedModel, limit: float | None) -> str:
+def describe_remat(
+    config: Config, sharded: ShardedModel, limit: float | None, optimizer: CustomOptimizer | None = None
+) -> str:
     remat = sharded.layout.execution.remat
     if config.train.remat != "auto":
         return remat
     if limit is None:
         return f"{remat}, which auto takes on devices that report no limit to their memory"
-    footprint = Footprint.of(config, sharded)
+    footprint = _footprint(config, sharded, optimizer)
     policies = automatic_policies(footprint.execution)
     rejected = policies[: policies.index(remat)]
     text = f"{remat}, chosen by auto; it is estimated at {footprint.on_device().gib:.1f} of {limit / 2**30:.1f} GiB"

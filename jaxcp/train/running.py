@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 import jax
+import optax
 
 from jaxcp._errors import Interrupted
 from jaxcp.distributed.hosts import Hosts
@@ -22,12 +23,18 @@ from jaxcp.train.start import explaining_failures, join_with_one_config, loop_fr
 from jaxcp.train.stop import Signals
 
 
-def train(config: Config, callbacks: Sequence[Callback], signals: Signals, objective: Objective | None) -> Result:
+def train(
+    config: Config,
+    callbacks: Sequence[Callback],
+    signals: Signals,
+    objective: Objective | None,
+    optimizer: optax.GradientTransformation | None,
+) -> Result:
     set_xlas_limit(config.train)
     hosts = join_with_one_config(config, signals)
     try:
         with explaining_failures(config, hosts):
-            return _train(prepared(config, objective, hosts, signals), callbacks, hosts, signals)
+            return _train(prepared(config, objective, optimizer, hosts, signals), callbacks, hosts, signals)
     except Interrupted as interruption:
         hosts.say(str(interruption))
         return Result("preempted", max((each.step for each in checkpoints_of(config.output_dir)), default=0))

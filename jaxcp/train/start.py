@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 import jax
+import optax
 from jax.sharding import Mesh
 
 from jaxcp._errors import InputError, RunError
@@ -31,7 +32,8 @@ from jaxcp.runs.saver import Saver, Standings, base_metadata, best_step, held_ou
 from jaxcp.runs.source import record_inputs
 from jaxcp.storage.files import check_bucket, location
 from jaxcp.train.compile_cache import use_compile_cache
-from jaxcp.train.config import Config, with_dtype, with_steps
+from jaxcp.train.config import Config, FromPython, with_dtype, with_steps
+from jaxcp.train.custom_optimizer import CustomOptimizer, refuse_optimizer_keys
 from jaxcp.train.feed import Feed
 from jaxcp.train.grpo_feed import GrpoFeed
 from jaxcp.train.host_memory import check_host_memory
@@ -97,7 +99,12 @@ def with_one_dtype(config: Config, mesh: Mesh, hosts: Hosts) -> Config:
 
 
 def prepared(
-    config: Config, objective: Objective | None, hosts: Hosts, signals: Signals, has_default_data: bool = True
+    config: Config,
+    objective: Objective | None,
+    optimizer: optax.GradientTransformation | None,
+    hosts: Hosts,
+    signals: Signals,
+    has_default_data: bool = True,
 ) -> Job:
     """Makes the mesh, opens the model and the data, and checks the kernels. The quick checks come first.
 
@@ -105,7 +112,14 @@ def prepared(
     """
     given = config
     with hosts.together():
-        check_from_python(config, {"objective": bool(objective), "optimizer": False, "records": not has_default_data})
+        supplied: dict[FromPython, bool] = {
+            "objective": bool(objective),
+            "optimizer": optimizer is not None,
+            "records": not has_default_data,
+        }
+        check_from_python(config, supplied)
+        if optimizer is not None:
+            refuse_optimizer_keys(config)
         check_installed(config.watch)
         check_bucket(location(config.output_dir))
         files = list_sources(config.data, has_default_data)
@@ -140,12 +154,15 @@ def prepared(
     sharded = with_checked_kernels(replace(sharded, layout=layout), hosts)
     limit = limit_of_devices(mesh, hosts)
     with hosts.together(), signals.at_once():
-        stepper = Stepper(config, with_first_remat(config, sharded, limit))
+        custom = None if optimizer is None else CustomOptimizer(optimizer, config, sharded)
+        stepper = Stepper(config, with_first_remat(config, sharded, limit, custom), custom)
         check_host_memory(stepper, config.data.batch_size, hosts.machines)
         loaded_teacher = teacher and read_teacher(teacher, sharded.frozen_shapes.teacher)
     settings = settings_of(config, source.architecture, dataset, objective)
     if loaded_teacher:
         settings |= loaded_teacher.settings()
+    if custom:
+        settings = {key: x for key, x in settings.items() if not key.startswith("optimizer.")} | custom.as_settings()
     hosts.check_same(settings)
 
     @cache
@@ -192,8 +209,13 @@ def _resumed(restored: Restored[State], job: Job, hosts: Hosts) -> Beginning:
     saved = Start(**metadata["settings"]["data_start"])
     if saved.step == start.step and saved.row == start.row:
         start = saved
+    state = restored.state
+    if job.custom_optimizer and job.settings["optimizer.fingerprint"] != metadata["settings"]["optimizer.fingerprint"]:
+        state = state._replace(
+            optimizer=job.custom_optimizer.with_given_hyperparameters(state.optimizer, state.weights)
+        )
     frozen = Frozen(base, job.teacher_weights)
-    return Beginning(restored.state, frozen, start, checkpoint.step, metadata.get("carry"), metadata.get("stops", ()))
+    return Beginning(state, frozen, start, checkpoint.step, metadata.get("carry"), metadata.get("stops", ()))
 
 
 def _begun(job: Job, run: RunFolder, hosts: Hosts) -> Beginning:

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from flax.traverse_util import flatten_dict
 from jax import Array, NamedSharding, P, lax
 from jax.sharding import Mesh
 
@@ -28,14 +27,7 @@ from jaxcp.parallel.counts import ModelCounts
 from jaxcp.parallel.sharded_model import Frozen, ShardedModel, StepMetrics, count_real
 from jaxcp.train.config import Config
 from jaxcp.train.layouts import balancing_of
-from jaxcp.train.optimizer import (
-    MAX_CHANGE,
-    MAX_GRADIENT_NORM,
-    learning_rate_schedule,
-    make_optimizer,
-    stays_finite,
-    updates_made,
-)
+from jaxcp.train.optimizer import MAX_CHANGE, MAX_GRADIENT_NORM, BuiltInOptimizer, Optimizer
 
 
 def compiler_options(mesh: Mesh, remat: Remat = "layer", is_dynamic: bool = False) -> dict[str, Any]:
@@ -62,7 +54,7 @@ class State(NamedTuple):
 class Outcome(NamedTuple):
     metrics: StepMetrics
     grad_norm: Array  # before clipping
-    learning_rate: Array
+    learning_rate: Array | None
     flops: Array
     is_finite: Array  # if not, the step has left the state unchanged
     processed_tokens: Array  # all tokens except padding, whether or not they are targets
@@ -88,32 +80,22 @@ class Score(NamedTuple):
 class Stepper:
     """`State.weights` are those that are trained. Its functions take the frozen weights as a third argument."""
 
-    def __init__(self, config: Config, sharded: ShardedModel) -> None:
+    def __init__(self, config: Config, sharded: ShardedModel, optimizer: Optimizer | None = None) -> None:
+        """The default `optimizer` is that of the config."""
         self.sharded = sharded
         self.layout = sharded.layout
         self.model = sharded.model
         self.counts = ModelCounts(self.model)
         self._seed = config.seed
-        specs = self.model.trained(self.model.param_specs())
-        self._optimizer = make_optimizer(config.optimizer, config.train.last_step, specs)
-        self._is_elementwise = config.optimizer.name != "muon"
+        self.optimizer = optimizer or BuiltInOptimizer(config, sharded)
         # Besides the optimizer, only the balancing changes a weight: it moves a router's bias by its strength.
-        self._stays_finite = stays_finite(config.optimizer) and abs(sharded.loss_weights.balancing) <= MAX_CHANGE
+        self._stays_finite = self.optimizer.stays_finite and abs(sharded.loss_weights.balancing) <= MAX_CHANGE
         self._pools_loads = balancing_of(config, self.model.architecture).is_pooled
-        self._learning_rate = learning_rate_schedule(config.optimizer, config.train.last_step)
         mesh = self.layout.mesh
         everywhere = NamedSharding(mesh, P())
-        by_path = flatten_dict(sharded.shapes)
-
-        def place(path: jax.tree_util.KeyPath, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            """A moment is sharded as its weight is. It has that weight's keys, and under Muon a label before them."""
-            keys = tuple(step.key for step in path if isinstance(step, jax.tree_util.DictKey))
-            return by_path.get(keys) or by_path.get(keys[1:]) or x.update(sharding=everywhere)
-
-        optimizer = jax.eval_shape(self._optimizer.init, self.model.trained(self.model.weights()))
-        optimizer = jax.tree.map_with_path(place, optimizer)
-        self._for_update = _shardings(optimizer) if config.train.offload_optimizer else None
-        stored = jax.tree.map(_on_host, optimizer) if self._for_update else optimizer
+        moments = self.optimizer.abstract_state
+        self._for_update = _shardings(moments) if config.train.offload_optimizer else None
+        stored = jax.tree.map(_on_host, moments) if self._for_update else moments
         self.abstract_state = State(sharded.shapes, stored)
         self._shardings = _shardings(self.abstract_state)
         shardings = (self._shardings, everywhere)
@@ -137,7 +119,7 @@ class Stepper:
         # The step overwrites the trained weights, so a reference needs copies.
         if base and (copied := like(base, trained)):
             weights = overlaid(weights, _copied_as(copied, like(trained, copied)))
-        optimizer = jax.jit(self._optimizer.init, out_shardings=self._shardings.optimizer)(trained)
+        optimizer = jax.jit(self.optimizer.init, out_shardings=self._shardings.optimizer)(trained)
         return State(trained, optimizer), Frozen(base and like(weights, base))
 
     def _score(self, weights: Weights, batch: Batch, frozen: Frozen = Frozen()) -> Score:
@@ -155,7 +137,8 @@ class Stepper:
         return Score({name: jnp.sum(x * copies) for name, x in by_name.items()}, targets, targets)
 
     def _step(self, state: State, batch: Batch, frozen: Frozen = Frozen()) -> tuple[State, Outcome]:
-        weights = self._with_pooled_loads(state.weights, batch, frozen) if self._pools_loads else state.weights
+        weights = self.optimizer.differentiated(state.optimizer, state.weights)
+        weights = self._with_pooled_loads(weights, batch, frozen) if self._pools_loads else weights
         metrics, gradients = self.sharded.metrics_and_gradients(weights, batch, frozen)
         if self._for_update:  # the barrier keeps the moments on the host until the activations are gone
             optimizer, gradients = lax.optimization_barrier((state.optimizer, gradients))
@@ -164,14 +147,15 @@ class Stepper:
         is_finite = jnp.isfinite(metrics.losses).all() & (grad_norm <= MAX_GRADIENT_NORM)
         updated = self._updated(state, gradients, metrics)
         if not self._stays_finite:
-            is_finite &= _are_finite(updated).all()
-            if self._is_elementwise:
+            checked = updated.weights, self.optimizer.must_be_finite(state.optimizer, updated.optimizer)
+            is_finite &= _are_finite(checked).all()
+            if self.optimizer.is_elementwise:
                 # Until that check is done, the new state would have to lie beside the old. Computing it again after
                 # the check lets XLA write it in place. The barrier keeps XLA from merging the two computations.
                 state, gradients, is_finite = lax.optimization_barrier((state, gradients, is_finite))
                 updated = self._updated(state, gradients, metrics)
 
-        learning_rate = jnp.asarray(self._learning_rate(updates_made(updated.optimizer)))
+        learning_rate = self.optimizer.learning_rate(updated.optimizer)
         is_token = batch.segment_ids.array >= 0
         flops = self.counts.flops(batch.positions.array, is_token, self.sharded.uses_reference)
         outcome = Outcome(metrics, grad_norm, learning_rate, flops, is_finite, is_token.sum())
@@ -188,8 +172,7 @@ class Stepper:
         return self.model.rebalanced(weights, [jnp.broadcast_to(pooled, each.shape) for each in counts], rate=0.0)
 
     def _updated(self, state: State, gradients: Weights, metrics: StepMetrics) -> State:
-        updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.weights)
-        weights = optax.apply_updates(state.weights, updates)
+        weights, optimizer = self.optimizer.update(state.optimizer, state.weights, gradients, metrics.losses[0])
         if not self.model.lora:  # LoRA freezes the routers
             weights = self.model.rebalanced(weights, metrics.counts, self.sharded.loss_weights.balancing)
         return State(weights, optimizer)

@@ -9,13 +9,14 @@ from types import TracebackType
 from typing import Any, Self
 
 import jax
+import optax
 
 from jaxcp._errors import InputError, RunError
 from jaxcp.distributed.hosts import Hosts
 from jaxcp.objectives import Objective
 from jaxcp.runs.folder import claim
 from jaxcp.runtime.model import LanguageModel
-from jaxcp.train import check_objective, check_overrides
+from jaxcp.train import check_objective, check_optimizer, check_overrides
 from jaxcp.train.compile_cache import restoring_compile_cache
 from jaxcp.train.config import load_config
 from jaxcp.train.host_memory import set_xlas_limit
@@ -39,10 +40,16 @@ class Trainer:
     """
 
     def __init__(
-        self, config: str | PathLike[str], overrides: Sequence[str] = (), *, objective: Objective | None = None
+        self,
+        config: str | PathLike[str],
+        overrides: Sequence[str] = (),
+        *,
+        objective: Objective | None = None,
+        optimizer: optax.GradientTransformation | None = None,
     ) -> None:
         check_overrides(overrides)
         check_objective(objective)
+        check_optimizer(optimizer)
         settings = load_config(fspath(config), overrides)
         set_xlas_limit(settings.train)
         signals = Signals()  # they are never caught, and so stay the program's
@@ -53,7 +60,7 @@ class Trainer:
         self._running = contextlib.ExitStack()  # the loop's logs and threads
         with contextlib.ExitStack() as stack, explaining_failures(settings, hosts), jax.set_mesh(None):
             stack.enter_context(restoring_compile_cache())
-            self._job = job = prepared(settings, objective, hosts, signals, has_default_data=False)
+            self._job = job = prepared(settings, objective, optimizer, hosts, signals, has_default_data=False)
             self._programs = StepPrograms(job, hosts)
             self._run = stack.enter_context(claim(job.config.output_dir, hosts))
             hosts.say("\n".join(job.describe()))
