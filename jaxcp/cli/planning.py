@@ -29,7 +29,9 @@ def plan(
     ] = None,
     prompt_tokens: Annotated[
         int | None,
-        Option(min=1, max=MAX_TOKENS, metavar="N", help="The length of each prompt, for --generate or for GRPO."),
+        Option(
+            min=1, max=MAX_TOKENS, metavar="N", help="The length of each prompt, for --generate or a run that samples."
+        ),
     ] = None,
     prompts: Annotated[int, Option(min=1, max=2**20, metavar="N", help="How many prompts there are.")] = 1,
     samples: Annotated[int, Option(min=1, max=2**16, metavar="N", help="Answers for each prompt.")] = 1,

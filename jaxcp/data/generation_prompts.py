@@ -30,9 +30,18 @@ class GenerationPrompt(NamedTuple):
 
 class PromptReader:
     def __init__(
-        self, tokenizer: Tokenizer, reading: Reading, template_variables: Fields, system: str | None = None
+        self,
+        tokenizer: Tokenizer,
+        reading: Reading,
+        template_variables: Fields,
+        system: str | None = None,
+        drops_answers: bool = False,
     ) -> None:
-        """`system` is the system prompt of the records that have none."""
+        """`system` is the system prompt of the records that have none.
+
+        With `drops_answers`, a conversation that ends with the assistant's answer is read without that answer.
+        """
+        self._drops_answers = drops_answers
         self._system = system
         self._drafter = Drafter(tokenizer, reading, template_variables)
         self._encoder = Encoder(tokenizer, reading)
@@ -50,6 +59,8 @@ class PromptReader:
         record = {"prompt": given} if isinstance(given, str) else self.columns.renamed(given)
         if self._prompt_column and "prompt" not in record:
             raise RecordError(f"no column {self._prompt_column!r}; correct data.prompt_column, or remove it.")
+        if self._drops_answers:
+            record = _without_last_answer(record)
 
         ids = ids_in(record, "prompt_ids")
         if ids.size and self._system is not None:
@@ -66,6 +77,15 @@ class PromptReader:
         if not ids.size:
             raise _nothing_to_answer(record, prompt)
         return GenerationPrompt(ids.tolist(), None, _unread(record, ()))
+
+
+def _without_last_answer(record: Fields) -> Fields:
+    shortened = dict(record)
+    for name in CONVERSATIONS:
+        messages = [] if is_blank(record.get(name)) else messages_in(record, name)
+        while messages and messages[-1]["role"] == "assistant":
+            messages = shortened[name] = messages[:-1]
+    return shortened
 
 
 def _is_empty(prompt: Prompt) -> bool:

@@ -38,7 +38,7 @@ class Question(NamedTuple):
 
     ids: np.ndarray
     content: str | list[Fields] | None  # its text or its messages; None if the record has only `prompt_ids`
-    columns: Fields  # the record's other columns, which the reward functions get
+    columns: Fields  # the record's other columns, which only GRPO keeps, for its reward functions
     origin: str  # the record's file and place, in words
 
     def digest(self) -> bytes:
@@ -126,8 +126,14 @@ class PromptSet(Dataset):
 
     @property
     def longest(self) -> int | None:
-        """The tokens of the longest prompt that is trained on, or None if the prompts come from memory."""
-        return max((int(prompts.lengths.max()) for prompts in self.prompts), default=None)
+        """The tokens of the longest prompt that goes into rows, or None if the prompts come from memory.
+
+        GRPO only rewards the answers to held-out prompts, while a teacher scores them in rows.
+        """
+        if not self.prompts:
+            return None
+        in_rows = self.prompts if self._objective.is_grpo else self.prompts + self.held_out_prompts
+        return max(int(prompts.lengths.max()) for prompts in in_rows)
 
     def round_of(self, step: int, seed: int, start: Start) -> tuple[list[Question], int]:
         """Returns the prompts of this step's round, and how many steps of the round come before this one."""
@@ -197,7 +203,8 @@ class PromptSet(Dataset):
         )
 
     def _reader(self, reading: Reading) -> PromptReader:
-        return PromptReader(self.tokenizer, reading, self.config.chat_template_kwargs)
+        variables = self.config.chat_template_kwargs
+        return PromptReader(self.tokenizer, reading, variables, drops_answers=self._objective.is_distill)
 
     def _checked(self, records: Iterable[tuple[str, Any]], reading: Reading) -> Iterator[tuple[Question, list[str]]]:
         """Yields each prompt, with the columns that may be a part of it but that the model is not shown."""
@@ -208,7 +215,13 @@ class PromptSet(Dataset):
                 prompt = reader.read(record)
             except RecordError as error:
                 raise InputError(f"{origin}: {error}") from None
-            fields = record if isinstance(record, dict) else {}
+            if prompt.passed_over and not self._objective.is_grpo:
+                name = prompt.passed_over[0]
+                raise InputError(
+                    f"{origin}: the column {name!r} may be a part of the prompt, but the model would not see it. Join "
+                    f"it to the prompt, or if it does not matter, set data.ignore_columns=[{name}]."
+                )
+            fields = record if isinstance(record, dict) and self._objective.is_grpo else {}
             columns = {name: x for name, x in fields.items() if name != "prompt" and snake_case(name) not in left_out}
             question = Question(np.array(prompt.ids, TOKEN), prompt.content, columns, origin)
             self._check(question)

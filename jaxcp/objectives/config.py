@@ -1,5 +1,6 @@
 """The `objective` section of a run's config. GRPO's keys have the meanings and the defaults of TRL's `GRPOConfig`."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -9,24 +10,29 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    TypeAdapter,
+    ValidationError,
     model_validator,
 )
 
 from jaxcp._schema import Section
 from jaxcp.models.context_extension import ModelConfig
 
+SAMPLING_KEYS = {"samples", "max_new_tokens", "temperature", "top_k", "top_p"}  # they are arguments of `generate` too
 _GRPO_KEYS = {
-    *("rewards", "reward_weights", "samples", "prompts_per_step", "max_new_tokens", "temperature", "top_k", "top_p"),
-    *("loss_type", "scale_rewards", "epsilon", "epsilon_high", "num_iterations", "steps_per_generation"),
-    *("mask_truncated_completions", "use_bias_correction_kl"),
+    *("rewards", "reward_weights", "loss_type", "scale_rewards", "epsilon", "epsilon_high", "num_iterations"),
+    *("steps_per_generation", "mask_truncated_completions", "use_bias_correction_kl"),
 }
-# The keys that each objective reads.
+# The keys that each objective reads, and those that distillation reads under `on_policy`.
 _KEYS = {
     "next_token": set(),
     "dpo": {"beta"},
-    "grpo": {"beta", *_GRPO_KEYS},
-    "distill": {"beta", "teacher", "temperature", "next_token_weight"},
+    "grpo": {"beta", "prompts_per_step", *SAMPLING_KEYS, *_GRPO_KEYS},
+    "distill": {"beta", "teacher", "on_policy", "temperature", "next_token_weight"},
 }
+_ON_POLICY_KEYS = {"beta", "teacher", "on_policy", "prompts_per_step", *SAMPLING_KEYS}
+# A teacher needs no group of answers to compare, so a step has as many answers as GRPO's, each to another prompt.
+_ON_POLICY_DEFAULTS = {"beta": 1.0, "samples": 1, "prompts_per_step": 64}
 _FROM_TRL = {
     "reward_funcs": "rewards",
     "num_generations": "samples",
@@ -37,18 +43,19 @@ _FROM_TRL = {
 
 class ObjectiveConfig(Section):
     name: Literal["next_token", "dpo", "grpo", "distill"] = "next_token"
-    beta: NonNegativeFloat = 0.1  # that is DPO's default, and the others' is 0
+    beta: NonNegativeFloat = 0.1  # that is DPO's default; it is 1 under `on_policy`, and otherwise 0
 
     teacher: Annotated[
         ModelConfig | None, BeforeValidator(lambda value: {"source": value} if isinstance(value, str) else value)
     ] = None
     next_token_weight: float = Field(0.0, ge=0, lt=1)
+    on_policy: bool = False
 
     rewards: Annotated[
         tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
     ] = ()
     reward_weights: tuple[float, ...] | None = None
-    samples: int = Field(8, ge=2, le=2**16)
+    samples: int = Field(8, ge=1, le=2**16)
     prompts_per_step: int = Field(8, ge=1, le=2**20)
     max_new_tokens: PositiveInt = 512
     temperature: PositiveFloat = 1.0
@@ -65,9 +72,13 @@ class ObjectiveConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _default_beta(cls, values: Any) -> Any:
-        is_zero = isinstance(values, dict) and values.get("name") in ("grpo", "distill")
-        return {"beta": 0.0} | values if is_zero else values
+    def _fill_defaults(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or values.get("name") not in ("grpo", "distill"):
+            return values
+        with suppress(ValidationError):  # the field itself refuses a value that is no truth value
+            if TypeAdapter(bool).validate_python(values.get("on_policy", False)):
+                return _ON_POLICY_DEFAULTS | values
+        return {"beta": 0.0} | values
 
     @model_validator(mode="before")
     @classmethod
@@ -81,10 +92,10 @@ class ObjectiveConfig(Section):
     @model_validator(mode="after")
     def _refuse_what_has_no_effect(self) -> Self:
         for key, field in type(self).model_fields.items():
-            if key not in ("name", *_KEYS[self.name]) and (value := getattr(self, key)) != field.default:
+            if key not in ("name", *self._keys_read) and (value := getattr(self, key)) != field.default:
                 shown = list(value) if isinstance(value, tuple) else getattr(value, "source", value)
-                names = " or ".join(name for name, keys in _KEYS.items() if key in keys)
-                raise ValueError(f"objective.{key}={shown} has no effect without objective.name={names}; remove it.")
+                shown = str(shown).lower() if isinstance(shown, bool) else shown
+                raise ValueError(f"objective.{key}={shown} has no effect without {self._needed_by(key)}; remove it.")
         if self.name == "dpo" and not self.beta:
             raise ValueError("objective.beta=0 leaves DPO nothing to learn; give a number above 0, such as 0.1.")
         if not self.use_bias_correction_kl and not self.beta:
@@ -98,6 +109,8 @@ class ObjectiveConfig(Section):
                 "objective.rewards is missing, but GRPO needs a reward function; list some as file.py:function or "
                 "module:function."
             )
+        if self.is_grpo and self.samples == 1:
+            raise ValueError("objective.samples=1 leaves GRPO no answers to compare; give at least 2.")
         if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
             raise ValueError(
                 f"objective.reward_weights={list(self.reward_weights)} must have one weight for each of the "
@@ -117,6 +130,16 @@ class ObjectiveConfig(Section):
                 "reverse KL, or a number between them for their mixture."
             )
         return self
+
+    @property
+    def _keys_read(self) -> set[str]:
+        return _ON_POLICY_KEYS if self.is_distill and self.on_policy else _KEYS[self.name]
+
+    def _needed_by(self, key: str) -> str:
+        """Names the setting under which the key has an effect."""
+        if self.is_distill and key in _KEYS["distill"] | _ON_POLICY_KEYS:
+            return f"objective.on_policy={str(not self.on_policy).lower()}"
+        return "objective.name=" + " or ".join(name for name, keys in _KEYS.items() if key in keys)
 
     @property
     def is_distill(self) -> bool:
@@ -142,12 +165,12 @@ class ObjectiveConfig(Section):
     @property
     def samples_answers(self) -> bool:
         """Whether the records are prompts, to which the run samples the answers that it trains on."""
-        return self.is_grpo
+        return self.is_grpo or self.on_policy
 
     @property
     def reason_to_sample(self) -> str:
         """The setting for which the run samples its answers, as the user wrote it."""
-        return "objective.name=grpo"
+        return "objective.name=grpo" if self.is_grpo else "objective.on_policy=true"
 
     def tokens_of_group(self, prompt: int) -> int:
         """Returns the most tokens of the tree of one prompt's samples. Each branch repeats the prompt's last token."""
@@ -155,5 +178,5 @@ class ObjectiveConfig(Section):
 
     def as_settings(self) -> dict[str, Any]:
         """Returns what a checkpoint stores of this section. A teacher is known by its weights, and not by its name."""
-        values = self.model_dump(mode="json", include={"name", "beta", *_KEYS[self.name]} - {"teacher"})
+        values = self.model_dump(mode="json", include={"name", "beta", *self._keys_read} - {"teacher"})
         return {f"objective.{key}": value for key, value in values.items()}

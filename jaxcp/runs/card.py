@@ -206,7 +206,7 @@ def _objective(stage: Stage) -> Iterator[str]:
             divergences = {0: "the forward KL", 1: "the reverse KL"}
             divergence = divergences.get(keys["beta"], f"a mixture of the two KLs with a beta of {keys['beta']:g}")
             yield f"The objective was distillation, by {divergence} at a temperature of {keys['temperature']:g}."
-            if weight := keys["next_token_weight"]:
+            if weight := keys.get("next_token_weight"):
                 yield f"The cross-entropy of the next token had a weight of {weight:g}."
             yield f"The teacher was {_origin(stage.teacher)}."
             if stage.teacher.run and (ancestor := stage.teacher.hub_id):

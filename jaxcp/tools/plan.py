@@ -115,7 +115,8 @@ def _with_prompts_of(config: Config, architecture: Architecture, tokens: int) ->
     objective = config.objective
     if not objective.samples_answers:
         raise InputError(
-            f"--prompt-tokens={tokens} has no effect without --generate or objective.name=grpo; set data.seq_len."
+            f"--prompt-tokens={tokens} has no effect without --generate, objective.name=grpo or "
+            "objective.on_policy=true; set data.seq_len."
         )
     shared = _with_length(config, objective.tokens_of_group(tokens))
     is_shared = samples_in_a_row(shared, architecture) > 1

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from jaxcp._errors import InputError
 from jaxcp._schema import Section, parse_mapping, parse_yaml, read_yaml_text, validate
@@ -25,9 +25,10 @@ from jaxcp.storage.signed import is_signed
 _MAX_STEPS = 2**31 - 1  # the optimizer counts in int32
 # In these sections, an override of one key of a pair replaces the other key too.
 _ALTERNATIVES = {"train": ("steps", "epochs"), "optimizer": ("warmup_steps", "warmup_ratio")}
-# GRPO's gradients are so noisy that the usual rate wrecks a trained model. The first is TRL's default.
-GRPO_RATE = 1e-6
-GRPO_RATE_UNDER_LORA = 1e-5
+# A model that trains on its own samples moves its own data, and the usual rate wrecks it. GRPO's is TRL's default, and
+# a teacher's gradients are less noisy than a reward's.
+RATES_ON_OWN_SAMPLES = {"grpo": 1e-6, "distill": 1e-5}
+RATES_ON_OWN_SAMPLES_UNDER_LORA = {"grpo": 1e-5, "distill": 1e-4}
 
 # The parts of a run that only a program can supply.
 FromPython = Literal["objective", "optimizer", "records"]
@@ -126,7 +127,7 @@ class Config(Section):
     def _fill_bare_sections(cls, values: dict[str, Any]) -> dict[str, Any]:
         """YAML reads a heading whose keys are all commented out as null."""
         sections = cls.model_fields.keys() - {"output_dir", "seed", "lora", "from_python"}
-        return _with_defaults_of_grpo(values | {name: {} for name in sections if values.get(name) is None})
+        return _with_defaults_of_sampling(values | {name: {} for name in sections if values.get(name) is None})
 
     @model_validator(mode="after")
     def _check_output_dir(self) -> Self:
@@ -160,6 +161,8 @@ class Config(Section):
                 f"data.long_documents={self.data.long_documents} would cut prompts, which {reason} never does; "
                 "remove it, or set it to drop."
             )
+        if not self.data.document_mask:
+            raise ValueError(f"{reason} needs each sample to see only itself; set data.document_mask=true.")
         if self.data.packing != "best_fit":
             raise ValueError(f"data.packing={self.data.packing} has no effect with {reason}; remove it.")
         for reading in (*self.data.training.values(), self.data.held_out):
@@ -181,13 +184,19 @@ class Config(Section):
         return whole | {f"{name}.{key}": value for name, keys in sections.items() for key, value in keys.items()}
 
 
-def _with_defaults_of_grpo(values: dict[str, Any]) -> dict[str, Any]:
-    """Sets the keys of other sections that have another default under GRPO."""
-    objective, optimizer, data = (values[name] for name in ("objective", "optimizer", "data"))
-    if not all(isinstance(each, dict) for each in (objective, optimizer, data)) or objective.get("name") != "grpo":
+def _with_defaults_of_sampling(values: dict[str, Any]) -> dict[str, Any]:
+    """Sets the keys of other sections that have another default in a run that samples its answers."""
+    try:
+        objective = ObjectiveConfig.model_validate(values["objective"])
+    except ValidationError:  # the section's own validation reports it
         return values
-    optimizer = {"learning_rate": GRPO_RATE if values.get("lora") is None else GRPO_RATE_UNDER_LORA} | optimizer
-    if data.get("share_prefixes", "auto") == "auto":
+    optimizer = values["optimizer"]
+    data = values["data"]
+    if not (objective.samples_answers and isinstance(optimizer, dict) and isinstance(data, dict)):
+        return values
+    rates = RATES_ON_OWN_SAMPLES if values.get("lora") is None else RATES_ON_OWN_SAMPLES_UNDER_LORA
+    optimizer = {"learning_rate": rates[objective.name]} | optimizer
+    if objective.samples > 1 and data.get("share_prefixes", "auto") == "auto":
         data = data | {"share_prefixes": True}
     return values | {"optimizer": optimizer, "data": data}
 

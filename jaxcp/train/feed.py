@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from pydantic import JsonValue
 
+from jaxcp.runs.settings import Settings
 from jaxcp.train.watch import Metrics
 
 if TYPE_CHECKING:
@@ -38,5 +39,5 @@ class Feed(Protocol):
     def score(self, loop: "Loop") -> Metrics:
         """Scores `data.held_out`. The checkpoints are ranked by the result's `loss`. It fails as `supply` does."""
 
-    def held_out_digest(self) -> str | None:
-        """Identifies what `score` measures."""
+    def held_out_digest(self, settings: Settings) -> str | None:
+        """Identifies what `score` measures in a run of these settings."""

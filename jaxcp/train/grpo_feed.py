@@ -18,12 +18,13 @@ import numpy as np
 from jaxcp._errors import RunError
 from jaxcp.data.prompt_set import Question
 from jaxcp.generation.engine import Answer
-from jaxcp.objectives.config import ObjectiveConfig
+from jaxcp.objectives.config import SAMPLING_KEYS, ObjectiveConfig
 from jaxcp.objectives.grpo import Columns, advantages, token_weights
 from jaxcp.objectives.rewards import Rewarded, Rewards, TrainerState
+from jaxcp.runs.settings import Settings
 from jaxcp.train.feed import Supply
 from jaxcp.train.rollout_logs import RewardedRollout, best_and_worst_lines, reward_metrics
-from jaxcp.train.rollouts import SAMPLING_KEYS, Rollout, Rollouts, record_of
+from jaxcp.train.rollouts import Rollout, Rollouts, record_of
 from jaxcp.train.watch import Metrics
 
 if TYPE_CHECKING:
@@ -95,7 +96,7 @@ class GrpoFeed:
             )
         return {"loss": -metrics["reward"]} | metrics
 
-    def held_out_digest(self) -> str | None:
+    def held_out_digest(self, settings: Settings) -> str | None:
         return self._rollouts.held_out_digest(self._objective.model_dump_json(include=_DECIDE_THE_SCORE))
 
     def _progress(self, loop: "Loop") -> TrainerState:

@@ -112,7 +112,7 @@ def dataset_of(
     config: Config, source: Source, files: Sources, objective: Objective | None = None, teacher: Source | None = None
 ) -> Dataset:
     if config.objective.samples_answers:
-        return _prompt_set_of(config, source, files, objective)
+        return _prompt_set_of(config, source, files, objective, teacher)
     checkpoint = _newest_readable(config)
     if checkpoint is None and _lacks_data(config, files):
         raise _lack_of_data(config)
@@ -120,8 +120,7 @@ def dataset_of(
     may_share = config.data.share_prefixes == "auto" and config.data.document_mask
     sharing = with_sharing(config) if may_share else config
     purpose = purpose_of(sharing, source.architecture, objective, teacher and teacher.architecture)
-    vocab_size = min(each.architecture.vocab_size for each in (source, teacher) if each)
-    dataset = Dataset(config.data, files, tokenizer, vocab_size, purpose)
+    dataset = Dataset(config.data, files, tokenizer, _vocab_size_of(source, teacher), purpose)
     if checkpoint is not None:
         saved = checkpoint.metadata()["settings"]
         changes = _changes(saved, _data_settings(config, dataset), dataset)
@@ -140,25 +139,34 @@ def _tokenizer_of(config: Config, source: Source, teacher: Source | None) -> Tok
     return tokenizer
 
 
-def _prompt_set_of(config: Config, source: Source, files: Sources, objective: Objective | None) -> PromptSet:
+def _vocab_size_of(source: Source, teacher: Source | None) -> int:
+    """A record may hold only the ids that both models have."""
+    return min(each.architecture.vocab_size for each in (source, teacher) if each)
+
+
+def _prompt_set_of(
+    config: Config, source: Source, files: Sources, objective: Objective | None, teacher: Source | None
+) -> PromptSet:
     """If a resume changes the objective or the prompts, a new round begins. Other prompts also begin a new epoch."""
     if config.data.files is None and "data.files" in files:
         reason = config.objective.reason_to_sample
         raise InputError(f"data.files is missing, but {reason} needs prompts; name the files that hold them.")
-    purpose = purpose_of(config, source.architecture, objective)
-    tokenizer = source.tokenizer(config.data.tokenizer, config.data.chat_template)
-    prompts = PromptSet(config.data, files, tokenizer, source.architecture.vocab_size, purpose, config.objective)
+    purpose = purpose_of(config, source.architecture, objective, teacher and teacher.architecture)
+    tokenizer = _tokenizer_of(config, source, teacher)
+    prompts = PromptSet(config.data, files, tokenizer, _vocab_size_of(source, teacher), purpose, config.objective)
     if checkpoint := _newest_readable(config):
         saved = checkpoint.metadata()["settings"]
         start = Start(**saved["data_start"])
-        is_other_data = saved["objective.name"] != "grpo" or changes_between(saved, _data_settings(config, prompts))
+        has_sampled = "objective.prompts_per_step" in saved
+        is_other_data = not has_sampled or changes_between(saved, _data_settings(config, prompts))
         if not (is_other_data or changes_between(saved, config.objective.as_settings())):
             prompts.start = start
         elif config.checkpoint.allow_changes and is_other_data:
             prompts.start = Start(checkpoint.step)
         elif config.checkpoint.allow_changes:
-            steps = saved["objective.steps_per_generation"]
-            rounds = ceil_div(start.steps_before(checkpoint.step + 1), steps * saved["objective.num_iterations"])
+            steps = saved.get("objective.steps_per_generation", 1)  # only GRPO has rounds of several steps
+            iterations = saved.get("objective.num_iterations", 1)
+            rounds = ceil_div(start.steps_before(checkpoint.step + 1), steps * iterations)
             prompts.start = Start(checkpoint.step, start.row + rounds * steps * saved["objective.prompts_per_step"])
     return prompts
 

@@ -110,7 +110,7 @@ def purpose_of(
     if objective and not config.data.document_mask:
         raise InputError(f"{name} needs each sample to see only itself; set data.document_mask=true.")
     spans = tuple(each.local_span for each in (architecture, teacher) if each and each.local_span)
-    sharing = Sharing(spans, architecture.mtp_depth, only_prompts=objective is not None)
+    sharing = Sharing(spans, architecture.mtp_depth, only_prompts=bool(objective) or config.objective.on_policy)
     obstacle = obstacle_to_sharing(architecture, config.data.seq_len, teacher)
     return Purpose(objective, sharing if has_trees(config, architecture, teacher) else None, obstacle)
 
@@ -129,7 +129,11 @@ def obstacle_to_sharing(architecture: Architecture, seq_len: int, teacher: Archi
 
 
 def with_rows_for_groups(
-    config: Config, architecture: Architecture, sizes: Mapping[str, int], longest_prompt: int | None = None
+    config: Config,
+    architecture: Architecture,
+    sizes: Mapping[str, int],
+    longest_prompt: int | None = None,
+    teacher: Architecture | None = None,
 ) -> Config:
     """Sizes the rows of a run that samples its answers, on a mesh of these `sizes`. Other configs stay as they are.
 
@@ -145,10 +149,13 @@ def with_rows_for_groups(
     length = config.data.seq_len
     if longest_prompt:
         sample = longest_prompt + objective.max_new_tokens
-        if sample <= architecture.fixed_rope_length:  # longer rows could not share prompts
-            length = int(min(length, architecture.fixed_rope_length))
-        if config.data.share_prefixes and not obstacle_to_sharing(architecture, length):
-            needed = ceil_div(objective.prompts_per_step, rows) * objective.tokens_of_group(longest_prompt)
+        fixed_rope_length = min(each.fixed_rope_length for each in (architecture, teacher) if each)
+        if sample <= fixed_rope_length:  # longer rows could not share prompts
+            length = int(min(length, fixed_rope_length))
+        if config.data.share_prefixes is True and not obstacle_to_sharing(architecture, length, teacher):
+            repeated_for_mtp = (objective.samples - 1) * architecture.mtp_depth
+            group = objective.tokens_of_group(longest_prompt) + repeated_for_mtp
+            needed = ceil_div(objective.prompts_per_step, rows) * group
         else:
             needed = ceil_div(objective.prompts_per_step * objective.samples, rows) * sample
         length = min(length, needed + -needed % (_ROW_MULTIPLE * sizes[SEQUENCE]))

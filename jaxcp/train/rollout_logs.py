@@ -52,6 +52,11 @@ def reward_metrics(scored: RewardedRollout, prompts: slice = slice(None)) -> Met
     }
 
 
+def first_lines(rollout: Rollout) -> list[Metrics]:
+    """Returns the first sample of a few prompts."""
+    return [_line(rollout, group, 0) for group in range(len(rollout.questions))[:_GROUPS_SHOWN]]
+
+
 def best_and_worst_lines(scored: RewardedRollout) -> list[Metrics]:
     """Returns the best and the worst sample of a few groups. It prefers groups in which those differ."""
     advantages = scored.advantages

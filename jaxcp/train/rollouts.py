@@ -17,6 +17,7 @@ from jaxcp.data.prompt_set import PromptSet, Question
 from jaxcp.generation.engine import Answer, generate
 from jaxcp.generation.request import PromptError, checked_request
 from jaxcp.hf.tokenizer import Tokenizer
+from jaxcp.objectives.config import SAMPLING_KEYS
 from jaxcp.train.config import Config
 from jaxcp.train.stop import Signals
 
@@ -24,8 +25,6 @@ if TYPE_CHECKING:
     from jaxcp.train.loop import Loop
 
 _HELD_OUT_KEY = 0  # a round's key is that of its first step, and steps count from 1
-# These keys of the objective are also arguments of `generate`.
-SAMPLING_KEYS = frozenset({"samples", "max_new_tokens", "temperature", "top_k", "top_p"})
 
 
 class Rollout(NamedTuple):

@@ -39,6 +39,11 @@ class Scorer(NamedTuple):
         total = jax.tree.map(lambda *x: sum(x), *scores)
         return {name: x / total.weight for name, x in total.sums.items()} | {"tokens": total.targets}
 
+    def means_of_records(self, records: Sequence[Any]) -> Metrics:
+        with self.hosts.together():
+            packed = self.packer.pack(records, Reading())
+        return self.means(*self._in_batches(packed))
+
     def log_probs(self, records: Sequence[Any]) -> list[np.ndarray]:
         """Returns the log-probabilities of each record's targets, as the objective would get them from these weights.
 

@@ -34,6 +34,7 @@ from jaxcp.storage.files import check_bucket, location
 from jaxcp.train.compile_cache import use_compile_cache
 from jaxcp.train.config import Config, FromPython, with_dtype, with_steps
 from jaxcp.train.custom_optimizer import CustomOptimizer, refuse_optimizer_keys
+from jaxcp.train.distill_feed import DistillFeed
 from jaxcp.train.feed import Feed
 from jaxcp.train.grpo_feed import GrpoFeed
 from jaxcp.train.host_memory import check_host_memory
@@ -133,9 +134,9 @@ def prepared(
         source = source_of(config)
         config = with_adapter_of(config, source)
         teacher = teacher_of(config)
+        teachers = teacher and teacher.architecture
 
         def sharded_for(config: Config) -> ShardedModel:
-            teachers = teacher and teacher.architecture
             return sharded_model_of(config, source.architecture, mesh, hosts.machines, objective, teachers)
 
         config = with_rows_for_groups(config, source.architecture, mesh.shape)
@@ -143,10 +144,11 @@ def prepared(
         feed: Feed | None = None
         dataset = dataset_of(config, source, files, objective, teacher)
         if isinstance(dataset, PromptSet):
-            config = with_rows_for_groups(config, source.architecture, mesh.shape, dataset.longest)
+            config = with_rows_for_groups(config, source.architecture, mesh.shape, dataset.longest, teachers)
             sharded = sharded_for(config)
-            dataset.purpose = purpose_of(config, source.architecture)
-            feed = GrpoFeed(config.objective, Rollouts(config, dataset, signals), rewards)
+            dataset.purpose = purpose_of(config, source.architecture, teacher=teachers)
+            rollouts = Rollouts(config, dataset, signals)
+            feed = GrpoFeed(config.objective, rollouts, rewards) if config.objective.is_grpo else DistillFeed(rollouts)
         config = _with_epochs_as_steps(config, dataset, hosts)
         if config.data.share_prefixes == "auto" and dataset.purpose.sharing:  # the rows turned out to hold trees
             sharded = sharded_for(with_sharing(config))
@@ -236,7 +238,7 @@ def _held_out_set(job: Job, standings: Standings) -> str | None:
     batches = job.dataset.held_out_batches()
     digest = held_out_digest(batches, job.settings) if batches else None
     if job.feed:
-        digest = job.feed.held_out_digest()
+        digest = job.feed.held_out_digest(job.settings)
     if digest and (best := best_step(standings)) and standings[best].held_out_set != digest:
         say(f"note: the held-out rows or the objective changed, so later losses are not ranked against step {best}'s.")
     return digest

@@ -111,7 +111,7 @@ def test_the_defaults_follow_the_objective():
         (["objective={name: dpo, samples: 4}"], "objective.samples=4 has no effect without objective.name=grpo"),
         (["objective={name: dpo, beta: 0}"], "leaves DPO nothing to learn"),
         ([GRPO, "objective.num_generations=4"], "write objective.samples"),
-        ([GRPO, "objective.samples=1"], "objective.samples='1' should be greater than or equal to 2"),
+        ([GRPO, "objective.samples=1"], "objective.samples=1 leaves GRPO no answers to compare"),
         ([GRPO, "objective.temperature=0"], "objective.temperature='0' should be greater than 0"),
         ([GRPO, "objective.reward_weights=[1, 2]"], "one weight for each of the 1 in"),
         ([GRPO, "objective.use_bias_correction_kl=false"], "has no effect with objective.beta=0"),
