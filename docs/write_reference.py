@@ -12,15 +12,20 @@ from pathlib import Path
 from typing import Any, get_type_hints
 
 import jaxcp
-from jaxcp.train.config import GRPO_RATE, GRPO_RATE_UNDER_LORA, Config
+from jaxcp.objectives.config import ON_POLICY_DEFAULTS
+from jaxcp.train.config import RATES_ON_OWN_SAMPLES, RATES_ON_OWN_SAMPLES_UNDER_LORA, Config
 
 _KINDS = {"string": "text"}
 _BOUNDS = {"minimum": "from", "exclusiveMinimum": "above", "maximum": "to", "exclusiveMaximum": "below"}
 # The schema does not know these.
 _OTHER_VALUES = {"data.batch_size": " or `auto`"}
 _OTHER_DEFAULTS = {
-    "data.batch_size": "; under GRPO, the fewest rows that the layout takes",
-    "optimizer.learning_rate": f"; under GRPO `{GRPO_RATE}`, or `{GRPO_RATE_UNDER_LORA}` with LoRA",
+    "data.batch_size": "; under GRPO or `on_policy`, the fewest rows that the layout takes",
+    "optimizer.learning_rate": "".join(
+        f"; under {label} `{RATES_ON_OWN_SAMPLES[name]}`, or `{RATES_ON_OWN_SAMPLES_UNDER_LORA[name]}` with LoRA"
+        for name, label in [("grpo", "GRPO"), ("distill", "`on_policy`")]
+    ),
+    **{f"objective.{key}": f"; under `on_policy` `{value}`" for key, value in ON_POLICY_DEFAULTS.items()},
 }
 
 

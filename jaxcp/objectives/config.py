@@ -32,7 +32,7 @@ _KEYS = {
 }
 _ON_POLICY_KEYS = {"beta", "teacher", "on_policy", "prompts_per_step", *SAMPLING_KEYS}
 # A teacher needs no group of answers to compare, so a step has as many answers as GRPO's, each to another prompt.
-_ON_POLICY_DEFAULTS = {"beta": 1.0, "samples": 1, "prompts_per_step": 64}
+ON_POLICY_DEFAULTS = {"beta": 1.0, "samples": 1, "prompts_per_step": 64}
 _FROM_TRL = {
     "reward_funcs": "rewards",
     "num_generations": "samples",
@@ -77,7 +77,7 @@ class ObjectiveConfig(Section):
             return values
         with suppress(ValidationError):  # the field itself refuses a value that is no truth value
             if TypeAdapter(bool).validate_python(values.get("on_policy", False)):
-                return _ON_POLICY_DEFAULTS | values
+                return ON_POLICY_DEFAULTS | values
         return {"beta": 0.0} | values
 
     @model_validator(mode="before")

@@ -15,6 +15,7 @@ import jaxcp
 from jaxcp._errors import InputError
 from jaxcp.data.dataset import list_sources
 from jaxcp.generation.engine import _Call
+from jaxcp.runs.export import export
 from jaxcp.runs.folder import checkpoints_of
 from jaxcp.train import Trainer
 from jaxcp.train.config import load_config
@@ -214,6 +215,17 @@ def test_a_signal_during_the_sampling_saves_the_last_step_and_a_resume_is_exact(
     assert results(train(tmp_path)) == results(unbroken[0])
     assert texts_of(tmp_path / "run") == unbroken[1]
     assert [step for step, _, _ in unbroken[1]] == [1, 1, 2, 2, 3, 3]
+
+
+@pytest.mark.exhaustive
+def test_the_runs_config_trains_it_again_and_its_card_names_the_samples(unbroken, tmp_path):
+    prepare(tmp_path)
+    train(tmp_path, "train.stop_after=1")
+    jaxcp.train.run(tmp_path / "run/config.yaml", [f"output_dir={tmp_path}/again"])
+    assert results(read_metrics(tmp_path / "again")) == results(unbroken[0])
+    export(f"{tmp_path}/again", f"{tmp_path}/out")
+    card = " ".join((tmp_path / "out/README.md").read_text().split())
+    assert "the reverse KL" in card and "1 sampled answer of up to 6 tokens for each of 2 prompts" in card
 
 
 KILLED = """
