@@ -20,7 +20,7 @@ from jaxcp.hf.export import BASE_FOLDER
 from jaxcp.hf.repository import MODEL_CARD
 from jaxcp.runs.checkpoint import Checkpoint
 from jaxcp.runs.folder import METRICS
-from jaxcp.runs.history import History, Origin, Stage, history_of
+from jaxcp.runs.history import Choice, History, Origin, Stage, history_of
 from jaxcp.runs.settings import Settings
 from jaxcp.storage.files import Location, is_url, reaching
 from jaxcp.storage.signed import SIGNATURE, signed
@@ -51,7 +51,6 @@ def write_card(folder: Path, run: Location, checkpoint: Checkpoint, dtype: str, 
     settings = checkpoint.metadata()["settings"]
     progress = _progress(run, checkpoint)
     paragraphs = [
-        f"---\n{yaml.safe_dump(_front_matter(history, settings, base), sort_keys=False)}---",
         "# A LoRA adapter trained with jaxcp" if base else "# A model trained with jaxcp",
         " ".join(_summary(history, settings, checkpoint.step, progress)),
         "## Training",
@@ -59,9 +58,29 @@ def write_card(folder: Path, run: Location, checkpoint: Checkpoint, dtype: str, 
         *_earlier_runs(history.origin),
         "## Files",
         " ".join(_files(folder, settings, dtype, base)),
-        f"<!-- {SIGNATURE} -->",
     ]
-    (folder / MODEL_CARD).write_text(signed("\n\n".join(paragraphs) + "\n"), "utf-8")
+    _write(folder, _front_matter(history, settings, base), paragraphs)
+
+
+def write_card_of_merge(folder: Path, adapter: Origin, dtype: str) -> None:
+    """Describes an export that merged a PEFT adapter into its base, with no training."""
+    text = f"This model was made from {_origin(adapter)}. jaxcp {VERSION} merged the two, and wrote them in {dtype}."
+    _write(folder, _keys_of_model(adapter.hub_id) | {"tags": ["jaxcp", "lora"]}, ["# A merged PEFT adapter", text])
+
+
+def _write(folder: Path, keys: dict[str, Any], paragraphs: Sequence[str]) -> None:
+    front_matter = yaml.safe_dump({key: value for key, value in keys.items() if value}, sort_keys=False)
+    text = "\n\n".join([f"---\n{front_matter}---", *paragraphs, f"<!-- {SIGNATURE} -->\n"])
+    (folder / MODEL_CARD).write_text(signed(text), "utf-8")
+
+
+def _keys_of_model(hub_id: str | None, is_adapter: bool = False) -> dict[str, Any]:
+    return {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        "base_model": hub_id,
+        "base_model_relation": hub_id and ("adapter" if is_adapter else "finetune"),
+    }
 
 
 def _front_matter(history: History, settings: Settings, base: BaseModel | None) -> dict[str, Any]:
@@ -72,15 +91,8 @@ def _front_matter(history: History, settings: Settings, base: BaseModel | None) 
     objectives = [stage.settings["objective.name"] for stage in history.stages]
     tags = ["jaxcp", *(_TAGS[name] for name in objectives if name in _TAGS), *(["lora"] if settings["lora"] else [])]
     datasets = [found[1] for stage in history.stages for entry in stage.files if (found := _DATASET.match(entry))]
-    keys = {
-        "library_name": "peft" if base else "transformers",
-        "pipeline_tag": "text-generation",
-        "base_model": hub_id,
-        "base_model_relation": hub_id and ("adapter" if base else "finetune"),
-        "datasets": list(dict.fromkeys(datasets)),
-        "tags": list(dict.fromkeys(tags)),
-    }
-    return {key: value for key, value in keys.items() if value}
+    lists = {"datasets": list(dict.fromkeys(datasets)), "tags": list(dict.fromkeys(tags))}
+    return _keys_of_model(hub_id, is_adapter=base is not None) | lists
 
 
 def _progress(run: Location, checkpoint: Checkpoint) -> _Progress:
@@ -145,14 +157,27 @@ def _origin(origin: Origin) -> str:
     exact = origin.exact
     if origin.kind == "fresh":
         return "fresh weights"
-    if origin.kind == "hub":
-        revision = f", at revision {_code(exact.revision)}" if exact.revision else ""
-        return f"{_code(exact.source)} on the Hugging Face hub{revision}"
-    name = _public_name(exact.source)
-    named = f" named {_code(name)}" if name else ""
     if origin.kind == "run":
-        return (f"step {exact.step:,} of " if isinstance(exact.step, int) else "") + f"an earlier run{named}"
-    return f"the model in a folder{named}" if origin.kind == "folder" else f"a model{named}"
+        step = f"step {exact.step:,} of " if isinstance(exact.step, int) else ""
+        return f"{step}an earlier run{_named(exact)}"
+    if origin.kind == "unknown":
+        return f"a model{_named(exact)}"
+    source = _stored("PEFT adapter" if origin.base else "model", exact, origin.kind == "hub")
+    if origin.base:
+        return f"{source}, which adapts {_stored('model', origin.base, bool(origin.base.revision))}"
+    return source
+
+
+def _stored(what: str, exact: Choice, is_on_hub: bool) -> str:
+    if not is_on_hub:
+        return f"the {what} in a folder{_named(exact)}"
+    revision = f" at revision {_code(exact.revision)}" if exact.revision else ""
+    return f"the Hugging Face hub's {what} {_code(exact.source)}{revision}"
+
+
+def _named(exact: Choice) -> str:
+    name = _public_name(exact.source)
+    return f" named {_code(name)}" if name else ""
 
 
 def _earlier_runs(origin: Origin) -> Iterator[str]:
@@ -182,7 +207,7 @@ def _steps(first: int, last: int) -> str:
 
 def _stage(stage: Stage) -> str:
     settings = stage.settings
-    version = "An earlier version of jaxcp trained them, which recorded only the settings of the last."
+    version = "The trainer was an earlier jaxcp, which recorded only the settings of the last of these steps."
     if stage.version:
         version = f"The trainer was jaxcp {stage.version}, with activations in {settings['train.dtype']}."
     return " ".join([*_objective(stage), *_data(stage), *_optimizer(settings), *_lora(settings), version])
@@ -212,10 +237,10 @@ def _objective(stage: Stage) -> Iterator[str]:
             if stage.teacher.run and (ancestor := stage.teacher.hub_id):
                 yield f"That descends from {_code(ancestor)}."
     if "data.seq_len" not in stage.settings:  # the run samples its own rows
-        yield (
-            f"A step trained on {_count(keys['samples'], 'sampled answer')} of up to "
-            f"{_count(keys['max_new_tokens'], 'token')} for each of {_count(keys['prompts_per_step'], 'prompt')}."
-        )
+        answers = f"{_count(keys['samples'], 'answer')} of up to {_count(keys['max_new_tokens'], 'token')}"
+        yield f"The model trained on its own samples, with {answers} to each prompt."
+        if not stage.has_records:
+            yield f"A step had {_count(keys['prompts_per_step'], 'prompt')}."
 
 
 def _data(stage: Stage) -> Iterator[str]:

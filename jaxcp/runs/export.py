@@ -23,10 +23,10 @@ from jaxcp.models.context_extension import StepChoice
 from jaxcp.models.decoder import Weights
 from jaxcp.models.lora import is_of_adapter, lazily_merged, overlaid, select
 from jaxcp.models.parsing import is_file_of_sizes
-from jaxcp.runs.card import write_card
+from jaxcp.runs.card import write_card, write_card_of_merge
 from jaxcp.runs.checkpoint import Checkpoint
 from jaxcp.runs.folder import MODEL
-from jaxcp.runs.history import Origin, history_of
+from jaxcp.runs.history import Choice, Origin, history_of, origin_of
 from jaxcp.runs.source import Source, checkpoint_of_run, lora_of, on_host, open_run, read_stored, stored_shapes
 from jaxcp.runs.streaming import on_disk
 from jaxcp.storage.files import Location, is_url, location, read_json, write_json
@@ -82,10 +82,11 @@ def _export_merged_adapter(stored: StoredModel, destination: str, dtype: str, ov
     name = stored.files.name
     if adapter:
         raise InputError(f"{name!r} is an adapter already; export it without --adapter, to merge it into its base.")
-    source = Source(name, stored.description(), stored.files)
+    source = Source(name, stored.description(), stored.files, stored.read_weights)
     with new_export(destination, overwrite) as folder:
         source.description.as_exported().write(folder, source.tokenizer(), dtype)
         write_tensors(folder, checked_tensors(stored.architecture, stored.tensors(), name), dtype)
+        write_card_of_merge(folder, origin_of(Choice(source=name), source), dtype)
     return f"{name}, merged into its base,"
 
 

@@ -53,9 +53,9 @@ class Origin(_Record, frozen=True):
         """The model on the hub that these weights descend from, if any."""
         if self.run:
             return self.run.origin.hub_id
-        if self.kind == "hub":
-            return self.exact.source
-        return self.base.source if self.base and self.base.revision else None
+        if self.base and self.base.revision:
+            return self.base.source
+        return self.exact.source if self.kind == "hub" else None
 
     def located(self) -> "Origin":
         """Follows a source that has moved together with the working directory."""

@@ -100,12 +100,25 @@ def test_a_card_is_true_of_its_step_through_a_chain_of_runs(hub):
     assert HOSTILE.replace("\n", "\\n") in [each.content for each in inline if each.type == "code_inline"]
     assert not {"link_open", "html_inline"} & {each.type for each in inline}
 
+    shutil.copytree("out", "adapter")
+    card = card_of("adapter")
+    assert (card.data.base_model, card.data.library_name) == ("org/tiny", "transformers")
+    adapter = "the PEFT adapter in a folder named `adapter`, which adapts the Hugging Face hub's model `org/tiny`"
+    assert adapter in card.text
+    jaxcp.train.run("run.yaml", ["output_dir=continued", "model.source=adapter", "lora={}", "train.stop_after=1"])
+    jaxcp.train.Trainer("continued/config.yaml").close()
+    assert adapter in card_of("continued", adapter=True).text
+
     rope = "model={source: first, step: 2, rope_scaling: {rope_type: yarn, factor: 4}}"
     jaxcp.train.run("run.yaml", ["output_dir=second", rope, "lora.rank=2", "train.steps=1"])
     shutil.rmtree("first")
     card = card_of("second")
     assert card.data.base_model == "org/tiny"
-    facts = "step 2 of an earlier run named `first`", "`yarn` with a factor of 4", "That run began from `org/tiny`"
+    facts = (
+        "step 2 of an earlier run named `first`",
+        "`yarn` with a factor of 4",
+        "That run began from the Hugging Face hub's model `org/tiny`",
+    )
     assert [fact for fact in facts if fact not in card.text] == []
     assert "0.01" not in card.text
     assert card_of("second", adapter=True).data.base_model is None

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import jax.numpy as jnp
+import optax
 import pytest
 import yaml
 
@@ -167,8 +168,12 @@ def test_grpo(capsys):
 
 
 @pytest.mark.slow
-def test_distillation_from_a_teacher_that_trains_on(here):
+@pytest.mark.parametrize("on_policy", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_distillation_from_a_teacher_that_trains_on(here, on_policy):
     overrides = ["output_dir=new", "objective={name: distill, teacher: run}"]
+    if on_policy:
+        write_records("prompts.jsonl", [{"prompt": f"{n} is"} for n in range(8)])
+        overrides += ["objective={on_policy: true, prompts_per_step: 2, max_new_tokens: 2}", "data.files=prompts.jsonl"]
     jaxcp.train.run("run.yaml", [*overrides, "train.stop_after=2"])
     jaxcp.train.run("run.yaml")
     teacher = assert_resumes_and_repeats("new", overrides)["objective"]["teacher"]
@@ -207,20 +212,24 @@ def test_a_users_file_is_never_replaced_and_a_refused_resume_writes_nothing(caps
 
 
 def test_a_run_that_a_program_took_part_in_is_not_trained_without_it():
-    objective = Objective(lambda log_probs, targets: -jnp.sum(log_probs))
-    with jaxcp.train.Trainer(
-        "run.yaml", ["output_dir=new", "data.long_documents=split"], objective=objective
-    ) as trainer:
-        assert load_config("new/config.yaml").from_python == ("objective",)
+    parts = {"objective": Objective(lambda log_probs, targets: -jnp.sum(log_probs)), "optimizer": optax.adam(0.1)}
+    overrides = ["output_dir=new", "data.long_documents=split", "optimizer=null"]
+    with jaxcp.train.Trainer("run.yaml", overrides, **parts) as trainer:
+        assert load_config("new/config.yaml").from_python == ("objective", "optimizer")
         trainer.step([{"text": "from memory"}])
     assert "# A Python program gave this run its records" in Path("new/config.yaml").read_text("utf-8")
-    with pytest.raises(InputError, match=r"its objective; pass it as objective=.* set from_python=\[records\]"):
+    with pytest.raises(InputError, match=r"its objective; pass it .* set from_python=\[optimizer, records\]"):
         jaxcp.train.Trainer("new/config.yaml", ["output_dir=other"])
+    with pytest.raises(InputError, match="its optimizer; pass it"):
+        jaxcp.train.Trainer("new/config.yaml", ["output_dir=other"], objective=parts["objective"])
     with pytest.raises(InputError, match="its records; pass them"):
-        jaxcp.train.run("new/config.yaml", ["output_dir=other"], objective=objective)
+        jaxcp.train.run("new/config.yaml", ["output_dir=other"], **parts)
     assert not Path("other").exists()
-    with jaxcp.train.Trainer("new/config.yaml", objective=objective) as trainer:
+    with jaxcp.train.Trainer("new/config.yaml", **parts) as trainer:
         assert trainer.steps_done == 1
+    export("new", "out")
+    card = Path("out/README.md").read_text("utf-8")
+    assert [fact for fact in ("named `<lambda>`", "optax", "supplied the records") if fact not in card] == []
 
 
 def test_a_run_in_a_bucket_resumes_from_the_file_there(gcs):
