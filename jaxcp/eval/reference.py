@@ -1,7 +1,8 @@
 """Makes the random problem of `jaxcp verify`, and solves it with none of the code that a layout uses.
 
 There is no mesh and no collective. The tokens stay in natural order, every document has its own copy of a shared
-prefix, LoRA's adapters are merged into their kernels, the logits exist whole, and the cross-entropy is optax's.
+prefix, LoRA's adapters are merged into their kernels, the logits exist whole, and the cross-entropy and the KL
+divergence are optax's.
 """
 
 from typing import Any, NamedTuple
@@ -17,13 +18,15 @@ from jaxcp.data.batches import Batches, Purpose, Rows
 from jaxcp.data.corpus import Corpus
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.context import Context
-from jaxcp.models.decoder import Decoder, Weights
+from jaxcp.models.decoder import Decoder, Output, Weights
 from jaxcp.models.families.gemma4 import Gemma4
 from jaxcp.models.layers.basic import ParamSpec
 from jaxcp.models.lora import ADAPTERS, like, merged, overlaid
 from jaxcp.objectives import Objective, Targets, evaluate
+from jaxcp.objectives.config import ObjectiveConfig
 from jaxcp.parallel.batch import Batch, Row, sample_slots
 from jaxcp.parallel.sharded_model import LossWeights
+from jaxcp.parallel.teacher import Teacher
 from jaxcp.train.config import Config
 
 _DRIFT = 0.98  # a weight that is both trained and part of a reference has this factor there
@@ -33,6 +36,7 @@ class Problem(NamedTuple):
     weights: Weights  # those that are trained
     base: Weights | None
     batch: Batch
+    teacher: Weights | None = None
 
 
 class Solution(NamedTuple):
@@ -41,18 +45,23 @@ class Solution(NamedTuple):
     counts: list[np.ndarray]  # how many tokens chose each expert
 
 
-def random_problem(config: Config, blank: Decoder, purpose: Purpose, gain: float = 1) -> Problem:
-    """Each linear layer multiplies the size of its input by about `gain`."""
-    weights = _random_weights(blank, config.seed)
-    weights = jax.tree.map_with_path(lambda path, x: x * gain if path[-1].key in ("kernel", "lora_b") else x, weights)
+def random_problem(
+    config: Config, blank: Decoder, purpose: Purpose, gain: float = 1, teacher: Decoder | None = None
+) -> Problem:
+    weights = random_weights(blank, config.seed, gain)
     uses_reference = bool(purpose.objective and purpose.objective.uses_reference)
     frozen = blank.base(blank.weights(), uses_reference)
     base = frozen and jax.tree.map(lambda x: x * np.float32(_DRIFT), like(weights, frozen))
-    return Problem(blank.trained(weights), base, _random_batch(config, blank.architecture.vocab_size, purpose))
+    vocab_size = min(each.architecture.vocab_size for each in (blank, teacher) if each)
+    teachers_weights = None if teacher is None else random_weights(teacher, config.seed + 1, gain)
+    return Problem(blank.trained(weights), base, _random_batch(config, vocab_size, purpose), teachers_weights)
 
 
-def _random_weights(blank: Decoder, seed: int) -> Weights:
-    """Makes weights that expose faults: no norm is the identity, no bias is zero, and attention is far from uniform."""
+def random_weights(blank: Decoder, seed: int, gain: float = 1) -> Weights:
+    """Makes weights that expose faults: no norm is the identity, no bias is zero, and attention is far from uniform.
+
+    Each linear layer multiplies the size of its input by about `gain`.
+    """
     rng, norm_offset = np.random.default_rng(seed), blank.norm.offset
 
     def fill(path: tuple[Any, ...], x: Any, spec: ParamSpec) -> np.ndarray:
@@ -66,7 +75,8 @@ def _random_weights(blank: Decoder, seed: int) -> Weights:
         means = {"scale": not is_centred, "A_log": -3, "layer_scalar": 1, "per_expert_scale": 1}
         return (noise / 5 + means.get(names[-1], 0)) * np.float32(_damping(blank.architecture, names[-2], x.shape[-1]))
 
-    return jax.tree.map_with_path(fill, blank.weights(), blank.param_specs())
+    weights = jax.tree.map_with_path(fill, blank.weights(), blank.param_specs())
+    return jax.tree.map_with_path(lambda path, x: x * gain if path[-1].key in ("kernel", "lora_b") else x, weights)
 
 
 def _damping(architecture: Architecture, norm: str, size: int) -> float:
@@ -102,27 +112,43 @@ def _random_batch(config: Config, vocab_size: int, purpose: Purpose) -> Batch:
     return Batches([Rows(corpus, data, purpose=purpose)], [1], data.batch_size, config.seed).read(1)
 
 
-def solved(problem: Problem, blank: Decoder, loss_weights: LossWeights, objective: Objective | None) -> Solution:
-    architecture, depth, plain = blank.architecture, blank.architecture.mtp_depth, Decoder.blank(blank.architecture)
+def solved(
+    problem: Problem,
+    blank: Decoder,
+    loss_weights: LossWeights,
+    objective: Objective | None,
+    teacher: Teacher | None = None,
+) -> Solution:
+    """Reads the teacher's architecture and its loss, and nothing of its layout."""
+    architecture = blank.architecture
+    depth = architecture.mtp_depth
     batch, origins = _unshared(problem.batch)
     batch = Batch.stack(
         Row.of(batch, index).looking_ahead(depth).with_lengths().whole() for index in range(len(batch.tokens))
     )
     slots = len(problem.batch.tokens) * sample_slots(problem.batch.tokens.shape[1])
 
-    def token_losses(weights: Weights, batch: Batch, temperature: float = 1) -> tuple[Any, Any, Any]:
-        model = plain.with_weights(unflatten_dict(dict(merged(weights, blank.lora))))
-        later = [x.tokens for x in batch.ahead]
-        ids, cos_sin = batch.segment_ids, architecture.cos_sin(batch.positions, batch.lengths)
-        context = Context(cos_sin=cos_sin, segment_ids=ids, is_token=ids >= 0, positions=batch.positions)
-        states, head, router_stats, _ = model.forward(context, batch.tokens, batch.positions, later)
+    def token_losses(
+        weights: Weights, batch: Batch, temperature: float = 1, taught: Any = None
+    ) -> tuple[Any, Any, Any]:
+        plain = unflatten_dict(dict(merged(weights, blank.lora)))
+        states, head, router_stats, _ = _forward(architecture, plain, batch)
         targets = jnp.stack([batch.targets, *(each.targets for each in batch.ahead)])
         logits = head.logits(jnp.stack(states)) / temperature
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets.clip(0))
+        if teacher:
+            weight = teacher.config.next_token_weight
+            losses = losses.at[0].set(
+                weight * losses[0] + (1 - weight) * _divergence(logits[0], taught, teacher.config)
+            )
         return losses * (targets >= 0), targets >= 0, router_stats
 
-    def loss(weights: Weights, base: Weights | None, batch: Batch) -> tuple[Any, Any]:
-        losses, is_target, router_stats = token_losses(overlaid(base, weights), batch)
+    def loss(weights: Weights, base: Weights | None, teachers: Weights | None, batch: Batch) -> tuple[Any, Any]:
+        teachers_logits = None
+        if teacher and teachers:
+            output = _forward(teacher.model.architecture, teachers, batch)
+            teachers_logits = output.head.logits(output.hidden[0])
+        losses, is_target, router_stats = token_losses(overlaid(base, weights), batch, taught=teachers_logits)
         means = losses.sum((1, 2)) / is_target.sum((1, 2)).clip(1)
         total = means[0] + loss_weights.mtp * means[1:].sum() / max(depth, 1)
         if objective:
@@ -138,11 +164,35 @@ def solved(problem: Problem, blank: Decoder, loss_weights: LossWeights, objectiv
 
     with jax.default_matmul_precision("highest"):
         gradients, (found, counts) = to_host(
-            jax.jit(jax.grad(loss, has_aux=True))(problem.weights, problem.base, batch)
+            jax.jit(jax.grad(loss, has_aux=True))(problem.weights, problem.base, problem.teacher, batch)
         )
     losses = np.zeros(problem.batch.tokens.shape, np.float32)
     losses.put(origins, found)
     return Solution(losses, gradients, counts)
+
+
+def _forward(architecture: Architecture, weights: Weights, batch: Batch) -> Output:
+    ids = batch.segment_ids
+    cos_sin = architecture.cos_sin(batch.positions, batch.lengths)
+    context = Context(cos_sin=cos_sin, segment_ids=ids, is_token=ids >= 0, positions=batch.positions)
+    model = Decoder.blank(architecture).with_weights(weights)
+    return model.forward(context, batch.tokens, batch.positions, [each.tokens for each in batch.ahead])
+
+
+def _divergence(student_logits: jax.Array, teacher_logits: jax.Array, config: ObjectiveConfig) -> jax.Array:
+    """Returns each token's loss of distillation, over the ids that both models have."""
+    size = min(student_logits.shape[-1], teacher_logits.shape[-1])
+    student = jax.nn.log_softmax(student_logits[..., :size] / config.temperature)
+    teacher = jax.nn.log_softmax(teacher_logits[..., :size] / config.temperature)
+    beta = config.beta
+
+    def kl(log_p: jax.Array, log_q: jax.Array) -> jax.Array:
+        return optax.losses.kl_divergence_with_log_targets(log_q, log_p)
+
+    if beta in (0, 1):
+        return kl(student, teacher) if beta else kl(teacher, student)
+    mixture = jnp.log(beta * jnp.exp(teacher) + (1 - beta) * jnp.exp(student))
+    return beta * kl(teacher, mixture) + (1 - beta) * kl(student, mixture)
 
 
 def _unshared(batch: Batch) -> tuple[Batch, np.ndarray]:

@@ -2,6 +2,7 @@
 
 It first shrinks the model and the rows until one device can hold them, and keeps everything that the layout depends on.
 Then it compares each token's loss and each weight's gradient with a reference that uses no parallel code.
+A teacher is shrunk in the same way, and gets random weights too.
 
 In float32, a model with experts routes each token to its top k. Now and then rounding breaks a near tie another way
 than in the reference, which shows in the experts' counts, and the check then takes other random weights. In narrower
@@ -20,10 +21,10 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jaxcp._errors import RunError
 from jaxcp.distributed.hosts import Hosts
+from jaxcp.eval.precision import Precision, precisions_of, relative_error
 from jaxcp.eval.reference import Problem, Solution, random_problem, solved
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder, Weights
-from jaxcp.models.execution import Execution
 from jaxcp.models.layers.stack import find_pattern
 from jaxcp.parallel.batch import Batch
 from jaxcp.parallel.kernels import choose_kernels
@@ -37,15 +38,13 @@ from jaxcp.train.layouts import purpose_of, sharded_model_of, with_rows_for_grou
 from jaxcp.train.remat import limit_of_devices, with_first_remat
 from jaxcp.train.start import join_with_one_config, mesh_with_one_tuning, with_one_dtype
 from jaxcp.train.stop import Signals
+from jaxcp.train.teacher import teacher_of
 
-# These are relative to a tensor's largest value. bfloat16's rounding can hide a fault, so float32 is checked too.
-TOLERANCES = {"float32": 2e-4, "bfloat16": 0.15, "fp8": 0.4, "fp8 linear layers": 0.6}
-# At a gain of 1, random weights magnify the rounding of FP8 linear layers until it is as large as some gradients.
-_GAIN_IN_FP8 = 0.25
 _ATTEMPTS, _ROUTING = 4, "the experts' counts"
 MOST_WEIGHTS = 5 * 10**6
 MOST_TOKENS_PER_DEVICE = 512  # a few of any kernel's tiles
 MOST_VOCABULARY = 1024
+_PADDING = 256
 EXPERTS = 4
 # A recurrence's first output in a document is nearly zero where q . k is, and its norm would magnify any rounding.
 _RECURRENT_EPSILON = 1e-2
@@ -68,48 +67,45 @@ def verify(config: Config) -> None:
     config = with_one_dtype(config, mesh, hosts)
     with hosts.together():
         full_size = source_of(config).architecture
+        teacher = teacher_of(config)
+        teachers_size = teacher and teacher.architecture
         config = with_rows_for_groups(config, full_size, mesh.shape)
-        full = sharded_model_of(config, full_size, mesh, hosts.machines)
+        full = sharded_model_of(config, full_size, mesh, hosts.machines, teacher=teachers_size)
     # The small model would fit under any policy, so it is given the one that the full-size run starts with.
     full = with_first_remat(config, full, limit_of_devices(mesh, hosts))
     config = with_overrides(config, [f"train.remat={full.layout.execution.remat}"])
-    small, architecture = shrunk(config, full_size, full.layout)
+    small, architecture = shrunk(config, full_size, full.layout, teachers_size)
+    small_teacher = teachers_size and shrunk(config, teachers_size, full.layout, full_size)[1]
     is_smaller = architecture.hidden_size < full_size.hidden_size
-    sharded = replace(sharded_model_of(small, architecture, mesh, hosts.machines), split_all=is_smaller)
+    sharded = sharded_model_of(small, architecture, mesh, hosts.machines, teacher=small_teacher)
+    sharded = replace(sharded, split_all=is_smaller)
 
     hosts.say(f"mesh:     {describe(mesh)}\nkernel:   {sharded.layout.kernels.describe()}")
     hosts.say(f"remat:    {sharded.layout.execution.remat}")
-    before, after = (c.flat() | a.as_json() for c, a in [(config, full_size), (small, architecture)])
-    shown = (
-        key
-        for key in after
-        if before.get(key)
-        and not key.startswith(("layer_types", "mlp_only_layers", "moe_layers", "no_rope_layers", "parallel"))
-    )
-    if changes := [f"{key}={after[key]}" for key in shown if after[key] != before[key]]:
-        hosts.say(f"shrunk:   {', '.join(changes)}")
+    if changes := _changes(config.flat() | full_size.as_json(), small.flat() | architecture.as_json()):
+        hosts.say(f"shrunk:   {changes}")
+    if teachers_size and small_teacher and (changes := _changes(teachers_size.as_json(), small_teacher.as_json())):
+        hosts.say(f"teacher:  shrunk to {changes}")
 
     @cache
-    def reference(architecture: Architecture, gain: float, attempt: int) -> tuple[Problem, Solution]:
+    def reference(
+        architecture: Architecture, teachers: Architecture | None, gain: float, attempt: int
+    ) -> tuple[Problem, Solution]:
         blank = Decoder.blank(architecture, lora=config.lora)
+        teacher = sharded.teacher and teachers and replace(sharded.teacher, model=Decoder.blank(teachers))
         seeded = small.model_copy(update={"seed": small.seed + attempt})
-        problem = random_problem(seeded, blank, purpose_of(small, architecture), gain)
-        return problem, solved(problem, blank, sharded.loss_weights, sharded.objective)
+        purpose = purpose_of(small, architecture, teacher=teachers)
+        problem = random_problem(seeded, blank, purpose, gain, teacher and teacher.model)
+        return problem, solved(problem, blank, sharded.loss_weights, sharded.objective, teacher)
 
     failures = []
     with hosts.explaining_a_loss(), explaining_lack_of_memory("lower data.seq_len or data.batch_size"):
-        for layout in sharded.layout.variants(full.layout):
-            hosts.say(f"strategy: {layout.describe_strategy()}")
-            for dtype, execution in _precisions(small):
-                quantize = execution.quantize or execution.quantize_linear
-                kernels = choose_kernels(
-                    architecture, mesh.devices.flat[0], dtype, execution, layout.mask_kind.has_ranges
-                )
-                routed = architecture if dtype == "float32" and not quantize else _with_all_experts_active(architecture)
-                model = Decoder.blank(routed, dtype, lora=config.lora)
-                typed = replace(sharded, model=model, layout=replace(layout, kernels=kernels, execution=execution))
-                gain = _GAIN_IN_FP8 if execution.quantize_linear else 1
-                failures += _compare(typed, partial(reference, routed, gain), hosts)
+        for variant in _variants(sharded, full):
+            hosts.say(f"strategy: {variant.layout.describe_strategy()}")
+            for precision in precisions_of(small):
+                typed = _in_precision(variant, precision)
+                models = typed.model.architecture, typed.teacher and typed.teacher.model.architecture
+                failures += _compare(typed, precision, partial(reference, *models, precision.gain), hosts)
     if failures:
         raise RunError(
             f"this layout does not match one device: {len(failures)} differ, among them {', '.join(failures[:3])}. Do "
@@ -118,23 +114,38 @@ def verify(config: Config) -> None:
     hosts.say("this layout matches one device")
 
 
-def _precisions(config: Config) -> list[tuple[str, Execution]]:
-    """Lists each check's type and options: first float32 in a kernel that takes it, and then the config's own.
-
-    FP8 linear layers are checked last and on milder weights, so all else is checked without them too.
-    """
-    execution = config.execution
-    implementation = execution.implementation if execution.implementation in ("xla", "pallas") else "auto"
-    wide = execution.model_copy(update={"quantize_linear": None})
-    exact = wide.model_copy(update={"gradient_dtype": "float32", "implementation": implementation, "quantize": None})
-    return list(dict.fromkeys([("float32", exact), (config.train.dtype, wide), (config.train.dtype, execution)]))
+def _changes(before: dict[str, Any], after: dict[str, Any]) -> str:
+    too_long = "layer_types", "mlp_only_layers", "moe_layers", "no_rope_layers", "parallel"
+    shown = (key for key in after if before.get(key) and not key.startswith(too_long))
+    return ", ".join(f"{key}={after[key]}" for key in shown if after[key] != before[key])
 
 
-def _compare(sharded: ShardedModel, reference: Callable[[int], tuple[Problem, Solution]], hosts: Hosts) -> list[str]:
+def _variants(small: ShardedModel, full: ShardedModel) -> list[ShardedModel]:
+    """Gives the small models each strategy that the full-size ones may take."""
+    if small.teacher and full.teacher:  # in dynamic groups it follows the student's variant
+        layout = small.teacher.layout.variants(full.teacher.layout)[0]
+        small = replace(small, teacher=replace(small.teacher, layout=layout))
+    return [replace(small, layout=layout) for layout in small.layout.variants(full.layout)]
+
+
+def _in_precision(sharded: ShardedModel, precision: Precision) -> ShardedModel:
+    def typed(model: Decoder, layout: Layout) -> dict[str, Any]:
+        execution = precision.applied_to(layout.execution)
+        device = layout.mesh.devices.flat[0]
+        kernels = choose_kernels(model.architecture, device, precision.dtype, execution, layout.mask_kind.has_ranges)
+        return {
+            "model": Decoder.blank(precision.routed(model.architecture), precision.dtype, lora=model.lora),
+            "layout": replace(layout, kernels=kernels, execution=execution),
+        }
+
+    teacher = sharded.teacher and replace(sharded.teacher, **typed(sharded.teacher.model, sharded.teacher.layout))
+    return replace(sharded, teacher=teacher, **typed(sharded.model, sharded.layout))
+
+
+def _compare(
+    sharded: ShardedModel, precision: Precision, reference: Callable[[int], tuple[Problem, Solution]], hosts: Hosts
+) -> list[str]:
     """Prints how close the layout is to the reference, and returns the names of the results that differ."""
-    loosest = sharded.layout.execution.gradient_dtype if sharded.model.dtype == "float32" else sharded.model.dtype.name
-    loosest = sharded.layout.execution.quantize or loosest
-    loosest = "fp8 linear layers" if sharded.layout.execution.quantize_linear else loosest
 
     @jax.jit
     def run(weights: Weights, batch: Batch, frozen: Frozen) -> tuple[jax.Array, Weights, list[jax.Array]]:
@@ -143,81 +154,61 @@ def _compare(sharded: ShardedModel, reference: Callable[[int], tuple[Problem, So
 
     for problem, expected in map(reference, range(_ATTEMPTS)):
         hosts.exchange(None)  # all wait here, since a collective could time out on a process that is far behind
-        by_host = hosts.exchange(dict(_errors(sharded, run, problem, expected)))
+        by_host = hosts.exchange(dict(_errors(sharded, precision, run, problem, expected)))
         errors = {name: max(each[name] for each in by_host) for name in by_host[0]}
         if _ROUTING not in errors:
             break
     worst = max(errors.keys() - {"losses", _ROUTING}, key=errors.__getitem__)
     hosts.say(
-        f"{loosest}: {problem.batch.tokens.size:,} tokens' losses within {errors['losses']:.1e}, and {len(errors) - 1} "
-        f"gradients within {errors[worst]:.1e} ({worst}); the tolerance is {TOLERANCES[loosest]:g}"
+        f"{precision.name}: {problem.batch.tokens.size:,} tokens' losses within {errors['losses']:.1e}, and "
+        f"{len(errors) - 1} gradients within {errors[worst]:.1e} ({worst}); the tolerance is {precision.tolerance:g}"
     )
-    return [f"{name} in {loosest}" for name, error in errors.items() if error > TOLERANCES[loosest]]
+    return [f"{name} in {precision.name}" for name, error in errors.items() if error > precision.tolerance]
 
 
 def _errors(
-    sharded: ShardedModel, run: Callable[..., Any], problem: Problem, expected: Solution
+    sharded: ShardedModel, precision: Precision, run: Callable[..., Any], problem: Problem, expected: Solution
 ) -> Iterator[tuple[str, float]]:
     """Yields the name and the relative error of each result, on this process's shards."""
 
     def on_mesh(x: np.ndarray, like: Any) -> jax.Array:
         return jax.make_array_from_callback(x.shape, like.sharding, x.astype(like.dtype).__getitem__)
 
-    def error(found: jax.Array, wanted: np.ndarray, scale: float) -> float:
-        gap = np.max([np.abs(shard.data - wanted[shard.index]).max() for shard in found.addressable_shards])
-        return float(np.nan_to_num(gap / scale, nan=1e30, posinf=1e30))
-
     batch = problem.batch
     weights = jax.tree.map(on_mesh, problem.weights, sharded.shapes)
-    frozen = jax.tree.map(on_mesh, Frozen(problem.base), sharded.frozen_shapes)
+    frozen = jax.tree.map(on_mesh, Frozen(problem.base, problem.teacher), sharded.frozen_shapes)
     with jax.default_matmul_precision("highest" if sharded.model.dtype == "float32" else "default"):
         losses, gradients, counts = run(weights, sharded.layout.distribute(batch), frozen)
     jax.block_until_ready((losses, gradients))  # for the reason that `to_host` gives
     if not all(map(np.array_equal, counts, expected.counts)):
         yield _ROUTING, 1.0
     in_order = sharded.layout.reorder(batch._replace(tokens=expected.losses)).tokens.array
-    yield "losses", error(losses, in_order, expected.losses.max())
-    wanted_gradients = jax.tree.leaves(expected.gradients)
-    # A gradient that is zero but for rounding has no scale of its own.
-    usual = np.median([np.abs(x).max() for x in wanted_gradients])
-    for (path, found), wanted in zip(jax.tree.leaves_with_path(gradients), wanted_gradients, strict=True):
-        name = jax.tree_util.keystr(path, simple=True, separator=".")
-        # Without RoPE, the keys' bias moves all of a query's logits alike.
-        is_zero = name.endswith("k_proj.bias") and not sharded.model.architecture.rotary_dim
-        largest = np.abs(wanted).max()
-        gap = error(found, wanted, usual if is_zero else max(largest, 1e-2 * usual))
-        if sharded.layout.execution.quantize_linear and not is_zero and largest > 1e-2 * usual:
-            gap = max(gap, _error_of_scale(found, wanted))
-        yield name, gap
+    yield "losses", relative_error(losses, in_order, expected.losses.max())
+    yield from precision.gradient_errors(gradients, expected.gradients, sharded.model.architecture)
 
 
-def _error_of_scale(found: jax.Array, wanted: np.ndarray) -> float:
-    """Returns by how many doublings `found` is off along `wanted`.
+def shrunk(
+    config: Config, architecture: Architecture, layout: Layout, partner: Architecture | None = None
+) -> tuple[Config, Architecture]:
+    """Shrinks the config. The heads, the pattern of layers, the token order and the strategy stay as they are.
 
-    FP8's tolerance would pass a gradient that a wrong scale has halved. Rounding errors cancel in this sum.
+    A student and its teacher are each other's `partner`. They shrink together, and the larger vocabulary stays larger.
     """
-    along = sum(np.vdot(shard.data, wanted[shard.index]) for shard in found.addressable_shards)
-    whole = sum(np.square(wanted[shard.index]).sum() for shard in found.addressable_shards)
-    return abs(math.log2(max(along / whole, 1e-9))) if whole else 0.0
-
-
-def shrunk(config: Config, architecture: Architecture, layout: Layout) -> tuple[Config, Architecture]:
-    """Shrinks the config. The heads, the pattern of layers, the token order and the strategy stay as they are."""
     small = layout.scaled_down(config.data.batch_size, MOST_TOKENS_PER_DEVICE)
     length, full_length = small["data"]["seq_len"], config.data.seq_len
     small["train"]["mlp_tile"] = config.train.mlp_tile and max(1, config.train.mlp_tile * length // full_length)
 
-    changes = _smaller_sizes(architecture, layout.mesh) if _weights(architecture) > MOST_WEIGHTS else {}
+    changes = {}
+    if any(_weights(each) > MOST_WEIGHTS for each in (architecture, partner) if each):
+        is_padded = partner and architecture.vocab_size > partner.vocab_size
+        changes = _smaller_sizes(architecture, layout.mesh, MOST_VOCABULARY + (_PADDING if is_padded else 0))
     if architecture.window_size and length < full_length:
         changes[architecture.window_key] = max(1, architecture.window_size * length // full_length)
     if length <= architecture.fixed_rope_length < full_length:  # the smaller rows must be past that length too
         changes |= _with_original_length(
             architecture, max(2, int(architecture.fixed_rope_length) * length // full_length)
         )
-    if architecture.recurrent_layers:
-        changes["rms_norm_eps"] = max(architecture.rms_norm_eps, _RECURRENT_EPSILON)
-    if size := getattr(architecture, "hidden_size_per_layer_input", None):
-        changes["hidden_size_per_layer_input"] = size * math.ceil(_LEAST_PER_LAYER_SIZE / size)
+    changes |= steadying_keys(architecture)
     if architecture.expert_layers and (moe := architecture.moe):
         count = math.lcm(EXPERTS, math.gcd(moe.num_experts, layout.mesh.shape[FSDP] * layout.mesh.shape[SEQUENCE]))
         changes |= architecture.keys_for_experts(count, min(moe.top_k, EXPERTS // 2))
@@ -225,11 +216,14 @@ def shrunk(config: Config, architecture: Architecture, layout: Layout) -> tuple[
     return config.model_copy(update=sections), architecture.changed(**changes)
 
 
-def _with_all_experts_active(architecture: Architecture) -> Architecture:
-    """Sends each token to all experts. In a narrow type, rounding would change which are its top k."""
-    if not (architecture.expert_layers and (moe := architecture.moe)):
-        return architecture
-    return architecture.changed(**architecture.keys_for_experts(moe.num_experts, moe.num_experts))
+def steadying_keys(architecture: Architecture) -> dict[str, object]:
+    """Returns the changes without which a small random model would magnify rounding."""
+    changes: dict[str, object] = {}
+    if architecture.recurrent_layers:
+        changes["rms_norm_eps"] = max(architecture.rms_norm_eps, _RECURRENT_EPSILON)
+    if size := getattr(architecture, "hidden_size_per_layer_input", None):
+        changes["hidden_size_per_layer_input"] = size * math.ceil(_LEAST_PER_LAYER_SIZE / size)
+    return changes
 
 
 def _with_original_length(architecture: Architecture, length: int) -> dict[str, object]:
@@ -245,7 +239,7 @@ def _weights(architecture: Architecture) -> int:
     return sum(x.size for x in jax.tree.leaves(Decoder.blank(architecture)))
 
 
-def _smaller_sizes(architecture: Architecture, mesh: Mesh | AbstractMesh) -> dict[str, object]:
+def _smaller_sizes(architecture: Architecture, mesh: Mesh | AbstractMesh, most_vocabulary: int) -> dict[str, object]:
     def lowered(size: int, least: int, *factors: int) -> int:
         """Lowers a size to about `least`, and keeps it divisible by those of the factors that divide it now."""
         step = math.gcd(size, math.lcm(*factors))
@@ -258,7 +252,7 @@ def _smaller_sizes(architecture: Architecture, mesh: Mesh | AbstractMesh) -> dic
             blocks = fewer
             break
     stored = mesh.shape[FSDP] * mesh.shape[SEQUENCE]
-    vocabulary = lowered(architecture.vocab_size, MOST_VOCABULARY, stored * mesh.shape[TENSOR])
+    vocabulary = lowered(architecture.vocab_size, most_vocabulary, stored * mesh.shape[TENSOR])
     if architecture.vocab_size % mesh.shape[TENSOR]:  # it stays whole
         vocabulary += vocabulary % mesh.shape[TENSOR] == 0
     pad = architecture.pad_token_id
