@@ -23,6 +23,7 @@ from jaxcp.distributed.hosts import Hosts, join
 from jaxcp.models.parsing import read_architecture
 from jaxcp.parallel.batch import Row
 from jaxcp.parallel.costs import CostModel
+from jaxcp.parallel.counts import ModelCounts
 from jaxcp.parallel.hardware import CPU
 from jaxcp.parallel.mesh import make_mesh
 from jaxcp.tools.schedule import Static, dynamic_timeline
@@ -53,7 +54,7 @@ class Contestant:
         config = with_dtype_for(config, mesh.devices.flat[0])
         sharded = sharded_model_of(config, read_architecture(config.model.source), mesh, hosts.machines)
         self.stepper = Stepper(config, replace(sharded, layout=sharded.layout.fitted(self.batches.documents)))
-        self.costs = training_costs(config, sharded.model, CPU, tensor=1, devices_per_host=2)
+        self.costs = training_costs(config, ModelCounts(sharded.model), CPU, tensor=1, devices_per_host=2)
         self.state = self.stepper.start()[0]
         self.seconds(partial(self.batches.row, 1))
 

@@ -15,6 +15,7 @@ RUNS = [
     ("llama3_8b_6m", "llama3_8b"),
     ("llama3_8b_lora_128k", "llama3_8b"),
     ("llama3_8b_lora_512k", "llama3_8b"),
+    ("llama3_1b_distill_128k", "llama3_2_1b", "objective.teacher=models/llama3_1_8b.yaml"),
     ("gemma3_4b_256k", "gemma3_4b"),
 ]
 

@@ -22,7 +22,7 @@ from jaxcp.train.config import load_config
 from jaxcp.train.inputs import dataset_of, source_of
 from jaxcp.train.layouts import sharded_model_of
 from jaxcp.train.step import Stepper
-from tests.instruments.step_memory import memory_over_logits
+from tests.instruments.step_memory import distillation_over_logits, distilling_step_over_logits, memory_over_logits
 
 MODEL, RATE = "HuggingFaceTB/SmolLM2-135M", 1e-7
 
@@ -114,9 +114,17 @@ def print_dpo(answer: int = 128, pairs: int = 2) -> None:
     print(f"the losses fall from {ours[0]:.4f} to {ours[-1]:.4f}, and to {theirs[-1]:.4f} in TRL")
 
 
+def print_memory_of_distillation() -> None:
+    for beta, length in (0, 131_072), (1, 131_072), (0.5, 131_072), (0.5, 1_310_720):
+        loss = distillation_over_logits(beta, length)
+        step = distilling_step_over_logits(beta, length)
+        print(f"beta {beta}, {length:,} tokens: the loss takes {loss:.4f} of the logits' memory, and a step {step:.4f}")
+
+
 if __name__ == "__main__":
     parts = {
         "log_probs": lambda: print(f"the gradient of log_probs takes {memory_over_logits():.3f} of the logits' memory"),
+        "distill_memory": print_memory_of_distillation,
         "sharing": print_sharing,
         "dpo": print_dpo,
     }

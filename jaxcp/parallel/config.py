@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, PositiveInt, model_validator
@@ -90,6 +91,7 @@ def check_model_fits(architecture: Architecture, pipeline: int, fsdp: int, tenso
         )
 
 
+@lru_cache(maxsize=64)
 def head_tiles(architecture: Architecture, tensor: int) -> list[int]:
     """Lists the values of `train.head_tile` that fit: a tile holds whole groups of GQA, or an even part of one."""
     configs = [architecture.attention_config(kind) for kind in architecture.attention_kinds]

@@ -150,10 +150,11 @@ class CostModel:
         """The time of a kernel call and an exchange that start together."""
         return max(call, self._hidden_share * sending) + (1 - self._hidden_share) * sending
 
-    def ring(self, lengths: Sequence[int], slots: float, context: int) -> float:
+    def ring(self, lengths: Sequence[int], slots: float, context: int, has_backward: bool = True) -> float:
         """The time of a static layout's microbatch, in which `context` devices share these documents and `slots`.
 
-        The estimate is optimistic: it assumes perfect balance, and no traffic in layers with a window.
+        The estimate is optimistic: it assumes perfect balance, and no traffic in layers with a window. A teacher has no
+        backward pass, which its `Costs` reflect only in their rates.
         """
         costs = self.costs
         ranks = context // self.ulysses_size
@@ -163,6 +164,9 @@ class CostModel:
             return self.linear(slots) + ranks * call
         full_layers = CostModel(costs, self.ulysses_size, skips_windows=True)
         hop = full_layers.hop(slots, is_inside=costs.devices_per_host % context == 0)
+        if not has_backward:
+            hops = (ranks - 1) * full_layers.overlapped(call, hop)
+            return self.linear(slots) + full_layers.all_to_alls(slots) / 2 + call + hops
         hops = (ranks - 1) * full_layers.overlapped(call, (2 + 4 / costs.itemsize) * hop) + (hop if ranks > 1 else 0)
         return self.linear(slots) + full_layers.all_to_alls(slots) + call + hops
 

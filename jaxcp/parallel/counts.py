@@ -55,10 +55,17 @@ class ExpertRounds(NamedTuple):
 
 
 class ModelCounts:
-    """FLOPs are those of matrix products. The backward pass of a product has one more for each factor's gradient."""
+    """FLOPs are those of matrix products. The backward pass of a product has one more for each factor's gradient.
 
-    def __init__(self, model: Decoder) -> None:
+    A teacher has counts of its own, and makes only a forward pass. `flops` and `most_flops` include it.
+    """
+
+    def __init__(self, model: Decoder, teacher: Decoder | None = None, *, is_teacher: bool = False) -> None:
+        self.teacher = None if teacher is None else ModelCounts(teacher, is_teacher=True)
+        self.teachers_architecture = None if teacher is None else teacher.architecture
+        self.backward_passes = 0 if is_teacher else 1
         self.architecture = architecture = model.architecture
+        self.architectures = [each.architecture for each in (model, teacher) if each is not None]
         self.itemsize = model.dtype.itemsize
         self._has_adapters = model.lora is not None
         self.mixers = architecture.mixers
@@ -77,9 +84,11 @@ class ModelCounts:
 
         specs = flatten_dict(model.param_specs())
         self.weights = [
-            Weight(path[0], specs[path], x.shape, model.lora is None or model.lora.trains(path))
+            Weight(path[0], specs[path], x.shape, not is_teacher and (model.lora is None or model.lora.trains(path)))
             for path, x in flatten_dict(model.weights()).items()
         ]
+        self._head = "embed_tokens" if architecture.tie_word_embeddings else "lm_head"
+        self.is_head_trained = any(weight.is_trained for weight in self.weights if weight.part == self._head)
         self._stack_size = sum(weight.size for weight in self.weights if weight.part == "layers")
         self._experts_size = sum(weight.size for weight in self.weights if weight.part == "layers" and weight.is_routed)
 
@@ -89,7 +98,7 @@ class ModelCounts:
         self._forward = in_mixers + sum(map(self._flops_with, self.weights))
         self._forward_in_layers = self._forward - in_head
         frozen = sum(self._flops_with(weight) for weight in self.weights if not weight.is_trained)
-        self._backward = 2 * self._forward - frozen
+        self._backward = self.backward_passes * (2 * self._forward - frozen)
 
     def flops(self, positions: Array, is_token: Array, extra_passes: int = 0) -> Array:
         """Counts both passes and `extra_passes` forward ones, for real tokens and the keys they see, without remat."""
@@ -99,12 +108,14 @@ class ModelCounts:
             for mixer, count in self.attention.items()
         )
         per_token = float((1 + extra_passes) * self._forward + self._backward)
-        return per_token * jnp.sum(prefixes > 0) + (3 + extra_passes) * in_attention
+        total = per_token * jnp.sum(prefixes > 0) + (1 + extra_passes + 2 * self.backward_passes) * in_attention
+        return total + (self.teacher.flops(positions, is_token) if self.teacher else 0)
 
     def most_flops(self, rows: int, length: int) -> float:
         """Bounds `flops`: each row is one document, no layer has a window, and there is a reference model."""
         per_pair = sum(count * mixer.pair_flops for mixer, count in self.attention.items())
-        return 4.0 * rows * length * (self._forward + per_pair * length / 2)
+        total = (1 + 3 * self.backward_passes) * rows * length * (self._forward + per_pair * length / 2)
+        return total + (self.teacher.most_flops(rows, length) if self.teacher else 0)
 
     def layer_weights(self, tensor: int, expert: int) -> float:
         """Returns how many gathered weights one device holds while a layer runs."""
@@ -135,17 +146,22 @@ class ModelCounts:
     def costs(
         self, execution: Execution, hardware: Hardware, tensor: int, devices_per_host: int, extra_passes: int = 0
     ) -> Costs:
-        """Returns the costs of training on this card, for one device of a tensor group. They include repeated work."""
+        """Returns the costs of training on this card, for one device of a tensor group, with repeated work.
+
+        They leave out the teacher, which has its own strategy.
+        """
         is_cpu = hardware is CPU
         peak = hardware.peak_tflops * 1e12 / (1 if is_cpu or self.itemsize == 2 else 2)  # TF32 has half the rate
-        token_flops = (1 + extra_passes) * self._forward + self._backward + self._repeated_flops(execution)
+        token_flops: float = (1 + extra_passes) * self._forward + self._backward
+        token_flops += self.backward_passes * self._repeated_flops(execution)
         # The passes over memory between the products count as a lower rate of the products.
         token_seconds = token_flops / (peak * hardware.linear_share)
         token_seconds += self._moved_bytes(execution, extra_passes) / hardware.memory_rate
         if execution.quantize_linear and not is_cpu:
             saved_flops = (1 - _FP8_TIME * 2 / self.itemsize) * self._fp8_flops(execution, extra_passes)
             token_seconds -= saved_flops / (peak * hardware.linear_share)
-        attention_passes = 3 + extra_passes + (execution.remat in REPEATING_ATTENTION)  # the backward pass counts twice
+        in_backward = 2 + (execution.remat in REPEATING_ATTENTION)  # that pass counts twice
+        attention_passes = 1 + extra_passes + self.backward_passes * in_backward
         layers = [mixer for mixer, count in self.attention.items() for _ in range(count)]
         return Costs(
             weights=token_flops / 6 / tensor,
@@ -190,7 +206,7 @@ class ModelCounts:
 
     def _flops_with(self, weight: Weight) -> int:
         """Returns the forward FLOPs of one token with this weight. A table that is only looked up has none."""
-        if weight.part == ("embed_tokens" if self.architecture.tie_word_embeddings else "lm_head"):
+        if weight.part == self._head:
             return 2 * (1 + self.architecture.mtp_depth) * weight.size
         if weight.part not in ("layers", "mtp") or not weight.spec.is_matrix or "vocab" in weight.spec.axes:
             return 0
@@ -211,11 +227,12 @@ class ModelCounts:
         if self.moe:  # each choice's row is gathered before the experts and after them, in both passes
             values += self.expert_layers * 8 * self.moe.top_k * architecture.hidden_size
         in_head = 4 * 4 * (1 + architecture.mtp_depth) * architecture.vocab_size  # the logits are float32
-        return (values * self.itemsize + in_head) * (1 + extra_passes / 3)
+        return (values * self.itemsize + in_head) * (1 + extra_passes + 2 * self.backward_passes) / 3
 
     def _fp8_flops(self, execution: Execution, extra_passes: int) -> int:
         """Returns the FLOPs for one token that `quantize_linear` covers. It counts the few small exceptions too."""
-        passes = 2 + extra_passes + (execution.remat not in KEEPING_PRODUCTS)  # all but the kernel's gradient
+        in_backward = 1 + (execution.remat not in KEEPING_PRODUCTS)  # all but the kernel's gradient
+        passes = 1 + extra_passes + self.backward_passes * in_backward
         kernels = (each for each in self.weights if each.part in ("layers", "mtp") and not each.spec.needs_float32)
         return sum((passes + each.is_trained) * self._flops_with(each) for each in kernels if not each.is_routed)
 
@@ -247,7 +264,29 @@ def with_latent(costs: Costs, architecture: Architecture) -> Costs:
     key_heads = ceil_div(config.latent_width, config.dim + config.value_dim)
     expansion_flops = 2 * config.rank * config.expanded_width
     extra_keys = 4 * expansion_flops // (3 * config.pair_flops)  # both passes expand, and one pair takes three
-    return replace(costs, key_heads=key_heads, tile=costs.tile + extra_keys)
+    layers = architecture.mixers.total()
+    of_teacher = costs._by_layer(costs.key_heads)[layers:]
+    return replace(costs, key_heads=(key_heads,) * layers + of_teacher, tile=costs.tile + extra_keys)
+
+
+def with_teacher(costs: Costs, teacher: Costs) -> Costs:
+    """Adds a teacher's forward pass, as further weights and further, narrower layers that would take as long.
+
+    Such a layer also sends about as much in both passes as the teacher's does in one.
+    """
+
+    def joined(name: str) -> tuple[int, ...]:
+        return costs._by_layer(getattr(costs, name)) + teacher._by_layer(getattr(teacher, name))
+
+    share = costs.attention_rate / teacher.attention_rate
+    return replace(
+        costs,
+        weights=costs.weights + teacher.weights * costs.linear_rate / teacher.linear_rate,
+        heads=joined("heads"),
+        key_heads=joined("key_heads"),
+        dim=costs._by_layer(costs.dim) + tuple(math.ceil(share * dim) for dim in teacher._by_layer(teacher.dim)),
+        windows=joined("windows"),
+    )
 
 
 def with_reshards(costs: Costs, architecture: Architecture, devices: int) -> Costs:

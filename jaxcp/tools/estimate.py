@@ -15,7 +15,6 @@ from jax.sharding import AbstractMesh
 from jaxcp._arrays import ceil_div
 from jaxcp.attn.strategies.choice import LATENT_RING, Choice
 from jaxcp.generation.layout import GenerationLayout
-from jaxcp.models.architecture import Architecture
 from jaxcp.models.execution import OFFLOADING, Execution, Remat
 from jaxcp.ops.expert_parallel import SPARE_ROOM
 from jaxcp.parallel.costs import OVERHEAD, CostModel, Costs
@@ -31,6 +30,7 @@ from jaxcp.train.config import Config
 from jaxcp.train.layouts import extra_forward_passes, has_trees
 from jaxcp.train.memory import Footprint, Memory
 from jaxcp.train.remat import first_remat, limit_of_kind, usable_gib
+from jaxcp.train.teacher import as_student, as_teacher
 
 _HOST_LINK = 25e9  # bytes a second, for offloading
 
@@ -40,17 +40,17 @@ def _kernels(counts: ModelCounts, card: Hardware, dtype: str, execution: Executi
     return choose_kernels(counts.architecture, card.device, dtype, execution)
 
 
-def samples_in_a_row(config: Config, architecture: Architecture) -> int:
+def samples_in_a_row(config: Config, counts: ModelCounts) -> int:
     """A row holds a prompt's whole group if that can share its prompt and fits, and else one sample."""
     objective = config.objective
     fits = objective.tokens_of_group(1) <= config.data.seq_len
-    return objective.samples if fits and has_trees(config, architecture) else 1
+    return objective.samples if fits and has_trees(config, counts.architecture, counts.teachers_architecture) else 1
 
 
-def demand_of(config: Config, architecture: Architecture) -> Demand:
+def demand_of(config: Config, counts: ModelCounts) -> Demand:
     """Returns the sampling of one round, with prompts that fill the rows."""
     objective = config.objective
-    is_shared = samples_in_a_row(config, architecture) > 1
+    is_shared = samples_in_a_row(config, counts) > 1
     answers = objective.tokens_of_group(0) if is_shared else objective.max_new_tokens
     prompt_tokens = max(config.data.seq_len - answers, 1)
     return Demand(objective.prompts_per_round, prompt_tokens, objective.samples, objective.max_new_tokens)
@@ -66,7 +66,10 @@ class Traffic(NamedTuple):
 
 
 class Estimate:
-    """Estimates a config on a mesh. All bytes and seconds are for one device and one step."""
+    """Estimates a config on a mesh. All bytes and seconds are for one device and one step.
+
+    A teacher has an estimate of its own, for its forward pass, and the figures of this one include that.
+    """
 
     def __init__(
         self, config: Config, counts: ModelCounts, card: Hardware, devices_per_host: int, mesh: AbstractMesh
@@ -77,11 +80,21 @@ class Estimate:
         self.devices_per_host = devices_per_host
         self.mesh = mesh
         self._microbatches = config.train.microbatches or mesh.shape[PIPELINE]
-        self._extra_passes = extra_forward_passes(config, counts.architecture)
+        self._extra_passes = extra_forward_passes(config, counts.architecture) if counts.backward_passes else 0
+        self._teacher = counts.teacher and Estimate(
+            as_teacher(config, counts.teacher.architecture, mesh.shape[TENSOR]),
+            counts.teacher,
+            card,
+            devices_per_host,
+            mesh,
+        )
+        execution = as_student(config, counts.architecture, counts.teachers_architecture).execution
         self._batches = 1  # of `data.batch_size` rows in a step
         if (objective := config.objective).samples_answers:
-            rows = objective.prompts_per_step * objective.samples // samples_in_a_row(config, counts.architecture)
+            rows = objective.prompts_per_step * objective.samples // samples_in_a_row(config, counts)
             self._batches = ceil_div(rows, config.data.batch_size)
+        if self._teacher:
+            self._teacher._batches = self._batches
         self._neighbours = math.gcd(mesh.shape[SEQUENCE], devices_per_host)
         tensor_groups = math.prod(mesh.shape[axis] for axis in (DATA, FSDP, SEQUENCE))
         # A tensor group holds this many tokens in a microbatch.
@@ -90,13 +103,14 @@ class Estimate:
             config=config,
             counts=counts,
             mesh=mesh,
-            execution=config.execution,
-            kernels=_kernels(counts, card, config.train.dtype, config.execution),
+            execution=execution,
+            kernels=_kernels(counts, card, config.train.dtype, execution),
             tokens=self._tokens,
             microbatches=self._microbatches,
             is_split=mesh.shape[SEQUENCE] > 1,
             has_ring=self._choice.needs_balance(mesh.shape[SEQUENCE]),
             has_reference=config.objective.uses_reference,
+            teacher=self._teacher and self._teacher.footprint,
         )
         if config.train.remat == "auto":
             self.footprint = self.footprint.under(self.automatic_remat())
@@ -122,7 +136,7 @@ class Estimate:
         layout = GenerationLayout(architecture, config.train.dtype, config.lora, parallelism)
         free_bytes = usable_gib(self.card) * 2**30 - self.memory().state
         cluster = Cluster(self.card, self.mesh.size, self.devices_per_host)
-        return estimate_generation(layout, demand_of(config, architecture), free_bytes, cluster)
+        return estimate_generation(layout, demand_of(config, self.counts), free_bytes, cluster)
 
     def seconds_with_sampling(self) -> float:
         """If the run samples its answers, each step bears its share of a round's sampling."""
@@ -133,7 +147,8 @@ class Estimate:
     def traffic(self) -> float:
         # If computing takes no time and a byte takes a second, then the time in the layers is their traffic.
         costs = replace(self._costs, linear_rate=1e300, attention_rate=1e300, overlaps=False)
-        return sum(self._traffic(), self._in_layers(replace(costs, bandwidth_inside=1, bandwidth_between=1)))
+        in_attention = self._in_layers(replace(costs, bandwidth_inside=1, bandwidth_between=1))
+        return sum(self._traffic(), in_attention) + (self._teacher.traffic() if self._teacher else 0)
 
     def seconds(self) -> float:
         """Prefetched weights travel beside the computation. Other transfers outside attention are waited for."""
@@ -152,7 +167,8 @@ class Estimate:
         # The update reads and writes the weights and the moments, and reads the gradients for their norm too.
         in_update = (4 * 4 * self.footprint.shares.trained + 2 * self.footprint.moments) / self.card.memory_rate
         in_update += 2 * self.footprint.moments / _HOST_LINK if self.config.train.offload_optimizer else 0
-        return bubble * in_layers + in_update + sent.replicas / self._bandwidth(DATA)
+        in_teacher = self._teacher.seconds() if self._teacher else 0
+        return in_teacher + bubble * in_layers + in_update + sent.replicas / self._bandwidth(DATA)
 
     @cached_property
     def _choice(self) -> Choice:
@@ -174,7 +190,7 @@ class Estimate:
         if self._choice.strategy == LATENT_RING:
             costs = with_latent(costs, self.counts.architecture)
         cost_model = CostModel(costs, self._choice.group_size(sizes[SEQUENCE]))
-        per_row = cost_model.ring([data.seq_len], data.seq_len, sizes[SEQUENCE])
+        per_row = cost_model.ring([data.seq_len], data.seq_len, sizes[SEQUENCE], bool(self.counts.backward_passes))
         return per_row * self._batches * data.batch_size / sizes[DATA] / sizes[FSDP] / sizes[PIPELINE]
 
     def _traffic(self) -> Traffic:
@@ -183,11 +199,12 @@ class Estimate:
         shares = self.footprint.shares
         gradient_size = self.footprint.gradient_size
         # These are the forward passes, with remat's repeat. Under `products` that repeat makes the exchanges too.
-        passes = 1 + (self._execution.remat != "none") + self._extra_passes
+        backward = counts.backward_passes
+        passes = 1 + backward * (self._execution.remat != "none") + self._extra_passes
         microbatches = self._batches * self._microbatches
         stream = microbatches * self._tokens * counts.architecture.hidden_size * counts.itemsize
-        tensor_exchanges = 4 * (passes + 1) * counts.layers / sizes[PIPELINE]
-        routed_exchanges = (5 + 2 * self._extra_passes) * counts.expert_layers / sizes[PIPELINE]
+        tensor_exchanges = 4 * (passes + backward) * counts.layers / sizes[PIPELINE]
+        routed_exchanges = (2 + 3 * backward + 2 * self._extra_passes) * counts.expert_layers / sizes[PIPELINE]
         top_k = counts.moe.top_k if counts.moe else 0
         gathered = passes * counts.itemsize * shares.received
         return Traffic(

@@ -20,7 +20,6 @@ from jaxcp._arrays import divisors_of
 from jaxcp._errors import InputError
 from jaxcp._terminal import say, table
 from jaxcp.models.architecture import Architecture
-from jaxcp.models.decoder import Decoder
 from jaxcp.models.execution import KEEPING_PRODUCTS, Remat
 from jaxcp.models.mixers.attention import REPEATING_ATTENTION
 from jaxcp.parallel.batch import Batch, TreeLabels
@@ -36,10 +35,11 @@ from jaxcp.tools.estimate import Estimate, demand_of, samples_in_a_row
 from jaxcp.tools.generation_estimate import table_of
 from jaxcp.train.config import Config
 from jaxcp.train.inputs import source_of, with_adapter_of, with_dtype_of_run
-from jaxcp.train.layouts import sharded_model_of, with_rows_for_groups
+from jaxcp.train.layouts import counts_of, sharded_model_of, with_rows_for_groups
 from jaxcp.train.memory import Memory
 from jaxcp.train.remat import is_estimated_to_fit, usable_gib
 from jaxcp.train.step import Stepper
+from jaxcp.train.teacher import teacher_of
 
 _MLP_TILE = 4096
 _WORTHWHILE = 0.97  # a policy with more ways to save memory must cut the time to this share
@@ -81,7 +81,7 @@ def _fitting(given: Config, counts: ModelCounts, cluster: Cluster, samples: bool
         return Estimate(config.model_copy(update=changes), counts, cluster.card, cluster.devices_per_host, mesh)
 
     for mesh, config in _meshes(given, counts, cluster.devices):
-        sizes = expert_sizes(counts.architecture, mesh.shape[FSDP] * mesh.shape[SEQUENCE])
+        sizes = _expert_sizes(counts, mesh.shape[FSDP] * mesh.shape[SEQUENCE])
         best = None
         for policies in _policies(config, counts, mesh):
             candidates = (estimated(config, mesh, size, policy) for size in sizes for policy in policies)
@@ -94,6 +94,12 @@ def _fitting(given: Config, counts: ModelCounts, cluster: Cluster, samples: bool
             yield best
 
 
+def _expert_sizes(counts: ModelCounts, devices: int) -> list[int]:
+    """`parallel.expert` must suit each model that has experts."""
+    of_each = [expert_sizes(each, devices) for each in counts.architectures if each.expert_layers] or [[1]]
+    return sorted(set.intersection(*map(set, of_each)))
+
+
 def _handicapped_seconds(estimate: Estimate) -> float:
     """Tiles run less well than whole products, so those that only make room to keep more must be worthwhile."""
     train = estimate.config.train
@@ -101,8 +107,7 @@ def _handicapped_seconds(estimate: Estimate) -> float:
 
 
 def longest_row(config: Config, counts: ModelCounts, cluster: Cluster) -> int | None:
-    architecture = counts.architecture
-    most = math.inf if architecture.rotary_dim else architecture.max_position_embeddings
+    most = min(math.inf if each.rotary_dim else each.max_position_embeddings for each in counts.architectures)
     return longest_that(lambda length: any(_fitting(_with_length(config, length), counts, cluster)), most)
 
 
@@ -110,7 +115,7 @@ def _with_length(config: Config, length: int) -> Config:
     return config.model_copy(update={"data": config.data.model_copy(update={"seq_len": length})})
 
 
-def _with_prompts_of(config: Config, architecture: Architecture, tokens: int) -> Config:
+def _with_prompts_of(config: Config, counts: ModelCounts, tokens: int) -> Config:
     """Gives a config that samples the rows that hold a prompt of so many tokens, and its answers."""
     objective = config.objective
     if not objective.samples_answers:
@@ -119,7 +124,7 @@ def _with_prompts_of(config: Config, architecture: Architecture, tokens: int) ->
             "objective.on_policy=true; set data.seq_len."
         )
     shared = _with_length(config, objective.tokens_of_group(tokens))
-    is_shared = samples_in_a_row(shared, architecture) > 1
+    is_shared = samples_in_a_row(shared, counts) > 1
     return shared if is_shared else _with_length(config, tokens + objective.max_new_tokens)
 
 
@@ -133,7 +138,8 @@ def _meshes(given: Config, counts: ModelCounts, devices: int) -> Iterator[tuple[
         with suppress(InputError):
             config = with_rows_for_groups(given, counts.architecture, mesh.shape)
             check_batch_fits(config.data.batch_size, data, fsdp, pipeline, pipeline)
-            check_model_fits(counts.architecture, pipeline, fsdp, tensor)
+            for architecture in counts.architectures:
+                check_model_fits(architecture, pipeline, fsdp, tensor)
             yield mesh, config
 
 
@@ -160,8 +166,9 @@ def report(given: Config, cluster: Cluster, listing: Listing, prompt_tokens: int
         given = with_dtype_of_run(given, cluster.card.device)
         source = source_of(given)
         given = with_adapter_of(given, source)
-        counts = ModelCounts(Decoder.blank(source.architecture, given.train.dtype, lora=given.lora))
-    config = _with_prompts_of(given, counts.architecture, prompt_tokens) if prompt_tokens else given
+        teacher = teacher_of(given)
+        counts = counts_of(given, source.architecture, teacher and teacher.architecture)
+    config = _with_prompts_of(given, counts, prompt_tokens) if prompt_tokens else given
     kernel = choose_kernels(counts.architecture, cluster.card.device, config.train.dtype, config.execution).describe()
     limit = usable_gib(cluster.card)
     found = [] if wants_longest else ranked(config, counts, cluster)
@@ -184,7 +191,7 @@ def report(given: Config, cluster: Cluster, listing: Listing, prompt_tokens: int
         remedy = f"{needed} devices would" if needed else f"nor would {MOST_DEVICES:,} devices"
         shorter = f"these take rows of up to data.seq_len={longest}" if longest else "no shorter row fits these either"
         if config.objective.samples_answers and any(_fitting(config, counts, cluster, samples=False)):
-            room += f", since its train step does, but not its sampling of {demand_of(config, counts.architecture)}"
+            room += f", since its train step does, but not its sampling of {demand_of(config, counts)}"
         raise InputError(f"no layout fits {room}; {remedy}, and {shorter}.")
     if as_json:
         return
@@ -194,12 +201,14 @@ def report(given: Config, cluster: Cluster, listing: Listing, prompt_tokens: int
     say(f"{len(found)} {'layout fits' if len(found) == 1 else 'layouts fit'} {room}.")
     in_fp8 = " with FP8 linear layers" if config.train.quantize_linear else ""
     say(f"The type is {config.train.dtype}{in_fp8}, and the kernel is {kernel}.")
+    if teacher:
+        say(f"All figures include the teacher, {teacher.name}.")
     say("Times are estimates, not measured, for rows of one document.")
     memory = ["GiB", "compiled GiB"] if confirms else ["GiB"]
     heading = ["", *layouts[0]["parallel"], "remat", "estimated s/step", *memory, "host GiB", "GB sent"]
     say("\n".join(table([heading, *([str(rank), *_cells(each, limit)] for rank, each in enumerate(layouts, 1))])))
     if config.objective.samples_answers:
-        demand = demand_of(found[0].config, counts.architecture)
+        demand = demand_of(found[0].config, counts)
         say(f"Each round first samples {demand}. That fits too, and counts in the rank:")
         say("\n".join(table_of([each["sampling"] for each in layouts])))
     for rank, each in enumerate(layouts, 1):
@@ -210,8 +219,10 @@ def report(given: Config, cluster: Cluster, listing: Listing, prompt_tokens: int
 
 def _described(estimate: Estimate, given: Config, confirms: bool) -> dict[str, Any]:
     config = estimate.config
+    counts = estimate.counts
+    has_experts = any(each.expert_layers for each in counts.architectures)
     described = {
-        "parallel": config.parallel.given | ({"expert": config.parallel.expert} if estimate.counts.moe else {}),
+        "parallel": config.parallel.given | ({"expert": config.parallel.expert} if has_experts else {}),
         "train": {name: getattr(config.train, name) for name in MemoryPolicy._fields},
         "estimated_seconds": estimate.seconds(),
         "estimated_memory_bytes": round(sum(estimate.memory())),
@@ -222,7 +233,9 @@ def _described(estimate: Estimate, given: Config, confirms: bool) -> dict[str, A
     if config.objective.samples_answers and estimate.sampling:
         described["sampling"] = estimate.sampling.described(estimate.memory().state, confirms)
     if confirms:
-        stepper = stepper_for(config, estimate.counts.architecture, estimate.card, estimate.devices_per_host)
+        stepper = stepper_for(
+            config, counts.architecture, estimate.card, estimate.devices_per_host, counts.teachers_architecture
+        )
         compiled = compile_step(stepper, config.data.batch_size, config.data.seq_len)
         described["compiled_memory_bytes"] = sum(memory_of(compiled))
     return described
@@ -248,11 +261,18 @@ def _cells(layout: dict[str, Any], limit: float) -> list[str]:
     return [*settings, f"{seconds:.3g}", *memory, f"{on_host:,.1f}", f"{sent:,.1f}"]
 
 
-def stepper_for(config: Config, architecture: Architecture, card: Hardware, devices_per_host: int = 8) -> Stepper:
+def stepper_for(
+    config: Config,
+    architecture: Architecture,
+    card: Hardware,
+    devices_per_host: int = 8,
+    teacher: Architecture | None = None,
+) -> Stepper:
     devices = absent_devices(card, math.prod(config.parallel.given.values()))
     machines = {device.process_index: str(device.id // devices_per_host) for device in devices}
     mesh = mesh_of(config.parallel, devices)
-    return Stepper(config, sharded_model_of(config, architecture, mesh, [machines[i] for i in sorted(machines)]))
+    in_order = [machines[index] for index in sorted(machines)]
+    return Stepper(config, sharded_model_of(config, architecture, mesh, in_order, teacher=teacher))
 
 
 def compile_step(stepper: Stepper, rows: int, length: int) -> jax.stages.Compiled:

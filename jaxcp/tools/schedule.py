@@ -21,19 +21,18 @@ from jaxcp._arrays import divisors_of
 from jaxcp._errors import InputError, RunError
 from jaxcp._terminal import say, table
 from jaxcp.data.dataset import list_sources
-from jaxcp.models.decoder import Decoder
-from jaxcp.parallel.config import SIZES, ParallelConfig
+from jaxcp.parallel.config import SIZES, ParallelConfig, check_model_fits
 from jaxcp.parallel.costs import CostModel, Costs
 from jaxcp.parallel.counts import with_latent
 from jaxcp.parallel.dynamic.layout import describe, quickest
 from jaxcp.parallel.dynamic.scheduler import Group, Scheduler, seconds_by_device
 from jaxcp.parallel.hardware import named_hardware
-from jaxcp.parallel.sharding import AXES, FSDP, POOL, SEQUENCE, TENSOR
+from jaxcp.parallel.sharding import AXES, FSDP, PIPELINE, POOL, SEQUENCE, TENSOR
 from jaxcp.storage.files import make_writable, output_files
 from jaxcp.train.config import Config
 from jaxcp.train.inputs import dataset_of, source_of, with_adapter_of, with_dtype_of_run
-from jaxcp.train.layouts import schedulers_of, training_costs
-from jaxcp.train.teacher import teacher_of
+from jaxcp.train.layouts import counts_of, schedulers_of, training_costs
+from jaxcp.train.teacher import about_the_teacher, as_student, teacher_of
 
 _OVERHEAD = "0.75"  # a grey
 
@@ -133,11 +132,16 @@ def compare_schedules(config: Config, machine: Machine, step: int, steps: int, o
     config = with_adapter_of(config, source)
     pool = math.prod(sizes[axis] for axis in POOL)
     neighbours = _neighbours(sizes, machine.devices_per_host)
-    model = Decoder.blank(source.architecture, config.train.dtype, lora=config.lora)
-    costs = training_costs(config, model, hardware, sizes[TENSOR], neighbours)
+    teacher = teacher_of(config)
+    counts = counts_of(config, source.architecture, teacher and teacher.architecture)
+    if teacher:
+        with about_the_teacher():
+            check_model_fits(teacher.architecture, sizes[PIPELINE], sizes[FSDP], sizes[TENSOR])
+        config = as_student(config, source.architecture, teacher.architecture)
+    costs = training_costs(config, counts, hardware, sizes[TENSOR], neighbours)
     schedulers = schedulers_of(config, source.architecture, sizes, costs)
     make_writable(picture)
-    batches = dataset_of(config, source, files, teacher=teacher_of(config)).batches(config.seed)
+    batches = dataset_of(config, source, files, teacher=teacher).batches(config.seed)
     scheduler = quickest(schedulers, batches.documents, config.data.seq_len)
 
     sample = [batches.documents(each) for each in range(step, step + steps)]

@@ -23,7 +23,7 @@ from jaxcp.objectives.dpo import dpo
 from jaxcp.objectives.grpo import grpo
 from jaxcp.parallel.config import check_batch_fits, check_execution_fits, check_model_fits, check_pool_fits
 from jaxcp.parallel.costs import Costs
-from jaxcp.parallel.counts import ModelCounts, with_latent, with_reshards
+from jaxcp.parallel.counts import ModelCounts, with_latent, with_reshards, with_teacher
 from jaxcp.parallel.dynamic.layout import DynamicLayout
 from jaxcp.parallel.dynamic.scheduler import MAX_TOKENS, Scheduler
 from jaxcp.parallel.hardware import Hardware, hardware_of
@@ -89,6 +89,8 @@ def _with_teacher(
     make_layout = _dynamic_layout if config.parallel.dynamic else _static_layout
     with about_the_teacher():
         beside = make_layout(teachers, teacher, mesh, machines, layout.mask_kind)
+    if config.parallel.dynamic:  # one schedule serves both models, so it weighs the work of both
+        layout = _dynamic_layout(students, sharded.model, mesh, machines, layout.mask_kind, teacher)
     if isinstance(layout, StaticLayout) and isinstance(beside, StaticLayout) and layout.order != beside.order:
         zigzag = ["parallel.order=zigzag"]
         layout = _static_layout(with_overrides(students, zigzag), sharded.model, mesh, machines, layout.mask_kind)
@@ -181,11 +183,17 @@ def _static_layout(
 
 
 def _dynamic_layout(
-    config: Config, model: Decoder, mesh: Mesh, machines: Sequence[str] | None, mask_kind: MaskKind
+    config: Config,
+    model: Decoder,
+    mesh: Mesh,
+    machines: Sequence[str] | None,
+    mask_kind: MaskKind,
+    teacher: Decoder | None = None,
 ) -> Layout:
     architecture = model.architecture
     hardware = hardware_of(mesh.devices.flat[0].device_kind)
-    costs = training_costs(config, model, hardware, mesh.shape[TENSOR], neighbours_along(POOL, mesh, machines))
+    neighbours = neighbours_along(POOL, mesh, machines)
+    costs = training_costs(config, ModelCounts(model, teacher), hardware, mesh.shape[TENSOR], neighbours)
     device = mesh.devices.flat[0]
     return DynamicLayout(
         mesh=mesh,
@@ -221,9 +229,20 @@ def extra_forward_passes(config: Config, architecture: Architecture) -> int:
     return config.objective.uses_reference + balancing_of(config, architecture).is_pooled
 
 
-def training_costs(config: Config, model: Decoder, hardware: Hardware, tensor: int, devices_per_host: int) -> Costs:
-    extra_passes = extra_forward_passes(config, model.architecture)
-    return ModelCounts(model).costs(config.execution, hardware, tensor, devices_per_host, extra_passes)
+def counts_of(config: Config, architecture: Architecture, teacher: Architecture | None = None) -> ModelCounts:
+    dtype = config.train.dtype
+    return ModelCounts(Decoder.blank(architecture, dtype, lora=config.lora), teacher and Decoder.blank(teacher, dtype))
+
+
+def training_costs(
+    config: Config, counts: ModelCounts, hardware: Hardware, tensor: int, devices_per_host: int
+) -> Costs:
+    """Returns the costs of a whole step, with any teacher's forward pass."""
+    extra_passes = extra_forward_passes(config, counts.architecture)
+    costs = counts.costs(config.execution, hardware, tensor, devices_per_host, extra_passes)
+    if counts.teacher is None:
+        return costs
+    return with_teacher(costs, counts.teacher.costs(config.execution, hardware, tensor, devices_per_host))
 
 
 def schedulers_of(

@@ -68,13 +68,19 @@ class Footprint:
     has_ring: bool
     has_reference: bool  # whether a frozen copy of the trained weights is kept too
     custom_state: float | None = None  # that of the user's optimizer, if one replaces the config's
+    teacher: "Footprint | None" = None
 
     @classmethod
     def of(cls, config: Config, sharded: ShardedModel) -> Self:
+        return cls._of(config, sharded, ModelCounts(sharded.model, sharded.teacher and sharded.teacher.model))
+
+    @classmethod
+    def _of(cls, config: Config, sharded: ShardedModel, counts: ModelCounts) -> Self:
         layout = sharded.layout
+        teacher = sharded.sharded_teacher
         return cls(
             config=config,
-            counts=ModelCounts(sharded.model),
+            counts=counts,
             mesh=layout.mesh.abstract_mesh,
             execution=layout.execution,
             kernels=layout.kernels,
@@ -83,6 +89,7 @@ class Footprint:
             is_split=size_of(layout.mesh, layout.axis) > 1,
             has_ring=layout.has_ring,
             has_reference=sharded.uses_reference,
+            teacher=cls._of(config, teacher, counts.teacher) if teacher and counts.teacher else None,
         )
 
     def under(self, remat: Remat) -> Self:
@@ -118,8 +125,8 @@ class Footprint:
 
         gradients = 1.1 * 4 * shares.trained
         temporary = 0.3 * 4 * architecture.vocab_size * architecture.hidden_size / sizes[TENSOR]
-        if self.microbatches > 1:  # the sum of their gradients
-            temporary += 1.4 * 4 * shares.trained
+        summed = 1.4 * 4 * shares.trained if self.microbatches > 1 else 0  # the microbatches' gradients
+        temporary += summed
         layer = counts.layer_weights(sizes[TENSOR], self.execution.expert)
         temporary += 0.8 * 4 * layer
         if counts.moe:  # the gathered experts of all layers in one iteration of the scan
@@ -142,6 +149,10 @@ class Footprint:
         in_update = gradients + 2 * self.moments if is_offloaded else 0
         if self.custom_state is not None:  # the new state lies beside the old until it is known to be finite
             in_update = max(in_update, gradients + self.moments) + 4 * shares.trained
+        if teacher := self.teacher:
+            state += teacher.counts.itemsize * teacher.shares.stored
+            in_loss = kept + 3 * hidden + self._in_distillation(teacher)
+            temporary = max(temporary, summed + in_loss, summed + teacher._in_forward_pass)
         return Memory(state, max(temporary, in_update))
 
     def on_host(self) -> float:
@@ -149,6 +160,29 @@ class Footprint:
         activations = self.kept if self.execution.remat in OFFLOADING else 0
         offloaded = activations + self.config.train.offload_optimizer * self.moments
         return offloaded and offloaded + 4 * self.shares.trained + self.moments
+
+    def _in_distillation(self, teacher: "Footprint") -> float:
+        """Both gathered heads, the student's gradient, the teacher's hidden states, and a chunk of both logits."""
+        architecture = self.counts.architecture
+        itemsize = self.counts.itemsize
+        teachers_width = teacher.counts.architecture.hidden_size
+        per_entry = 3 * 4 * min(self.tokens, CHUNK) + itemsize * teachers_width
+        per_entry += (itemsize + 4 * self.counts.is_head_trained) * architecture.hidden_size
+        return per_entry * architecture.vocab_size / self.mesh.shape[TENSOR] + self.tokens * teachers_width * itemsize
+
+    @property
+    def _in_forward_pass(self) -> float:
+        """A teacher runs before the student. It holds its gathered tables, two layers, and one block's arrays."""
+        counts = self.counts
+        architecture = counts.architecture
+        tensor = self.mesh.shape[TENSOR]
+        values = (
+            2 * self.tokens * architecture.hidden_size * (self.microbatches if self.mesh.shape[PIPELINE] > 1 else 1)
+        )
+        if self.mesh.shape[FSDP] * self.mesh.shape[SEQUENCE] > 1:
+            values += architecture.vocab_size * architecture.hidden_size / tensor
+            values += (1 + self.execution.prefetch_weights) * counts.layer_weights(tensor, self.execution.expert)
+        return values * counts.itemsize + 0.45 * max(self._in_mlp, self._in_mixer)
 
     @property
     def _in_head(self) -> float:

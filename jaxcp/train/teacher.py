@@ -19,7 +19,7 @@ from jaxcp.parallel.config import head_tiles
 from jaxcp.runs.checksums import checksum
 from jaxcp.runs.settings import Settings
 from jaxcp.runs.source import Source, open_source
-from jaxcp.train.config import Config, with_overrides
+from jaxcp.train.config import Config
 from jaxcp.train.record import teacher_to_read
 
 
@@ -51,8 +51,8 @@ def teacher_of(config: Config) -> Source | None:
 
 def as_student(config: Config, student: Architecture, teacher: Architecture | None) -> Config:
     """Returns the config for the student's layout. `parallel.expert` may be meant for the teacher alone."""
-    is_for_teacher = teacher and teacher.expert_layers and not student.expert_layers
-    return with_overrides(config, ["parallel.expert=1"]) if is_for_teacher else config
+    is_for_teacher = config.parallel.expert > 1 and teacher and teacher.expert_layers and not student.expert_layers
+    return _changed(config, parallel={"expert": 1}) if is_for_teacher else config
 
 
 def as_teacher(config: Config, teacher: Architecture, tensor: int) -> Config:
@@ -60,17 +60,24 @@ def as_teacher(config: Config, teacher: Architecture, tensor: int) -> Config:
 
     Its head tile is the largest that suits its heads and is no larger than the student's. It has no backward pass.
     """
-    overrides = ["train.remat=layer", "train.expert_balancing=null"]
+    train: dict[str, object] = {"remat": "layer", "expert_balancing": None}
+    parallel: dict[str, object] = {}
     strategy = config.parallel.strategy
-    has_only_windows = all(map(teacher.window, teacher.attention_kinds))
-    if (strategy == LATENT_RING and not teacher.has_latent) or (strategy == "halo" and not has_only_windows):
-        overrides.append("parallel.strategy=auto")
-    if not teacher.expert_layers:
-        overrides.append("parallel.expert=1")
+    lacks_latent = strategy == LATENT_RING and not teacher.has_latent
+    lacks_windows = strategy == "halo" and not all(map(teacher.window, teacher.attention_kinds))
+    if lacks_latent or lacks_windows:
+        parallel["strategy"] = "auto"
+    if config.parallel.expert > 1 and not teacher.expert_layers:
+        parallel["expert"] = 1
     if tile := config.train.head_tile:
-        fitting = [size for size in head_tiles(teacher, tensor) if size <= tile]
-        overrides.append(f"train.head_tile={max(fitting, default='null')}")
-    return with_overrides(config, overrides)
+        train["head_tile"] = max((size for size in head_tiles(teacher, tensor) if size <= tile), default=None)
+    return _changed(config, train=train, parallel=parallel)
+
+
+def _changed(config: Config, **sections: dict[str, object]) -> Config:
+    """Validates nothing, since `jaxcp plan` calls it for each of thousands of layouts."""
+    changed = {name: getattr(config, name).model_copy(update=keys) for name, keys in sections.items()}
+    return config.model_copy(update=changed)
 
 
 def check_same_tokens(teacher: Source, student: Tokenizer, students_vocabulary: int) -> None:
