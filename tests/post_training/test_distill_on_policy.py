@@ -36,8 +36,8 @@ RECORDS = [{"prompt_ids": ids} for ids in PROMPTS]
 ON_POLICY = "objective={name: distill, teacher: big, on_policy: true}"
 
 
-def prepare(folder, student="llama3", teacher="gemma2", **changes):
-    model = tiny_model(student, **changes)
+def prepare(folder, student="llama3", teacher="gemma2", vocab_size=300, **teachers_changes):
+    model = tiny_model(student, vocab_size=vocab_size)
     model.generation_config.eos_token_id = STOPS
     model.save_pretrained(folder / "base")
     write(folder / "prompts.jsonl", RECORDS)
@@ -54,7 +54,7 @@ def prepare(folder, student="llama3", teacher="gemma2", **changes):
         "watch": {"tensorboard": False},
     }
     (folder / "run.yaml").write_text(json.dumps(config))
-    return model, saved_teacher(folder, teacher)
+    return model, saved_teacher(folder, teacher, **teachers_changes)
 
 
 def generated(model, prompts, step, **options):
@@ -109,11 +109,11 @@ def test_three_steps_of_sgd_are_pytorchs_on_the_tokens_that_generate_gives(tmp_p
     assert checkpoint.metadata()["standing"]["held_out_loss"] == metrics[2]["held_out_loss"]
 
 
-# Each has the student, the teacher, the student's changes, the overrides, and whether a prompt is shared.
+# Each has the student, the teacher, its changes, the overrides, and whether a prompt is shared.
 PAIRS = {
     "recurrent teacher": ("llama3", "qwen3_5", {}, ["parallel.context=2"], False),
     "recurrent student": ("qwen3_5", "qwen3", {}, ["parallel.context=2"], False),
-    "teacher's RoPE by length": ("llama3", "phi3", {}, ["parallel.context=2"], False),
+    "teacher's RoPE by length": ("llama3", "phi3", {"hidden_size": 32}, ["parallel.context=2"], False),
     "learned positions": ("llama3", "gpt2", {}, ["parallel.tensor=2"], True),
     "teacher's experts": ("llama3", "qwen3_moe", {}, ["parallel={context: 2, expert: 2}"], True),
 }
