@@ -103,7 +103,7 @@ def test_the_attention_pages_examples_agree_with_each_other():
 def test_each_example_of_the_masks_page_is_dense_attention_under_its_mask(monkeypatch):
     devices = jax.devices()[:2]
     monkeypatch.setattr(jax, "devices", lambda: devices)
-    first, *plain, with_rope = examples("docs/masks.md")
+    first, *plain, with_rope = (each for each in examples("docs/masks.md") if "inputs_embeds" not in each)
     exec(first, names := {})
     q, k, v = map(names.get, "qkv")
     for example in plain:
@@ -118,6 +118,18 @@ def test_each_example_of_the_masks_page_is_dense_attention_under_its_mask(monkey
     rotated = (names["rope"](x[:, path], np.arange(160)[None]) for x in (q, k))
     alone = jax.nn.dot_product_attention(*rotated, v[:, path], is_causal=True)
     np.testing.assert_allclose(names["out"][:, path], alone, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_video_example_trains_the_encoder_and_the_model(tmp_path, monkeypatch):
+    devices = jax.devices()[:2]
+    monkeypatch.setattr(jax, "devices", lambda: devices)
+    tiny_model(num_hidden_layers=1).save_pretrained(tmp_path)
+    exec(examples("docs/masks.md")[0], names := {"source": tmp_path})
+    exec(*examples("docs/masks.md", "Video, with your own encoder"), names)
+    assert names["losses"][-1] < 0.8 * names["losses"][0]
+    before = jax.tree.leaves((names["model"], names["encoder"]))
+    assert not any(map(np.array_equal, jax.tree.leaves(names["weights"]), before))
 
 
 def test_the_deltanet_example_is_the_recurrence():

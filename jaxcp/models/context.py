@@ -70,6 +70,10 @@ class Context:
         """Turns a block's output into a term of the residual stream. Tensor parallelism sums its parts here."""
         return x
 
+    def as_partial_sum(self, x: Array) -> Array:
+        """Makes an array that all devices of a tensor group hold ready for `reduce_scatter`."""
+        return x
+
     def mean_over_features(self, x: Array) -> Array:
         """Averages a mean over this device's heads or features with those that tensor parallelism gives to others."""
         return x

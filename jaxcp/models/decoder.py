@@ -11,7 +11,7 @@ from flax.traverse_util import flatten_dict
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxcp._shapes import Int
+from jaxcp._shapes import Float, Int
 from jaxcp.models.architecture import Architecture, LayerSpec
 from jaxcp.models.context import Context
 from jaxcp.models.layers.basic import Embedding, Init, ParamSpec, look_up, with_fp8
@@ -84,20 +84,19 @@ class Decoder(nnx.Module):
         tokens: Int[Array, "batch seq"],
         positions: Int[Array, "batch seq"],
         later_tokens: Sequence[Array] = (),
+        inputs_embeds: Float[Array, "batch seq width"] | None = None,
     ) -> Output:
         """Runs the model, and one MTP module for each array of `later_tokens`.
 
         `later_tokens[k - 1]` holds the token k positions further on, or a negative id past the end of the document.
+        `inputs_embeds` takes the place of `embeddings`, except on padding, where it may hold anything.
         """
         architecture = self.architecture
         table = context.gather(self.embed_tokens).embedding[...]
-
-        def embed(tokens: Array) -> Array:
-            padding_id = None if architecture.trains_padding else architecture.pad_token_id
-            rows = look_up(table, tokens, context, architecture.vocab_size, padding_id, self.dtype)
-            return context.reduce_scatter((rows * architecture.embedding_scale).astype(self.dtype))
-
-        x = embed(tokens)
+        x = self._scaled_rows(context, table, tokens)
+        if inputs_embeds is not None:
+            x = jnp.where(context.is_token[..., None], context.as_partial_sum(inputs_embeds), x)
+        x = context.reduce_scatter(x)
         if self.embed_positions:
             learned = context.gather(self.embed_positions).embedding[...]
             x += context.reduce_scatter(context.look_up(learned, positions, len(learned)).astype(self.dtype))
@@ -109,7 +108,7 @@ class Decoder(nnx.Module):
 
         hidden = [context.gather(self.norm)(x)]
         for module, later in zip(model.mtp, later_tokens, strict=False):
-            inputs = embed(jnp.maximum(later, 0)), hidden[-1]
+            inputs = context.reduce_scatter(self._scaled_rows(context, table, jnp.maximum(later, 0))), hidden[-1]
             x, added = replace(context, is_token=later >= 0).run_layers(inputs, [module])
             hidden.append(x)
             byproducts += added
@@ -118,6 +117,18 @@ class Decoder(nnx.Module):
         matrix = table if self.lm_head is None else context.gather(self.lm_head).embedding[...]
         head = context.head(matrix, architecture.vocab_size, architecture.logit_cap)
         return Output([context.all_gather(x) for x in hidden], head, router_stats, states)
+
+    def embeddings(self, context: Context, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq width"]:
+        """As in transformers, they include Gemma's scale, and do not include GPT-2's learned positions."""
+        table = context.gather(self.embed_tokens).embedding[...]
+        return context.all_gather(context.reduce_scatter(self._scaled_rows(context, table, tokens)))
+
+    def _scaled_rows(self, context: Context, table: Array, tokens: Array) -> Array:
+        """Returns the tokens' embeddings, ready for `reduce_scatter`."""
+        architecture = self.architecture
+        padding_id = None if architecture.trains_padding else architecture.pad_token_id
+        rows = look_up(table, tokens, context, architecture.vocab_size, padding_id, self.dtype)
+        return (rows * architecture.embedding_scale).astype(self.dtype)
 
     @classmethod
     def blank(cls: type[Model], architecture: Architecture, dtype: DTypeLike = "float32", **options: Any) -> Model:

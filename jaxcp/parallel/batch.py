@@ -43,6 +43,7 @@ class Batch(NamedTuple):
     columns: Any = None  # for an `Objective`: a dict of float32 arrays, which hold the values of the targets
     lengths: Any = None  # the length of each token's document, if the model's RoPE depends on it
     visibility: Visibility | None = None  # the mask, if a loaded model was given one; else it follows from the above
+    inputs_embeds: Any = None  # `[batch, seq, width]`, if a loaded model was given them
 
     @classmethod
     def stack(cls, rows: Iterable["Batch"]) -> "Batch":

@@ -142,6 +142,9 @@ class ShardedContext(Context):
         padded = pad_to_multiple(x, self.layout.tensor)
         return lax.psum_scatter(padded, self.layout.axes.tensor, scatter_dimension=1, tiled=True)
 
+    def as_partial_sum(self, x: Array) -> Array:
+        return jnp.where(lax.axis_index(self.layout.axes.tensor) == 0, x, 0)
+
     def mean_over_features(self, x: Array) -> Array:
         return lax.pmean(x, self.layout.axes.tensor)
 

@@ -169,7 +169,14 @@ class ShardedModel:
         context = replace(ShardedContext.of(self.layout, rows, part, model.dtype), keep_state=keep_state)
         rows = without_order(rows)
         later_tokens = [each.tokens for each in rows.ahead]
-        return model.with_weights(shards).forward(context, rows.tokens, rows.positions, later_tokens), rows
+        model = model.with_weights(shards)
+        return model.forward(context, rows.tokens, rows.positions, later_tokens, rows.inputs_embeds), rows
+
+    def embeddings(self, model: Decoder, weights: Weights, rows: Batch) -> Array:
+        """Runs on one device, and returns the embeddings of its tokens."""
+        shards = as_shards(model, weights, self._specs(weights), self.layout)
+        context = ShardedContext.of(self.layout, rows, rows, model.dtype)
+        return model.with_weights(shards).embeddings(context, rows.tokens.array)
 
     def scores(self, weights: Weights, batch: Batch, frozen: Frozen = Frozen()) -> Scores:
         """Returns each token's loss, in the order in which the layout holds the tokens."""

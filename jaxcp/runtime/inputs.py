@@ -21,10 +21,10 @@ from jaxcp.attn.checks import (
     with_ids_fitting,
 )
 from jaxcp.attn.masks import TreeRange, mask_ranges
-from jaxcp.attn.orders import Ordered, TokenOrder, whole_rows
+from jaxcp.attn.orders import Ordered, TokenOrder, are_ordered, orders_agree, whole_rows
 from jaxcp.attn.trees import ancestors, depths, follow, indices_like, parents_of
 from jaxcp.models.architecture import Architecture
-from jaxcp.models.visibility import MaskKind, Range, Visibility
+from jaxcp.models.visibility import CAUSAL, MaskKind, Range, Visibility
 
 
 @jax.tree_util.register_dataclass
@@ -40,6 +40,7 @@ class Inputs:
     order: TokenOrder | None
     mask_kind: MaskKind = field(metadata={"static": True})
     is_valid: Any = None  # the result of checks on traced values; if it is false, the model's output is NaN
+    inputs_embeds: Any = None  # floats with a last axis of the model's width; they alone stay in the caller's order
 
     @cached_property
     def documents(self) -> Array:
@@ -96,12 +97,25 @@ class Inputs:
         return jnp.broadcast_to(x, self.tokens.shape)
 
 
+def checked_tokens(architecture: Architecture, tokens: Any) -> Inputs:
+    """Returns the inputs of one causal document in each row. Only tokens that are known are held to the vocabulary."""
+    if tokens is None:
+        raise TypeError("tokens is None, but the model needs ids even with inputs_embeds; pass those of placeholders.")
+    order = tokens.order if isinstance(tokens, Ordered) else None
+    tokens = _checked_integers("tokens", tokens, None)
+    size = architecture.vocab_size
+    if is_known(tokens) and (outside := _outside(tokens, size)).size:
+        raise ValueError(f"tokens holds {outside[0]}, but ids run from 0 to {size - 1}; use the model's own tokenizer.")
+    return Inputs(_as_int32(tokens), None, None, Range(), Range(), order, CAUSAL)
+
+
 def checked_inputs(
     architecture: Architecture,
     tokens: Any,
     segment_ids: Any,
     positions: Any,
     *,
+    inputs_embeds: Any = None,
     key_range: Any = None,
     query_range: Any = None,
     is_causal: bool | None = None,
@@ -110,32 +124,38 @@ def checked_inputs(
     if unknown:
         remedy = "padding has a negative segment id, and any other mask is key_range, query_range and is_causal"
         raise TypeError(f"the model has no argument {min(unknown)!r}; {remedy}.")
-    order = tokens.order if isinstance(tokens, Ordered) else None
-    tokens = _checked_integers("tokens", tokens, None)
-    size = architecture.vocab_size
-    if is_known(tokens) and (outside := _outside(tokens, size)).size:
-        raise ValueError(f"tokens holds {outside[0]}, but ids run from 0 to {size - 1}; use the model's own tokenizer.")
+    inputs = checked_tokens(architecture, tokens)
+    if inputs_embeds is not None:
+        inputs = _with_embeddings(inputs, tokens, inputs_embeds, architecture.hidden_size)
+    shape = inputs.tokens.shape
     ids_fit = None
     if segment_ids is not None:
-        segment_ids = _checked_integers("segment_ids", segment_ids, tokens.shape)
+        segment_ids = _checked_integers("segment_ids", segment_ids, shape)
         check_ids_fit(segment_ids)
         ids_fit = with_ids_fitting(None, segment_ids)
         segment_ids = _as_int32(segment_ids)
     if positions is not None:
-        positions = _as_int32(_checked_integers("positions", positions, tokens.shape))
+        positions = _as_int32(_checked_integers("positions", positions, shape))
 
     meanings = mask_ranges(key_range, query_range)
     runs_causally = all(each.is_causal for each in meanings) if is_causal is None else is_causal
     checked_mask(runs_causally, None, *meanings)
-    keys_seen = _checked_range("key_range", key_range, tokens.shape)
-    seen_by = _checked_range("query_range", query_range, tokens.shape)
+    keys_seen = _checked_range("key_range", key_range, shape)
+    seen_by = _checked_range("query_range", query_range, shape)
     mask_kind = MaskKind(
         is_causal=bool(runs_causally),
         has_ranges=bool(jax.tree.leaves((keys_seen, seen_by))),
         is_tree=isinstance(query_range, TreeRange),
         has_two_copies=any(each.has_two_copies for each in meanings),
     )
-    inputs = Inputs(_as_int32(tokens), segment_ids, positions, keys_seen, seen_by, order, mask_kind)
+    inputs = replace(
+        inputs,
+        segment_ids=segment_ids,
+        positions=positions,
+        key_range=keys_seen,
+        query_range=seen_by,
+        mask_kind=mask_kind,
+    )
     if not inputs.mask_kind.is_causal and segment_ids is None and positions is not None:
         raise ValueError(
             "under a mask that is not causal, positions do not tell where documents start; pass segment_ids too."
@@ -143,13 +163,31 @@ def checked_inputs(
     _check_model_takes_mask(architecture, inputs)
     is_causal_by_default = is_causal is None and inputs.mask_kind.is_causal and not mask_ranges(key_range)
     is_valid = all_valid(
+        inputs.is_valid,
         ids_fit,
         mask_is_valid(key_range, query_range),
         _sees_no_later_token(inputs) if is_causal_by_default else None,
-        None if is_known(tokens) else _is_below(inputs.tokens, size, inputs),
+        None if is_known(inputs.tokens) else _is_below(inputs.tokens, architecture.vocab_size, inputs),
         None if architecture.rotary_dim else _has_learned_positions(inputs, architecture.max_position_embeddings),
     )
     return replace(inputs, is_valid=is_valid)
+
+
+def _with_embeddings(inputs: Inputs, tokens: Any, inputs_embeds: Any, width: int) -> Inputs:
+    """They must be in the tokens' order already, since a device may have no room for a whole row of them."""
+    given = {"tokens": tokens, "inputs_embeds": inputs_embeds}
+    is_ordered = are_ordered(given)
+    is_in_order = orders_agree(given)
+    x = inputs_embeds.array if is_ordered else inputs_embeds
+    if not isinstance(x, Array | np.ndarray):
+        raise TypeError(f"inputs_embeds is a {type(x).__name__}, but must be an array of JAX or NumPy; convert it.")
+    shape = (*(tokens.array if is_ordered else inputs.tokens).shape, width)
+    if x.shape != shape or not jnp.issubdtype(x.dtype, jnp.floating):
+        raise ValueError(
+            f"inputs_embeds is {x.dtype}{list(x.shape)}, but must be floats of shape {list(shape)}, with a vector for "
+            "each token; start from model.embed(tokens)."
+        )
+    return replace(inputs, inputs_embeds=x, is_valid=is_in_order)
 
 
 def _checked_range(name: str, given: Any, shape: tuple[int, int]) -> Range:

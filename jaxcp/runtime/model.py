@@ -14,14 +14,15 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, NamedSharding, P, lax
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxcp._arrays import nan_unless
+from jaxcp._arrays import nan_unless, pad_to_multiple
 from jaxcp.attn.checks import explaining_other_devices
 from jaxcp.attn.masks import PADDING
 from jaxcp.attn.orders import Ordered, TokenOrder
 from jaxcp.attn.placement import find_mesh
-from jaxcp.attn.reshard import from_zigzag
+from jaxcp.attn.reshard import from_zigzag, to_zigzag
 from jaxcp.attn.trees import follow, indices_like
 from jaxcp.generation.engine import Answer, Progress, generate
 from jaxcp.generation.request import checked_request
@@ -35,7 +36,7 @@ from jaxcp.parallel.batch import Batch
 from jaxcp.parallel.parallelism import NO_MESH, Parallelism
 from jaxcp.parallel.sharded_model import Frozen, ShardedModel
 from jaxcp.parallel.sharding import size_of
-from jaxcp.runtime.inputs import Inputs, checked_inputs
+from jaxcp.runtime.inputs import Inputs, checked_inputs, checked_tokens
 
 
 class LanguageModel(Decoder):
@@ -51,6 +52,9 @@ class LanguageModel(Decoder):
     of `jaxcp.masks` says that it is not. With `masks.tree`, each token follows its parent: positions, windows and
     `log_probs` go along its path, and only a position of 0 starts a document. With `masks.block_diffusion`, the
     positions count from 0 in each copy.
+
+    `inputs_embeds` is `[batch, seq, width]` floats in the order of `tokens`, which take the place of `embed(tokens)`.
+    They are not read on padding. `tokens` still gives the targets of `log_probs`, and Gemma 4's per-layer embeddings.
     """
 
     def __init__(
@@ -83,24 +87,48 @@ class LanguageModel(Decoder):
                 if isinstance(weight, nnx.Param) and not lora.trains((*path, name)):
                     setattr(module, name, Buffer(weight.get_value(), spec=weight.spec))
 
-    def __call__(self, tokens: Any, segment_ids: Any = None, positions: Any = None, **mask: Any) -> Any:
+    @explaining_other_devices()
+    def __call__(
+        self, tokens: Any, segment_ids: Any = None, positions: Any = None, *, inputs_embeds: Any = None, **mask: Any
+    ) -> Any:
         """Returns the logits, as `[batch, seq, vocab]` in float32."""
-        return self._run(partial(_states, as_logits=True), tokens, segment_ids, positions, mask)
+        inputs = checked_inputs(self.architecture, tokens, segment_ids, positions, inputs_embeds=inputs_embeds, **mask)
+        return self._run(partial(_states, as_logits=True), tokens, inputs)
 
-    def hidden_states(self, tokens: Any, segment_ids: Any = None, positions: Any = None, **mask: Any) -> Any:
+    @explaining_other_devices()
+    def hidden_states(
+        self, tokens: Any, segment_ids: Any = None, positions: Any = None, *, inputs_embeds: Any = None, **mask: Any
+    ) -> Any:
         """Returns the output of the final norm, as `[batch, seq, width]` in the model's `dtype`."""
-        return self._run(partial(_states, as_logits=False), tokens, segment_ids, positions, mask)
+        inputs = checked_inputs(self.architecture, tokens, segment_ids, positions, inputs_embeds=inputs_embeds, **mask)
+        return self._run(partial(_states, as_logits=False), tokens, inputs)
 
+    @explaining_other_devices()
     def log_probs(
-        self, tokens: Any, segment_ids: Any = None, positions: Any = None, *, temperature: float = 1.0, **mask: Any
+        self,
+        tokens: Any,
+        segment_ids: Any = None,
+        positions: Any = None,
+        *,
+        inputs_embeds: Any = None,
+        temperature: float = 1.0,
+        **mask: Any,
     ) -> Any:
         """Returns the log-probability of each token, given those before it, as `[batch, seq]` in float32.
 
         It is 0 at a document's first token and on padding. No whole logits exist in either pass. `temperature` divides
         the logits, as a sampler's does.
         """
-        function = partial(_log_probs, temperature=checked_temperature(temperature))
-        return self._run(function, tokens, segment_ids, positions, mask)
+        inputs = checked_inputs(self.architecture, tokens, segment_ids, positions, inputs_embeds=inputs_embeds, **mask)
+        return self._run(partial(_log_probs, temperature=checked_temperature(temperature)), tokens, inputs)
+
+    @explaining_other_devices()
+    def embed(self, tokens: Any) -> Any:
+        """Returns the usual `inputs_embeds`, as `[batch, seq, width]` in the model's `dtype`.
+
+        They are those of transformers' `get_input_embeddings()`. Under `jit`, an id outside the vocabulary gets NaN.
+        """
+        return self._run(_embeddings, tokens, checked_tokens(self.architecture, tokens))
 
     def generate(
         self,
@@ -164,16 +192,14 @@ class LanguageModel(Decoder):
         nnx.replace_by_pure_dict(state, given, checked)
         return super().with_weights(nnx.to_pure_dict(state))
 
-    @explaining_other_devices()
-    def _run(self, function: Callable[..., Array], tokens: Any, ids: Any, positions: Any, mask: dict[str, Any]) -> Any:
+    def _run(self, function: Callable[..., Array], tokens: Any, inputs: Inputs) -> Any:
         check_has_weights(self)
-        inputs = checked_inputs(self.architecture, tokens, ids, positions, **mask)
         if any(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves((inputs, self))):
             raise ValueError(
                 "the model is called in a shard_map with check_vma, where JAX would sum its gradients wrongly; pass "
                 "check_vma=False to that, or call the model outside, since it splits the rows over the mesh by itself."
             )
-        found = find_mesh(self.parallelism.mesh, inputs.tokens, self.norm.scale[...])
+        found = find_mesh(self.parallelism.mesh, inputs.tokens, self.norm.scale[...], inputs.inputs_embeds)
         mesh = NO_MESH if found is None else found.abstract_mesh
         if mesh.explicit_axes:  # the model runs with all axes Auto, and the result is then split as `tokens` is
             spec = jax.typeof(tokens.array if inputs.order else inputs.tokens).sharding.spec
@@ -199,13 +225,24 @@ def _states(inputs: Inputs, model: LanguageModel, as_logits: bool) -> Array:
     has_split_vocabulary = as_logits and model.architecture.vocab_size % layout.tensor == 0
 
     def read(output: Output, _: Batch) -> Array:
-        hidden = output.hidden[0]
-        if inputs.order is None and layout.order == "zigzag":
-            hidden = from_zigzag(hidden, layout.axis)
+        hidden = call.in_callers_order(output.hidden[0])
         return output.head.logits(hidden) if as_logits else hidden
 
     found = call.run(read, P(*layout.batch_spec, layout.axes.tensor if has_split_vocabulary else None))
     return found if inputs.order else found[:, : layout.seq_len]
+
+
+@jax.jit
+def _embeddings(inputs: Inputs, model: LanguageModel) -> Array:
+    call = _Call(inputs, model)
+
+    def look_up(weights: Weights, rows: Batch) -> Array:
+        embeddings = call.sharded.embeddings(call.sharded.model, weights, rows)
+        is_token = (rows.tokens.array >= 0) & (rows.tokens.array < model.architecture.vocab_size)
+        return call.in_callers_order(jnp.where(is_token[..., None], embeddings, jnp.nan))
+
+    found = call.on_each_device(look_up, call.layout.batch_spec, call.batch())
+    return found if inputs.order else found[:, : call.layout.seq_len]
 
 
 @jax.jit(static_argnames="temperature")
@@ -247,26 +284,52 @@ class _Call:
         )
         order = inputs.order or getattr(TokenOrder, self.layout.order)(length, self.layout.devices)
         self.order = replace(order, places=jnp.broadcast_to(order.places, (rows, order.places.shape[1])))
+        self.sharded = ShardedModel(Decoder.blank(model.architecture, model.dtype, lora=model.lora), self.layout)
 
     def run(
         self, read: Callable[[Output, Batch], Array], spec: P, targets: Array | None = None, **columns: Array
     ) -> Array:
         """Runs the model, and returns what `read` makes of each device's output. `spec` says how that is split."""
-        model = Decoder.blank(self.model.architecture, self.model.dtype, lora=self.model.lora)
-        sharded = ShardedModel(model, self.layout)
+
+        def forward(weights: Weights, rows: Batch) -> Array:
+            if self._is_reordered and (given := rows.inputs_embeds):
+                rows = rows._replace(inputs_embeds=given.with_array(to_zigzag(given.array, self.layout.axis)))
+            return read(*self.sharded.forward(self.sharded.model, weights, rows))
+
+        return self.on_each_device(forward, spec, self.batch(targets, **columns))
+
+    def on_each_device(self, function: Callable[[Weights, Batch], Array], spec: P, batch: Batch) -> Array:
+        model = self.sharded.model
         weights = like(self.model.weights(), model.weights())  # without any that the user has added, such as a head
 
         def on_device(weights: Weights, batch: Batch, frozen: Frozen) -> Array:
-            return read(*sharded.forward(model, overlaid(frozen.base, weights), batch))
+            return function(overlaid(frozen.base, weights), batch)
 
-        batch = self._batch(targets, columns)
-        found = sharded.on_each_device(
-            on_device, spec, model.trained(weights), batch, Frozen(lax.stop_gradient(model.frozen(weights)))
-        )
-        return nan_unless(self.inputs.is_valid, found[: len(self.inputs.tokens)])
+        frozen = Frozen(lax.stop_gradient(model.frozen(weights)))
+        found = self.sharded.on_each_device(on_device, spec, model.trained(weights), batch, frozen)
+        return nan_unless(self.inputs.is_valid, self._on_the_models_devices(found)[: len(self.inputs.tokens)])
 
-    def _batch(self, targets: Array | None, columns: dict[str, Array]) -> Batch:
-        """Where the devices do not divide the rows, the spare devices repeat the last row, and nothing reads theirs."""
+    def _on_the_models_devices(self, x: Array) -> Array:
+        """A `jit` that closes over the model has no argument on the mesh, and learns its devices only from this."""
+        mesh = self.model.parallelism.mesh
+        if not isinstance(mesh, Mesh) or self.layout.mesh.manual_axes:
+            return x
+        with_auto_axes = Mesh(mesh.devices, mesh.axis_names)
+        return lax.with_sharding_constraint(x, NamedSharding(with_auto_axes, P(*[P.UNCONSTRAINED] * x.ndim)))
+
+    def in_callers_order(self, x: Array) -> Array:
+        """Runs on one device. If the caller's tokens are a plain array, the result may have extra slots at its end."""
+        return from_zigzag(x, self.layout.axis) if self._is_reordered else x
+
+    @property
+    def _is_reordered(self) -> bool:
+        return self.inputs.order is None and self.layout.order == "zigzag"
+
+    def batch(self, targets: Array | None = None, **columns: Array) -> Batch:
+        """Where the devices do not divide the rows, the spare devices repeat the last row, and nothing reads theirs.
+
+        Only the labels are reordered here, which takes whole rows. `run` moves the embeddings from device to device.
+        """
         inputs = self.inputs
         batch = Batch(
             inputs.tokens,
@@ -277,6 +340,11 @@ class _Call:
             lengths=inputs.lengths if self.model.architecture.fixed_rope_length < math.inf else None,
             visibility=inputs.visibility(self.model.architecture),
         )
-        spare_rows = -len(inputs.tokens) % size_of(self.layout.mesh, self.layout.axes.batch)
-        ordered = jax.tree.map(self.order.reorder, batch, batch.fills)
-        return jax.tree.map(lambda x: jnp.pad(x, ((0, spare_rows), (0, 0)), mode="edge"), ordered)
+        row_groups = size_of(self.layout.mesh, self.layout.axes.batch)
+        spare_rows = -len(inputs.tokens) % row_groups
+        batch = jax.tree.map(self.order.reorder, batch, batch.fills)
+        batch = jax.tree.map(lambda x: jnp.pad(x, ((0, spare_rows), (0, 0)), mode="edge"), batch)
+        if inputs.inputs_embeds is None:
+            return batch
+        embeddings = pad_to_multiple(inputs.inputs_embeds.astype(self.model.dtype), self.order.places.shape[1])
+        return batch._replace(inputs_embeds=batch.tokens.with_array(pad_to_multiple(embeddings, row_groups, axis=0)))

@@ -260,6 +260,13 @@ def test_weights_that_the_user_has_narrowed_get_gradients_of_their_type():
         assert np.linalg.norm(np.float32(x) - y) < 0.1 * np.linalg.norm(y)
 
 
+@pytest.mark.parametrize("axis_type", grid([AxisType.Auto, AxisType.Explicit], in_ci=[AxisType.Explicit]))
+def test_a_jit_may_close_over_the_model(axis_type):
+    model = jaxcp.hf.from_torch(oracle("llama3"), mesh=mesh_with(axis_type, sequence=2))
+    logits = jax.jit(lambda tokens: model(tokens))(TOKENS)
+    np.testing.assert_allclose(logits, logits_of(oracle("llama3"), TOKENS), atol=1e-4)
+
+
 def test_a_nan_on_padding_changes_no_token():
     model = jaxcp.hf.from_torch(oracle("llama3"))
     table = model.weights()["embed_tokens"]["embedding"]
