@@ -6,6 +6,9 @@ transformers. Buffers, such as the routers' balancing state, are not in the tree
 
 Pipeline stages store different layers of a stack, which one layer's array cannot express. So the stages first exchange
 slices, after which each holds a part of every layer.
+
+Barriers keep XLA from fusing the slicing and the stacking into the update. The layers' kernels are then the same, and
+are compiled once.
 """
 
 from typing import NamedTuple
@@ -56,11 +59,11 @@ class Layerwise:
         for path, stack in self._stacks.items():
             layers = jnp.unstack(lax.with_sharding_constraint(arrays[path], stack.sliced))
             tree |= zip(stack.paths, layers, strict=True)
-        return unflatten_dict(tree)
+        return unflatten_dict(lax.optimization_barrier(tree))
 
     def joined(self, tree: Weights, stored: Weights) -> Weights:
         """Returns the `stored` weights with the values of the optimizer's `tree`. The buffers keep theirs."""
-        arrays = flatten_dict(tree)
+        arrays = flatten_dict(lax.optimization_barrier(tree))
         joined = {path: arrays[shown] for path, shown in self._single.items()}
         for path, stack in self._stacks.items():
             stacked = lax.with_sharding_constraint(jnp.stack([arrays[each] for each in stack.paths]), stack.sliced)
