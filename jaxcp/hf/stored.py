@@ -19,6 +19,8 @@ from jaxcp.models.decoder import Weights
 from jaxcp.models.lora import ContinuedLora, is_of_adapter, overlaid, select, without_adapters
 from jaxcp.storage.files import Location, is_url, user_path
 
+_BASE_KEY = f"base_model_name_or_path in {ADAPTER_CONFIG}"
+
 
 @dataclass(frozen=True)
 class StoredModel:
@@ -66,9 +68,16 @@ def _opened(files: Repository, adapters_above: tuple[Repository, ...]) -> Stored
             f"to the base that it names; move one of them to a folder of its own, or {MERGE_IN_PEFT}."
         )
     if any(files.folder.samefile(above.folder) for above in adapters_above):
-        raise InputError(f"the adapter {files.name!r} is its own base; correct base_model_name_or_path.")
+        raise InputError(f"the adapter {files.name!r} is its own base.")
     settings = read_settings(files)
-    base = _opened(_base_of(files, settings), (*adapters_above, files))
+    if not settings.base_model_name_or_path:
+        raise InputError(f"the adapter {files.name!r} names no base model; set {_BASE_KEY} to its hub id or folder.")
+    try:
+        base = _opened(_base_of(files, settings), (*adapters_above, files))
+    except InputError as error:
+        raise InputError(
+            f"the base of the adapter {files.name!r} cannot be opened: {error} To use another, change {_BASE_KEY}."
+        ) from None
     adapter = Adapter(files, settings, base.architecture)
     under = replace(base.files, folder=base.files.folder.absolute())
     return StoredModel(replace(files, base=under), base.config, adapter.architecture, adapter, base)
@@ -77,18 +86,10 @@ def _opened(files: Repository, adapters_above: tuple[Repository, ...]) -> Stored
 def _base_of(adapter: Repository, settings: AdapterSettings) -> Repository:
     """PEFT reads a relative path from the working directory. Where none is there, it starts from the adapter's."""
     name = settings.base_model_name_or_path
-    key = f"base_model_name_or_path in {ADAPTER_CONFIG}"
-    if not name:
-        raise InputError(f"the adapter {adapter.name!r} names no base model; set {key} to its hub id or folder.")
     # An export names this folder by its full path, which is wrong once the adapter has been moved or uploaded.
     if PurePosixPath(name).name == BASE_FOLDER and (inside := open_subfolder(adapter, BASE_FOLDER)):
         return inside
     folders = () if is_url(name) else (user_path(name), adapter.folder / name)
-    try:
-        if folder := next(filter(os.path.isdir, folders), None):
-            return open_repository(folder)
-        return open_repository(name, None if is_url(name) else settings.revision)
-    except InputError as error:
-        raise InputError(
-            f"the base of the adapter {adapter.name!r} cannot be opened: {error} If the base has moved, correct {key}."
-        ) from None
+    if folder := next(filter(os.path.isdir, folders), None):
+        return open_repository(folder)
+    return open_repository(name, None if is_url(name) else settings.revision)

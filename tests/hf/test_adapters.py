@@ -14,6 +14,7 @@ from jaxcp._errors import InputError
 from jaxcp.runs.export import export
 from tests.grids import grid
 from tests.hf.helpers import VARIANTS, edit_json, logits_of, random_tokens, randomised, tiny_config, tiny_tokenizer
+from tests.hf.peft_helpers import merged_logits
 from tests.hf.test_load import edit_tensors
 from tests.post_training.helpers import saved_model, train, write
 
@@ -194,6 +195,7 @@ def test_an_adapter_loads_on_the_multimodal_model_that_it_names(tmp_path, varian
     randomised(whole).save_pretrained(tmp_path / "base")
     train_lora(tmp_path, f"lora.also_train={also_train}")
     assert "their base" not in export(str(tmp_path / "run"), str(tmp_path / "adapter"), adapter=True)
+    np.testing.assert_allclose(merged_logits(tmp_path / "adapter"), merged_logits(tmp_path / "run"), atol=1e-4)
 
     classes = [transformers.AutoModelForImageTextToText]
     if model_type != "mistral3" and not (model_type == "llama4" and "norms" in also_train):

@@ -16,7 +16,16 @@ from jaxcp.eval.compare import compare
 from jaxcp.runs.export import export
 from jaxcp.runs.source import open_source
 from tests.grids import grid
-from tests.hf.helpers import VARIANTS, edit_json, from_folder, logits_of, randomised, tiny_config, tiny_tokenizer
+from tests.hf.helpers import (
+    VARIANTS,
+    edit_json,
+    from_folder,
+    logits_of,
+    randomised,
+    tiny_config,
+    tiny_model,
+    tiny_tokenizer,
+)
 from tests.hf.peft_helpers import (
     FROM_PEFT,
     TOKENS,
@@ -29,6 +38,7 @@ from tests.hf.peft_helpers import (
     save_base,
 )
 from tests.hf.test_adapters import MULTIMODAL
+from tests.hf.test_quantization import in_fp8
 from tests.post_training.helpers import weights_of
 
 pytestmark = FROM_PEFT
@@ -56,8 +66,10 @@ def adapter(written, tmp_path):
 
 @pytest.mark.parametrize("variant", grid(VARIANTS, quick=["phi3"], in_ci=["gpt2", "qwen3_5"]))
 def test_every_family_gives_pefts_logits(tmp_path, variant):
-    base = save_base(tmp_path, variant)
-    model = save_adapter(base, tmp_path / "adapter", target_modules="all-linear", rank_pattern={"o_proj": 2})
+    keys = {"target_modules": "all-linear", "rank_pattern": {"(o|c)_proj": 2}}
+    if variant == "llama4":  # PEFT takes its router for a plain linear layer, and then fails to run it
+        keys["exclude_modules"] = ["router"]
+    model = save_adapter(save_base(tmp_path, variant), tmp_path / "adapter", **keys)
     assert_same_logits(jaxcp.hf.load(tmp_path / "adapter")(TOKENS), model)
 
 
@@ -194,6 +206,22 @@ def test_an_adapter_on_an_adapter(written, tmp_path):
     model = save_adapter(inner, tmp_path / "outer")
     edit_json(tmp_path / "outer/adapter_config.json", base_model_name_or_path=str(written[0] / "adapter"))
     assert_same_logits(merged_logits(tmp_path / "outer"), model)
+
+
+@pytest.mark.slow
+def test_an_adapter_on_a_quantised_base(tmp_path):
+    save_base(tmp_path)
+    plain = in_fp8(tmp_path / "base")
+    base = tiny_model()
+    base.load_state_dict(plain, strict=False)
+    model = save_adapter(base, tmp_path / "adapter")
+    edit_json(tmp_path / "adapter/adapter_config.json", base_model_name_or_path="../base")
+    expected = model.merge_and_unload().state_dict()
+    torch.testing.assert_close(weights_of(tmp_path / "adapter"), dict(expected), rtol=0, atol=1e-5)
+
+    edit_json(tmp_path / "base/config.json", quantization_config={"quant_method": "bitsandbytes"})
+    with pytest.raises(InputError, match=r"'bitsandbytes'.* unquantised .* change base_model_name_or_path"):
+        jaxcp.hf.load(tmp_path / "adapter")
 
 
 def test_an_update_is_added_before_the_weights_are_rounded(written, adapter):

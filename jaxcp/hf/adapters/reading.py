@@ -113,6 +113,8 @@ class Adapter:
         self.settings = settings
         self.base = base
         self._embedding = TensorMap(base).embedding
+        # PEFT then treats the head as it treats the embedding, though its lists of modules name only that.
+        self._ties_head = settings.ensure_weight_tying and base.tie_word_embeddings
         self._read_pair: Callable[[Pair], list[Factors]] = lru_cache(maxsize=2)(Pair.read)
         self.copies: dict[str, Tensor] = {}  # these and `originals` have the names of `weights.plain_name`
         self.originals: dict[str, Tensor] = {}
@@ -143,17 +145,13 @@ class Adapter:
                 continue
             if not (found := _WHOLE.fullmatch(name)):
                 raise self._matches_no_layer(name)
-            plain = self._plain(f"{found['module']}.{found['last']}")
-            is_tied_copy = plain == HEAD and self.settings.ensure_weight_tying and self._saves_embedding(stored)
             if found["wrapper"] == "modules_to_save":  # PEFT repeats the copy under this name, and does not read it
                 continue
-            is_copy = not found["wrapper"] and (self.settings.saves(found["module"]) or is_tied_copy)
-            (self.copies if is_copy else self.originals)[plain] = tensor
+            is_copy = not found["wrapper"] and self.settings.saves(found["module"])
+            (self.copies if is_copy else self.originals)[self._plain(f"{found['module']}.{found['last']}")] = tensor
+        if self._ties_head and self._embedding in self.copies:
+            self.copies[HEAD] = self.copies[self._embedding]
         return factors
-
-    def _saves_embedding(self, stored: dict[str, Tensor]) -> bool:
-        names = (name.removeprefix(PREFIX) for name in stored)
-        return any(self._plain(x) == self._embedding and self.settings.saves(x.rpartition(".")[0]) for x in names)
 
     def _of_the_text_tower(self, stored: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """Yields each tensor once. An adapter for a model and for its text tower alone has each under two names."""
@@ -200,8 +198,7 @@ class Adapter:
         modules = {name.rpartition(".")[0] for name in self.copies}
         for name in self.parts:
             module = name.rpartition(".")[0]
-            is_shared = name == HEAD and self.settings.ensure_weight_tying
-            if self.settings.saves(module) and module not in modules and not (is_shared or ".experts" in module):
+            if self.settings.saves(module) and module not in modules and ".experts" not in module:
                 raise InputError(
                     f"{self.name}: modules_to_save names {module}, but {ADAPTER_WEIGHTS} lacks {name}; use the "
                     f"{ADAPTER_CONFIG} and the weights of one adapter."
@@ -221,10 +218,11 @@ class Adapter:
         parts = self.parts.get(self._plain(weight))
         if not parts or parts[0].path[-1] not in ("kernel", "embedding"):
             raise self._matches_no_layer(f"{module}.lora_{next(iter(tensors))}")
-        if not arrays and (key := settings.key_that_leaves_out(module)) and not self._is_tied_target(weight):
+        is_head = self._plain(weight) == HEAD
+        if not (arrays or (is_head and self._ties_head)) and (key := settings.key_that_leaves_out(module)):
             raise self._left_out(module, key)
 
-        is_reversed = self._plain(weight) == HEAD or (holds_experts and are_experts_reversed(self.base))
+        is_reversed = is_head or (holds_experts and are_experts_reversed(self.base))
         pair = Pair(name, settings.rank_of(name), settings.scale_of(name), tensors, parts, is_reversed)
         roles = list(pair.shapes)[: 3 if settings.use_dora else 2]
         for role, shape in pair.shapes.items():
@@ -234,10 +232,6 @@ class Adapter:
             if role in tensors:
                 self._check_shape(f"{module}.lora_{role}", tensors[role], shape, f" at rank {pair.rank}")
         return pair
-
-    def _is_tied_target(self, weight: str) -> bool:
-        """Under `ensure_weight_tying`, PEFT adapts the head with the embedding, and takes it out of the targets."""
-        return self.settings.ensure_weight_tying and self._plain(weight) == HEAD
 
     def _add(self, pair: Pair) -> None:
         for number, part in enumerate(pair.parts):
