@@ -37,13 +37,13 @@ from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder, Weights
 from jaxcp.parallel.batch import Batch
 from jaxcp.parallel.counts import ModelCounts
-from jaxcp.parallel.hardware import hardware_of
+from jaxcp.parallel.hardware import hardware_of, machine_memory
 from jaxcp.parallel.mesh import make_mesh
 from jaxcp.tools.cluster import Cluster
 from jaxcp.tools.estimate import Estimate
 from jaxcp.tools.plan import longest_row, memory_of, ranked
 from jaxcp.train.config import Config, load_config, with_dtype_for, with_overrides
-from jaxcp.train.host_memory import machine_memory, set_xlas_limit
+from jaxcp.train.host_memory import set_xlas_limit
 from jaxcp.train.inputs import source_of
 from jaxcp.train.layouts import sharded_model_of
 from jaxcp.train.step import State, Stepper

@@ -20,6 +20,7 @@ from jaxcp.models.context import Context, RecurrentBlock
 from jaxcp.models.mixers.attention import AttentionConfig
 from jaxcp.models.mixers.contract import MixerState
 from jaxcp.models.mixers.deltanet import DeltaNetConfig
+from jaxcp.models.mixers.mla import latent_state
 from jaxcp.models.visibility import LayerKind
 from jaxcp.ops.delta_rule.contract import Tokens
 from jaxcp.ops.delta_rule.step import deltanet_step
@@ -101,7 +102,7 @@ class DecodeContext(Context):
     ) -> Array:
         cache = self._cache_for(config)
         if config.computes_kv:
-            state = {"latent": latent.values, "k_rope": latent.shared} if latent else {"k": k, "v": v}
+            state = latent_state(latent.values, latent.shared) if latent else {"k": k, "v": v}
             cache.answers = appended(self.layout, cache.answers, state, self.index)
         if latent is None:
             return self._attend(config.kind, cache, q[:, 0], sinks)[:, None]

@@ -1,7 +1,5 @@
 """Drives a call of `generate` from the host: it runs each batch, and collects the answers."""
 
-import os
-import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -10,20 +8,19 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh
 
 from jaxcp._arrays import to_host, usual_promotion
-from jaxcp._errors import InputError, RunError
+from jaxcp._errors import RunError
 from jaxcp.generation.batches import Row, RowBatch, fitted_layout, in_batches
 from jaxcp.generation.decode import NO_TOKEN, Drawn, Rules, Samples, begin, decode
 from jaxcp.generation.layout import GenerationLayout
 from jaxcp.generation.prefill import padded_batch, prefill
 from jaxcp.generation.request import Request
+from jaxcp.generation.terms import Terms, agreed_terms
 from jaxcp.generation.weights import decoding_weights
 from jaxcp.models.decoder import Decoder, Weights
 from jaxcp.models.lora import like
-from jaxcp.parallel.hardware import card_of
 from jaxcp.parallel.mesh import explaining_lack_of_memory
 from jaxcp.parallel.parallelism import Parallelism
 from jaxcp.parallel.sharding import placed
@@ -59,7 +56,7 @@ def generate(
     `waiting` is entered for each wait for the devices, so that a watchdog can time it.
     """
     layout = layout_of(model, parallelism)
-    terms = _agreed(layout, request)
+    terms = agreed_terms(layout, request)
     if not request.prompts:
         return []
     weights = like(model.weights(), layout.model.weights())  # without any that the user has added, such as a head
@@ -81,49 +78,11 @@ def layout_of(model: Decoder, parallelism: Parallelism) -> GenerationLayout:
     return _known_layout(architecture, model.dtype.name, model.lora, parallelism, execution.implementation)
 
 
-class _Terms(NamedTuple):
-    """What all processes of a call go by."""
-
-    layout: GenerationLayout
-    key: np.ndarray
-    free_bytes: int  # on every device
-
-
-def _agreed(layout: GenerationLayout, request: Request) -> _Terms:
-    """Without a key, process 0 draws one. If a decode kernel has failed its check in any process, none takes it."""
-    key = np.frombuffer(secrets.token_bytes(8), np.uint32) if request.key is None else request.key
-    free_bytes = _free_bytes(layout.mesh)
-    if not layout.mesh.is_multi_process:
-        return _Terms(layout, key, free_bytes)
-    is_plain = np.uint32(sum((kernel.name == "xla") << bit for bit, kernel in enumerate(layout.kernels.values())))
-    local = np.frombuffer(request.digest(), np.uint32), key, np.uint32(free_bytes // 1024), is_plain
-    with jax.set_mesh(None):
-        digests, keys, free_kib, are_plain = process_allgather(local)
-    if (others := np.flatnonzero((digests != digests[0]).any(axis=1))).size:
-        raise InputError(
-            f"process {others[0]} called generate with other arguments than process 0; give all processes the same "
-            "prompts, options and key."
-        )
-    if (are_plain != are_plain[0]).any():
-        layout = replace(layout, implementation="xla")
-    return _Terms(layout, keys[0], int(free_kib.min()) * 1024)
-
-
-def _free_bytes(mesh: Mesh) -> int:
-    """A device that reports no memory, as a CPU does, counts with half of its card or of its share of the machine."""
-    reports = [device.memory_stats() or {} for device in mesh.local_devices]
-    if all("bytes_limit" in report for report in reports):
-        return max(min(report["bytes_limit"] - report["bytes_in_use"] for report in reports), 0)
-    if card := card_of(mesh.local_devices[0].device_kind):
-        return round(card.memory_gib * 2**30 / 2)
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // (2 * len(reports))
-
-
 class _Call:
     """The state of one call of `generate`."""
 
     def __init__(
-        self, terms: _Terms, weights: Weights, request: Request, progress: Progress | None, waiting: Waiting
+        self, terms: Terms, weights: Weights, request: Request, progress: Progress | None, waiting: Waiting
     ) -> None:
         layout, key, free_bytes = terms
         self.request = request

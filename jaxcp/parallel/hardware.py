@@ -1,6 +1,7 @@
 """The rates and sizes of each card, for estimates and for compiling without the card."""
 
 import math
+import os
 from typing import NamedTuple
 
 from jaxcp._errors import InputError
@@ -75,3 +76,7 @@ def named_hardware(name: str, or_cpu: bool = False) -> Hardware:
     if name.lower() not in known:
         raise InputError(f"--gpu={name!r} is not a known card; use one of {', '.join(sorted(known))}.")
     return known[name.lower()]
+
+
+def machine_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

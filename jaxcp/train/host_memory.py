@@ -11,6 +11,7 @@ import jax
 from jaxcp._errors import InputError
 from jaxcp.distributed.launch import visible_gpus
 from jaxcp.models.execution import OFFLOADING
+from jaxcp.parallel.hardware import machine_memory
 from jaxcp.runs.checksums import is_offloaded
 from jaxcp.train.config import TrainConfig
 from jaxcp.train.step import Stepper
@@ -19,10 +20,6 @@ USABLE_SHARE = 0.9  # of a machine's memory; the rest is for the system and the 
 # XLA reads this when JAX first uses a GPU. It limits the host memory of each card, by default to 64 GiB.
 _LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 _DEFAULT_LIMIT_GIB = 64
-
-
-def machine_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def set_xlas_limit(train: TrainConfig) -> None:

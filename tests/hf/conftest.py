@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from tests.hf.helpers import TEXT, tiny_model, tiny_tokenizer, train
@@ -14,3 +16,11 @@ def extended(tmp_path_factory):
     model.save_pretrained(folder / "base")
     tiny_tokenizer().save_pretrained(folder / "base")
     return folder, train(folder)
+
+
+@pytest.fixture
+def here(folder, tmp_path, monkeypatch):
+    """Works in a copy of the `folder` that the test's own file makes."""
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

@@ -3,7 +3,6 @@
 import copy
 import json
 import re
-import shutil
 from collections import Counter
 
 import matplotlib.image
@@ -53,13 +52,6 @@ def folder(tmp_path_factory):
     core = tokenizers.Tokenizer.from_str(spaced.to_str())
     transformers.PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(folder / "spaced")
     return folder
-
-
-@pytest.fixture
-def here(folder, tmp_path, monkeypatch):
-    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
-    return tmp_path
 
 
 def solve(task, text):

@@ -5,7 +5,6 @@ import json
 import os
 import pty
 import re
-import shutil
 import socket
 import subprocess
 import sys
@@ -50,13 +49,6 @@ def folder(tmp_path_factory):
         tokenizer.save_pretrained(folder / name)
     write_lines(folder / "asked.jsonl", *RECORDS)
     return folder
-
-
-@pytest.fixture
-def here(folder, tmp_path, monkeypatch):
-    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
-    return tmp_path
 
 
 def generate(*arguments, code=0, stdin=None):
@@ -151,7 +143,7 @@ def test_finished_answers_outlast_a_stop_and_no_file_is_replaced_in_silence(here
 
     assert "exists" in generate(*options, code=2).stderr
     assert CliRunner().invoke(app, ["generate", *options, "--overwrite"]).exit_code
-    for change in (("--samples", "2"), ("--temperature", "0.5"), ("--system", "S")):
+    for change in (("--samples", "2"), ("--temperature", "0.5"), ("--system", "S"), ("--log-probs",)):
         assert "line 1: not the answer" in generate(*options, "--resume", *change, code=2).stderr
     assert Path("new/out.jsonl").read_text() == before
 

@@ -11,7 +11,7 @@ import pytest
 import jaxcp
 from jaxcp._errors import InputError, RunError
 from jaxcp.eval.verify import verify
-from jaxcp.generation import engine
+from jaxcp.generation import terms
 from jaxcp.runs.folder import checkpoints_of
 from jaxcp.train.config import load_config
 from tests.grids import grid
@@ -186,7 +186,7 @@ def test_ctrl_c_during_the_rewards_lets_the_trainers_of_all_processes_finish_the
 def test_a_prompt_that_does_not_fit_the_memory_is_refused_by_its_record(tmp_path, monkeypatch):
     prepare(tmp_path)
     with pytest.raises(InputError, match=r"prompts.jsonl', line \d has \d+ tokens, and does not fit.* Step 1 is saved"):
-        train(tmp_path, callbacks=[lambda _: monkeypatch.setattr(engine, "_free_bytes", lambda _: 10)])
+        train(tmp_path, callbacks=[lambda _: monkeypatch.setattr(terms, "_free_bytes", lambda _: 10)])
 
 
 KILLED = """

@@ -49,6 +49,10 @@ class MlaConfig(AttentionConfig):
         }
 
 
+def latent_state(latent: Array, k_rope: Array) -> MixerState:
+    return {"latent": latent, "k_rope": k_rope}
+
+
 class LatentAttention(TiledMixer):
     config: MlaConfig
 
@@ -82,7 +86,7 @@ class LatentAttention(TiledMixer):
 
     def state(self, x: Hidden, context: Context) -> MixerState:
         latent, k_rope = jnp.split(self.kv_a_proj_with_mqa(x)[:, :, None], [self.config.rank], axis=-1)
-        return {"latent": self.kv_a_layernorm(latent), "k_rope": self._rotated(k_rope, context)}
+        return latent_state(self.kv_a_layernorm(latent), self._rotated(k_rope, context))
 
     def _rotated(self, x: Array, context: Context) -> Array:
         return context.cos_sin[self.config.kind].apply(x, is_interleaved=self.config.is_interleaved)

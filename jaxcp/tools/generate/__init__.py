@@ -73,7 +73,7 @@ def generate(
             subject = Subject(model, machines.context, machines.dtype, machines=hosts.machines)
         with hosts.together(), ticking("tokenising", hosts.is_first):
             questions = tokenised(asked, subject.tokenizer, framing)
-            job = _Job(subject, questions, decoding, hosts)
+            job = _Job(subject, questions, decoding, output.with_log_probs, hosts)
             finished = writer.count_finished(job.asked_fields()) if writer else 0
         hosts.check_same(job.settings())
         finished = hosts.exchange(finished)[0]
@@ -85,7 +85,7 @@ def generate(
     with hosts.explaining_a_loss(), contextlib.ExitStack() as stack:
         with _reporting(), hosts.together(), ticking("loading the weights", hosts.is_first):
             loaded = stack.enter_context(subject.running())
-        for records in job.answer(loaded, finished, output.with_log_probs):
+        for records in job.answer(loaded, finished):
             truncated += sum(record["is_truncated"] for record in records)
             with hosts.together():
                 if writer:
@@ -116,10 +116,13 @@ def _reporting() -> Iterator[None]:
 class _Job:
     """It refuses any prompt that it can without the model's weights."""
 
-    def __init__(self, subject: Subject, questions: Sequence[Question], decoding: Decoding, hosts: Hosts) -> None:
+    def __init__(
+        self, subject: Subject, questions: Sequence[Question], decoding: Decoding, with_log_probs: bool, hosts: Hosts
+    ) -> None:
         self._subject = subject
         self._questions = questions
         self._decoding = decoding
+        self._with_log_probs = with_log_probs
         self._hosts = hosts
         self.total = len(questions) * decoding.samples  # of the answers
         vocab_size = subject.architecture.vocab_size
@@ -144,6 +147,7 @@ class _Job:
         number, sample = divmod(answer, decoding.samples)
         question = self._questions[number]
         options = {name: x for name, x in decoding._asdict().items() if x is not None and name != "save_every"}
+        options["log_probs"] = self._with_log_probs
         prompt = {"prompt_tokens": len(question.ids), "prompt_crc32": zlib.crc32(question.ids.tobytes())}
         job = {"model": self._subject.name, "dtype": self._subject.dtype} | prompt | options
         return question.fields | sample_fields(sample, decoding.samples) | {"generated_with": job}
@@ -163,7 +167,7 @@ class _Job:
         if finished:
             say(f"{finished:,} of the {self.total:,} answers are there already")
 
-    def answer(self, model: LanguageModel, finished: int, with_log_probs: bool) -> Iterator[list[Fields]]:
+    def answer(self, model: LanguageModel, finished: int) -> Iterator[list[Fields]]:
         """Yields each round's answers as records, but for the first `finished` ones of the job.
 
         A round that is partly written is run whole, so that a resumed job even rounds as an unbroken one would.
@@ -173,7 +177,7 @@ class _Job:
             if numbers.stop * samples <= finished:
                 continue
             answers = enumerate(self._generate(model, numbers), numbers.start * samples)
-            yield [self._record(index, answer, with_log_probs) for index, answer in answers if index >= finished]
+            yield [self._record(index, answer) for index, answer in answers if index >= finished]
 
     def _rounds(self) -> Iterator[range]:
         """Yields the indices of each round's questions. They do not depend on the devices."""
@@ -212,11 +216,11 @@ class _Job:
                 lambda done, total: show(f"{done:,} of at most {total:,} new tokens"),
             )
 
-    def _record(self, index: int, answer: Answer, with_log_probs: bool) -> Fields:
+    def _record(self, index: int, answer: Answer) -> Fields:
         prompt = self._questions[index // self._decoding.samples].ids.tolist()
         written = answer.tokens if answer.is_truncated else answer.tokens[:-1]
         text = self._subject.tokenizer.decode_answer(written, after=prompt, special_tokens=True)
-        return self._asked_fields(index) | answer_fields(answer, text, with_log_probs)
+        return self._asked_fields(index) | answer_fields(answer, text, self._with_log_probs)
 
     def conclude(self, count: int, truncated: int, file: str | None) -> None:
         if truncated:
