@@ -25,8 +25,8 @@ from jaxcp.storage.signed import is_signed
 _MAX_STEPS = 2**31 - 1  # the optimizer counts in int32
 # In these sections, an override of one key of a pair replaces the other key too.
 _ALTERNATIVES = {"train": ("steps", "epochs"), "optimizer": ("warmup_steps", "warmup_ratio")}
-# A model that trains on its own samples moves its own data, and the usual rate wrecks it. GRPO's is TRL's default, and
-# a teacher's gradients are less noisy than a reward's.
+# At the usual rate, a trained model gets worse on its own samples. GRPO's rate is TRL's default. Distillation's is
+# higher, since a teacher's gradients are less noisy than a reward's.
 RATES_ON_OWN_SAMPLES = {"grpo": 1e-6, "distill": 1e-5}
 RATES_ON_OWN_SAMPLES_UNDER_LORA = {"grpo": 1e-5, "distill": 1e-4}
 
