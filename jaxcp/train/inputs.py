@@ -151,7 +151,7 @@ def _prompt_set_of(
     if config.data.files is None and "data.files" in files:
         reason = config.objective.reason_to_sample
         raise InputError(f"data.files is missing, but {reason} needs prompts; name the files that hold them.")
-    purpose = purpose_of(config, source.architecture, objective, teacher and teacher.architecture)
+    purpose = purpose_of(config, source.architecture, objective, teacher.architecture if teacher else None)
     tokenizer = _tokenizer_of(config, source, teacher)
     prompts = PromptSet(config.data, files, tokenizer, _vocab_size_of(source, teacher), purpose, config.objective)
     if checkpoint := _newest_readable(config):

@@ -134,7 +134,7 @@ def prepared(
         source = source_of(config)
         config = with_adapter_of(config, source)
         teacher = teacher_of(config)
-        teachers = teacher and teacher.architecture
+        teachers = teacher.architecture if teacher else None
 
         def sharded_for(config: Config) -> ShardedModel:
             return sharded_model_of(config, source.architecture, mesh, hosts.machines, objective, teachers)
