@@ -36,7 +36,7 @@ def prefill(layout: GenerationLayout, shape: Shape, weights: Weights, batch: Bat
     sequence = layout.axes.sequence
     pattern = find_pattern(architecture.layers)
 
-    def on_device(weights: Weights, batch: Batch, _base: Weights | None) -> tuple[PromptCache, Array]:
+    def on_device(weights: Weights, batch: Batch, _: Frozen) -> tuple[PromptCache, Array]:
         places = batch.tokens.order.places[0]
         lengths = lax.psum(jnp.sum(batch.segment_ids.array >= 0, axis=1, dtype=jnp.int32), sequence)
         writer = PromptWriter(layout, shape, places, lengths)

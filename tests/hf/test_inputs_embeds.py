@@ -209,20 +209,26 @@ def test_with_a_trainers_model(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "length"), grid([None], [4096, 4091], in_ci=[(None, 4091)]) + grid(["striped"], [4091])
+    ("kind", "length"),
+    grid([("plain", 4096), ("plain", 4091), ("striped", 4091), ("explicit", 4092)], in_ci=[("plain", 4091)]),
 )
 def test_no_device_holds_the_embeddings_of_a_whole_row(kind, length):
     """In the compiled program, shapes are those of one device. No other array has the model's width."""
-    width, mesh = 20, mesh_with(data=2, sequence=4)
+    width = 20
+    mesh = mesh_with(AxisType.Explicit if kind == "explicit" else AxisType.Auto, data=2, sequence=4)
     model = jaxcp.hf.from_torch(tiny_model(hidden_size=width, num_hidden_layers=1), mesh=mesh, strategy="ring")
     tokens = random_tokens(3, length)
-    tokens = TokenOrder.striped(length, 4).reorder(tokens) if kind else tokens
+    is_ordered = kind == "striped"
+    if is_ordered:
+        tokens = TokenOrder.striped(length, 4).reorder(tokens)
+    if kind == "explicit":
+        tokens = jax.device_put(tokens, NamedSharding(mesh, P(None, "sequence")))
 
     def loss(model, tokens):
         own = model.embed(tokens)
-        given = own.with_array(jnp.sin(own.array)) if kind else jnp.sin(own)
+        given = own.with_array(jnp.sin(own.array)) if is_ordered else jnp.sin(own)
         scores = model.log_probs(tokens, inputs_embeds=given)
-        return (scores.array if kind else scores).sum()
+        return (scores.array if is_ordered else scores).sum()
 
     program = jax.jit(jax.grad(loss)).lower(model, tokens).compile().as_text()
     shapes = [list(map(int, sizes.split(","))) for sizes in re.findall(r"f32\[([\d,]+)\]", program)]
