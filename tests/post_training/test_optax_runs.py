@@ -231,7 +231,7 @@ run(2.0)
 def test_two_processes_need_the_same_optimizer(base, folder):
     overrides = settings(folder, NO_SECTION, "parallel.fsdp=2")
     with processes(folder, *(("-c", TWO_PROCESSES, rate, *overrides) for rate in "12")) as started:
-        (_, output, errors), _ = ends(started)
+        (output, errors, _), _ = ends(started)
     assert "differs from process 0 in optimizer.fingerprint" in output, errors
     metrics = read_metrics(folder / "run")
     assert column(metrics, "learning_rate") == [1, 1, 2]
