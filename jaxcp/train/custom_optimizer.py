@@ -29,7 +29,7 @@ from jaxcp.runs.settings import Settings
 from jaxcp.train.config import Config, with_overrides
 from jaxcp.train.layerwise import Layerwise
 
-Node = TypeVar("Node")
+Node = TypeVar("Node", bound=tuple[Any, ...])
 
 _NEEDS_THE_LOSS = "evaluates the loss again within an update, but a step evaluates it once"
 _LINE_SEARCH = f"has a line search, which {_NEEDS_THE_LOSS}; remove it, as in optax.lbfgs(rate, linesearch=None)"
@@ -51,13 +51,9 @@ _HYPERPARAMETERS = {GetAttrKey("hyperparams"), GetAttrKey("ns_coeffs"), GetAttrK
 _LEARNING_RATE = GetAttrKey("hyperparams"), DictKey("learning_rate")
 
 
-class Counter(NamedTuple):
-    count: Array
-
-
 class CustomState(NamedTuple):
     arrays: list[Array]  # the leaves of the transformation's state that are not empty; a PRNG key is its raw data
-    updates: Counter  # it comes last, where `updates_made` reads it
+    updates: optax.ScaleByScheduleState  # it comes last, where `updates_made` reads it
 
 
 class CustomOptimizer:
@@ -81,8 +77,9 @@ class CustomOptimizer:
             x = jax.eval_shape(jax.random.key_data, x) if _is_key(x) else x
             return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._layerwise.sharding_of(keys, x.shape))
 
-        arrays = [placed(keys, x) for keys, x in self._leaves if x.size]
-        self.abstract_state = CustomState(arrays, Counter(placed((), jax.ShapeDtypeStruct((), jnp.int32))))
+        arrays: list[Any] = [placed(keys, x) for keys, x in self._leaves if x.size]
+        count = placed((), jax.ShapeDtypeStruct((), jnp.int32))
+        self.abstract_state = CustomState(arrays, optax.ScaleByScheduleState(count))
         self._check_muon()
         self._check_suits(config)
 
@@ -107,7 +104,7 @@ class CustomOptimizer:
 
     def init(self, weights: Weights) -> CustomState:
         state = self._transformation.init(self._layerwise.split(weights))
-        return CustomState(self._arrays_of(state), Counter(jnp.zeros((), jnp.int32)))
+        return CustomState(self._arrays_of(state), optax.ScaleByScheduleState(jnp.zeros((), jnp.int32)))
 
     def with_given_hyperparameters(self, state: CustomState, weights: Weights) -> CustomState:
         """Replaces those that a checkpoint's state holds, which would otherwise override the ones given now."""
@@ -131,8 +128,9 @@ class CustomOptimizer:
     def update(
         self, state: CustomState, weights: Weights, gradients: Weights, loss: Array
     ) -> tuple[Weights, CustomState]:
-        tree, inner = self._updated(self._state_of(state), *map(self._layerwise.split, (weights, gradients)), loss)
-        counter = Counter(state.updates.count + 1)
+        split = self._layerwise.split
+        tree, inner = self._updated(self._state_of(state), split(weights), split(gradients), loss)
+        counter = optax.ScaleByScheduleState(state.updates.count + 1)
         return self._layerwise.joined(tree, weights), CustomState(self._arrays_of(inner), counter)
 
     def must_be_finite(self, before: CustomState, after: CustomState) -> list[Array]:

@@ -11,7 +11,7 @@ Barriers keep XLA from fusing the slicing and the stacking into the update. The 
 are compiled once.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +45,8 @@ class Layerwise:
         for path, x in flatten_dict(like(sharded.shapes, parameters)).items():
             if path[:2] == ("layers", "pattern"):
                 layer = self._layer_of(x)
-                paths = [("layers", depth, *path[3:]) for depth in pattern.depths("pattern", path[2])]
+                depths = cast(range, pattern.depths("pattern", path[2]))
+                paths = [("layers", depth, *path[3:]) for depth in depths]
                 self._stacks[path] = _Stack(paths, x.sharding, self._sharding([(), *_splits_of(layer)]))
                 self.shapes |= dict.fromkeys(paths, layer)
             else:
