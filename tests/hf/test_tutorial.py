@@ -13,26 +13,30 @@ import numpy as np
 import pytest
 
 import jaxcp
-from tests.hf.helpers import TEXT, from_folder, logits_of, random_tokens, tiny_model, tiny_tokenizer
+from tests.hf.helpers import from_folder, logits_of, random_tokens, tiny_model, tiny_tokenizer
 from tests.training.helpers import column, read_metrics
 from tests.training.test_hosts import free_address
 
 PAGE = Path(__file__).parents[2] / "docs/tutorial.md"
+TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
 
 
 @pytest.mark.exhaustive
 def test_from_a_first_look_at_the_data_through_a_crash_to_the_same_logits_in_transformers(tmp_path):
     tiny_model("llama2", max_position_embeddings=256).save_pretrained(tmp_path / "base")
-    tiny_tokenizer().save_pretrained(tmp_path / "base")
-    (tmp_path / "book.txt").write_text(TEXT)
-    (tmp_path / "books").mkdir()
-    for number in range(12):  # most are shorter than a row, and so are packed
-        (tmp_path / f"books/{number}.txt").write_text(TEXT[number : number + 10 + 5 * number**2])
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(tmp_path / "base")
 
     page = (
-        PAGE.read_text("utf-8").replace("HuggingFaceTB/SmolLM2-135M", "base").replace("127.0.0.1:7777", free_address())
+        PAGE.read_text("utf-8")
+        .replace("HuggingFaceTB/SmolLM2-135M-Instruct", "base")
+        .replace("127.0.0.1:7777", free_address())
     )
-    describe, look, start, resume, take_away = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
+    describe, look, start, resume, score, chat, grpo, take_away = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
     options = {"cwd": tmp_path, "env": os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}}
 
     def shell(commands):
@@ -53,9 +57,18 @@ def test_from_a_first_look_at_the_data_through_a_crash_to_the_same_logits_in_tra
         found, expected = (column(read_metrics(tmp_path / run), name) for run in ("runs/first", "unbroken"))
         np.testing.assert_allclose(found, expected, rtol=1e-4, err_msg=name)
 
-    shell(take_away)
+    shell(score)
     base, extended = json.loads((tmp_path / "eval.json").read_text())["models"]
     assert (base["max_position_embeddings"], extended["max_position_embeddings"]) == (256, 512)
+
+    best = re.search(r"the best checkpoint is step (\d+)", shell(chat))[1]
+    assert (tmp_path / "runs/chat/config.yaml").exists()
+    assert f"runs/chat at step {best}" in shell(grpo)
+    assert len(column(read_metrics(tmp_path / "runs/grpo"), "reward")) == 30
+
+    shell(take_away)
+    assert "GRPO" in (tmp_path / "finished/README.md").read_text()
+    finished = from_folder(tmp_path / "finished")
+    assert finished.config.max_position_embeddings == 512
     tokens = random_tokens(1, 300)
-    expected = logits_of(from_folder(tmp_path / "extended"), tokens)
-    np.testing.assert_allclose(jaxcp.hf.load(tmp_path / "extended")(tokens), expected, atol=1e-4)
+    np.testing.assert_allclose(jaxcp.hf.load(tmp_path / "runs/grpo")(tokens), logits_of(finished, tokens), atol=1e-4)
