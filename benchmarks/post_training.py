@@ -22,7 +22,7 @@ from jaxcp.train.config import load_config
 from jaxcp.train.inputs import dataset_of, source_of
 from jaxcp.train.layouts import sharded_model_of
 from jaxcp.train.step import Stepper
-from jaxcp.train.teacher import teacher_of
+from jaxcp.train.teacher import read_teacher, teacher_of
 from tests.instruments.step_memory import distillation_over_logits, distilling_step_over_logits, memory_over_logits
 
 MODEL, RATE = "HuggingFaceTB/SmolLM2-135M", 1e-7
@@ -41,12 +41,13 @@ def stepper(records: list[dict[str, Any]], losses: list[float], *overrides: str)
         dataset = dataset_of(config, source, list_sources(config.data), teacher=teacher)
         rows = dataset.training[0].rows
         assert len(rows) == config.data.batch_size and (rows.kept == rows.lengths).all()
-        sharded = sharded_model_of(config, source.architecture, mesh, teacher=teacher and teacher.architecture)
+        sharded = sharded_model_of(config, source.architecture, mesh, teacher=teacher.architecture if teacher else None)
         stepper = Stepper(config, sharded)
         batch = stepper.layout.distribute(dataset.batches(0).read(1))
     with jax.set_mesh(mesh):
         state, frozen = stepper.start(source.read_weights and source.read_weights(stepper.source_shapes))
-        frozen = frozen._replace(teacher=teacher and teacher.weights(sharded.frozen_shapes.teacher or {}))
+        if teacher:
+            frozen = frozen._replace(teacher=read_teacher(teacher, sharded.frozen_shapes.teacher).weights)
 
     def step() -> None:
         nonlocal state

@@ -68,7 +68,7 @@ def verify(config: Config) -> None:
     with hosts.together():
         full_size = source_of(config).architecture
         teacher = teacher_of(config)
-        teachers_size = teacher and teacher.architecture
+        teachers_size = teacher.architecture if teacher else None
         config = with_rows_for_groups(config, full_size, mesh.shape)
         full = sharded_model_of(config, full_size, mesh, hosts.machines, teacher=teachers_size)
     # The small model would fit under any policy, so it is given the one that the full-size run starts with.
@@ -92,10 +92,10 @@ def verify(config: Config) -> None:
         architecture: Architecture, teachers: Architecture | None, gain: float, attempt: int
     ) -> tuple[Problem, Solution]:
         blank = Decoder.blank(architecture, lora=config.lora)
-        teacher = sharded.teacher and teachers and replace(sharded.teacher, model=Decoder.blank(teachers))
+        teacher = replace(sharded.teacher, model=Decoder.blank(teachers)) if sharded.teacher and teachers else None
         seeded = small.model_copy(update={"seed": small.seed + attempt})
         purpose = purpose_of(small, architecture, teacher=teachers)
-        problem = random_problem(seeded, blank, purpose, gain, teacher and teacher.model)
+        problem = random_problem(seeded, blank, purpose, gain, teacher.model if teacher else None)
         return problem, solved(problem, blank, sharded.loss_weights, sharded.objective, teacher)
 
     failures = []
@@ -104,7 +104,7 @@ def verify(config: Config) -> None:
             hosts.say(f"strategy: {variant.layout.describe_strategy()}")
             for precision in precisions_of(small):
                 typed = _in_precision(variant, precision)
-                models = typed.model.architecture, typed.teacher and typed.teacher.model.architecture
+                models = typed.model.architecture, typed.teacher.model.architecture if typed.teacher else None
                 failures += _compare(typed, precision, partial(reference, *models, precision.gain), hosts)
     if failures:
         raise RunError(

@@ -40,7 +40,7 @@ def prefill(layout: GenerationLayout, shape: Shape, weights: Weights, batch: Bat
         places = batch.tokens.order.places[0]
         lengths = lax.psum(jnp.sum(batch.segment_ids.array >= 0, axis=1, dtype=jnp.int32), sequence)
         writer = PromptWriter(layout, shape, places, lengths)
-        output, _ = sharded.forward(layout.model, weights, batch, writer.keep_state)
+        output = sharded.forward(layout.model, weights, batch, writer.keep_state)[0]
         states = [
             state if 0 <= member - pattern.start < pattern.period else jax.tree.map(lambda x: x[None], state)
             for member, state in enumerate(output.states)

@@ -130,10 +130,10 @@ def with_lent_adapters(model: AnyModule, config: LoraConfig | None) -> AnyModule
     if not (isinstance(config, ContinuedLora) and any(layer.lender for layer in config.layers)):
         return model
     model = nnx.clone(model)
-    modules = dict(nnx.iter_modules(model))
-    for path, module in modules.items():
-        if isinstance(module, Linear) and module.lora_lender:
-            module.lora_a = nnx.clone(modules[*path[:-1], module.lora_lender].lora_a)
+    linears = {path: x for path, x in nnx.iter_modules(model) if isinstance(x, Linear)}
+    for path, linear in linears.items():
+        if linear.lora_lender:
+            linear.lora_a = nnx.clone(linears[*path[:-1], linear.lora_lender].lora_a)
     return model
 
 

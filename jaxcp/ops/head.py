@@ -257,7 +257,8 @@ def _with_gradients_of_targets(loss: HeadLoss, hidden: Array, head: Head, labels
         gradients = chunk_gradients(loss, rounded, x, labels)
         return gradients.hidden, (gradients.total, gradients.matrix)
 
-    dhidden, (total, dmatrix) = _over_targets(visit, hidden, labels)
+    dhidden, sums = _over_targets(visit, hidden, labels)
+    total, dmatrix = sums
     return total, (None, dhidden, replace(head, matrix=dmatrix.astype(head.matrix.dtype)), None)
 
 
@@ -312,5 +313,6 @@ def _over_targets(
     zeros = partial(jnp.zeros_like, hidden)  # under `shard_map`, they then vary over the same axes
     per_token = jax.tree.map(lambda x: zeros(x.dtype, (count, *x.shape[1:])), per_token)
     total = jax.tree.map(lambda x: zeros(x.dtype, x.shape), total)
-    per_token, total = lax.fori_loop(0, ceil_div(jnp.sum(labels.targets >= 0), size), add_chunk, (per_token, total))
+    chunks = (jnp.sum(labels.targets >= 0) + size - 1) // size
+    per_token, total = lax.fori_loop(0, chunks, add_chunk, (per_token, total))
     return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), per_token), total

@@ -126,7 +126,7 @@ class ShardedModel:
     def frozen_shapes(self) -> Frozen:
         base = self.model.base(self.all_shapes, self.uses_reference)
         teacher = self.sharded_teacher
-        return Frozen(base, teacher and teacher.model.base(teacher.all_shapes, is_reference=True))
+        return Frozen(base, teacher.model.base(teacher.all_shapes, is_reference=True) if teacher else None)
 
     @cached_property
     def sharded_teacher(self) -> "ShardedModel | None":
@@ -389,7 +389,7 @@ class ShardedModel:
 
     def _frozen_specs(self, frozen: Frozen) -> Frozen:
         teacher = self.sharded_teacher
-        return Frozen(frozen.base and self._specs(frozen.base), teacher and teacher._specs(teacher.all_shapes))
+        return Frozen(frozen.base and self._specs(frozen.base), teacher._specs(teacher.all_shapes) if teacher else None)
 
     def _count(self, labels: list[Ordered], batch: Batch) -> Array:
         return lax.psum(jnp.stack([count_real(x, batch) for x in labels]), self.layout.axes.pool)

@@ -81,13 +81,10 @@ class Estimate:
         self.mesh = mesh
         self._microbatches = config.train.microbatches or mesh.shape[PIPELINE]
         self._extra_passes = extra_forward_passes(config, counts.architecture) if counts.backward_passes else 0
-        self._teacher = counts.teacher and Estimate(
-            as_teacher(config, counts.teacher.architecture, mesh.shape[TENSOR]),
-            counts.teacher,
-            card,
-            devices_per_host,
-            mesh,
-        )
+        self._teacher: Estimate | None = None
+        if counts.teacher:
+            teachers = as_teacher(config, counts.teacher.architecture, mesh.shape[TENSOR])
+            self._teacher = Estimate(teachers, counts.teacher, card, devices_per_host, mesh)
         execution = as_student(config, counts.architecture, counts.teachers_architecture).execution
         self._batches = 1  # of `data.batch_size` rows in a step
         if (objective := config.objective).samples_answers:
@@ -110,7 +107,7 @@ class Estimate:
             is_split=mesh.shape[SEQUENCE] > 1,
             has_ring=self._choice.needs_balance(mesh.shape[SEQUENCE]),
             has_reference=config.objective.uses_reference,
-            teacher=self._teacher and self._teacher.footprint,
+            teacher=self._teacher.footprint if self._teacher else None,
         )
         if config.train.remat == "auto":
             self.footprint = self.footprint.under(self.automatic_remat())

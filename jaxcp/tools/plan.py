@@ -167,7 +167,7 @@ def report(given: Config, cluster: Cluster, listing: Listing, prompt_tokens: int
         source = source_of(given)
         given = with_adapter_of(given, source)
         teacher = teacher_of(given)
-        counts = counts_of(given, source.architecture, teacher and teacher.architecture)
+        counts = counts_of(given, source.architecture, teacher.architecture if teacher else None)
     config = _with_prompts_of(given, counts, prompt_tokens) if prompt_tokens else given
     kernel = choose_kernels(counts.architecture, cluster.card.device, config.train.dtype, config.execution).describe()
     limit = usable_gib(cluster.card)

@@ -133,7 +133,7 @@ def compare_schedules(config: Config, machine: Machine, step: int, steps: int, o
     pool = math.prod(sizes[axis] for axis in POOL)
     neighbours = _neighbours(sizes, machine.devices_per_host)
     teacher = teacher_of(config)
-    counts = counts_of(config, source.architecture, teacher and teacher.architecture)
+    counts = counts_of(config, source.architecture, teacher.architecture if teacher else None)
     if teacher:
         with about_the_teacher():
             check_model_fits(teacher.architecture, sizes[PIPELINE], sizes[FSDP], sizes[TENSOR])

@@ -119,7 +119,7 @@ def dataset_of(
     tokenizer = _tokenizer_of(config, source, teacher)
     may_share = config.data.share_prefixes == "auto" and config.data.document_mask
     sharing = with_sharing(config) if may_share else config
-    purpose = purpose_of(sharing, source.architecture, objective, teacher and teacher.architecture)
+    purpose = purpose_of(sharing, source.architecture, objective, teacher.architecture if teacher else None)
     dataset = Dataset(config.data, files, tokenizer, _vocab_size_of(source, teacher), purpose)
     if checkpoint is not None:
         saved = checkpoint.metadata()["settings"]

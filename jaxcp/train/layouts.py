@@ -231,7 +231,8 @@ def extra_forward_passes(config: Config, architecture: Architecture) -> int:
 
 def counts_of(config: Config, architecture: Architecture, teacher: Architecture | None = None) -> ModelCounts:
     dtype = config.train.dtype
-    return ModelCounts(Decoder.blank(architecture, dtype, lora=config.lora), teacher and Decoder.blank(teacher, dtype))
+    student = Decoder.blank(architecture, dtype, lora=config.lora)
+    return ModelCounts(student, Decoder.blank(teacher, dtype) if teacher else None)
 
 
 def training_costs(

@@ -72,7 +72,7 @@ class Footprint:
 
     @classmethod
     def of(cls, config: Config, sharded: ShardedModel) -> Self:
-        return cls._of(config, sharded, ModelCounts(sharded.model, sharded.teacher and sharded.teacher.model))
+        return cls._of(config, sharded, ModelCounts(sharded.model, sharded.teacher.model if sharded.teacher else None))
 
     @classmethod
     def _of(cls, config: Config, sharded: ShardedModel, counts: ModelCounts) -> Self:

@@ -85,7 +85,7 @@ class Stepper:
         self.sharded = sharded
         self.layout = sharded.layout
         self.model = sharded.model
-        self.counts = ModelCounts(self.model, sharded.teacher and sharded.teacher.model)
+        self.counts = ModelCounts(self.model, sharded.teacher.model if sharded.teacher else None)
         self._seed = config.seed
         self.optimizer = optimizer or BuiltInOptimizer(config, sharded)
         # Besides the optimizer, only the balancing changes a weight: it moves a router's bias by its strength.

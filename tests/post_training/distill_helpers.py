@@ -7,8 +7,9 @@ from tests.hf.helpers import tiny_model
 
 
 def saved_teacher(folder, variant="gemma2", name="teacher", **changes):
-    """It is wider than the tiny students."""
-    (model := tiny_model(variant, **{"hidden_size": 48} | changes)).save_pretrained(folder / name)
+    """It is wider than the tiny students, except Phi-3, whose RoPE factors fix its width."""
+    width = {} if variant == "phi3" else {"hidden_size": 48}
+    (model := tiny_model(variant, **width | changes)).save_pretrained(folder / name)
     return model
 
 
