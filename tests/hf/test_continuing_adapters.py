@@ -40,41 +40,42 @@ def steps_in_peft(model):
     return sgd(model, lambda: -torch.cat([torch_log_probs(model, ids) for ids in ROWS]).mean(), steps=2)
 
 
-def assert_trains_as_peft(folder, model, *overrides):
+def assert_trains_as_peft(folder, model, *overrides, drift=1e-4):
+    """`drift` bounds the difference in logits between the two trained models."""
     before = logits_of(model, TOKENS)
     np.testing.assert_allclose(go_on(folder, *overrides), steps_in_peft(model), atol=1e-4)
-    assert np.abs(logits_of(model, TOKENS) - before).max() > 0.01
-    assert_exports(folder, model)
+    trained = merged_logits(folder / "run")
+    np.testing.assert_allclose(trained, logits_of(model, TOKENS), atol=drift, rtol=0)
+    assert np.abs(trained - before).max() > 0.01
 
-
-def assert_exports(folder, model):
     shutil.rmtree(folder / "adapter")
     assert "their base" not in export(str(folder / "run"), str(folder / "again"), adapter=True)
     written = json.loads((folder / "again/adapter_config.json").read_text())
     assert written["base_model_name_or_path"] == str(folder / "base")
-    assert_same_logits(logits_of(in_peft(folder / "again"), TOKENS), model)
-    assert_same_logits(merged_logits(folder / "again"), model)
-    assert_same_logits(merged_logits(folder / "run"), model)
+    assert_same_logits(trained, in_peft(folder / "again"))
+    np.testing.assert_allclose(merged_logits(folder / "again"), trained, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("variant", grid(VARIANTS, in_ci=["phi3"]))
 def test_every_family_takes_pefts_steps_and_survives_a_round_trip(tmp_path, variant):
-    assert_trains_as_peft(tmp_path, save_adapter(save_base(tmp_path, variant), tmp_path / "adapter", **UNEVEN))
+    """After these steps on the random Gemma 4, PEFT's own logits differ by 3e-4 between float32 and float64."""
+    model = save_adapter(save_base(tmp_path, variant), tmp_path / "adapter", **UNEVEN)
+    assert_trains_as_peft(tmp_path, model, drift=6e-4 if variant == "gemma4" else 1e-4)
 
 
 @pytest.mark.parametrize(
     ("variant", "layout"),
     grid(
         [
-            ("phi3", "parallel={context: 2, tensor: 2, fsdp: 2} train.remat=full"),
-            ("phi3", "parallel={context: 3, pipeline: 2} train={microbatches: 2, mlp_tile: 4} data.seq_len=18"),
+            ("phi3", "parallel={context: 2, tensor: 2, fsdp: 2}; train.remat=full"),
+            ("phi3", "parallel={context: 3, pipeline: 2}; train={microbatches: 2, mlp_tile: 4}; data.seq_len=18"),
             ("deepseek_v3", "parallel={context: 2, tensor: 2}"),
         ]
     ),
 )
 def test_the_layout_changes_nothing(tmp_path, variant, layout):
     model = save_adapter(save_base(tmp_path, variant), tmp_path / "adapter", **UNEVEN)
-    assert_trains_as_peft(tmp_path, model, *layout.replace(" train", ";train").replace(" data", ";data").split(";"))
+    assert_trains_as_peft(tmp_path, model, *layout.split("; "))
 
 
 @pytest.mark.parametrize(

@@ -173,8 +173,8 @@ class Adapter:
             raise InputError(f"{self.name}: {ADAPTER_WEIGHTS} has no tensor for the language model; save it again.")
         if skipped:
             warnings.warn(
-                f"{self.name}: these tensors are skipped: {skipped[0]} and {len(skipped) - 1} more, whose layers "
-                "read no text.",
+                f"{self.name}: these tensors are skipped: {skipped[0]} and {len(skipped) - 1} more, which the "
+                "language model does not use.",
                 stacklevel=2,
             )
 
