@@ -5,7 +5,8 @@ JAX_PLATFORMS=cpu python -m benchmarks.plan_memory
 
 from tests.instruments.step_memory import estimated_and_compiled
 
-# The model, the length and number of rows, the keys under `parallel` and `train`, and any LoRA. The type is bfloat16.
+# The model, the length and number of rows, the keys under `parallel` and `train`, any LoRA, and any teacher. The
+# type is bfloat16.
 FITTED = [
     ("llama3_8b", 131_072, 1, "context: 8", ""),
     ("llama3_8b", 131_072, 1, "context: 4, tensor: 2", ""),
@@ -54,6 +55,11 @@ HELD_OUT = [
     ("llama3_2_1b", 1_048_576, 1, "context: 1", "remat: offload_inputs, mlp_tile: 4096, head_tile: 4"),
     ("llama3_8b", 524_288, 1, "context: 1", "remat: offload_inputs, mlp_tile: 4096", "{rank: 16}"),
     ("llama3_70b", 8_388_608, 1, "context: 64", "remat: offload_inputs, mlp_tile: 4096, head_tile: 32"),
+    ("llama3_2_1b", 131_072, 1, "context: 8", "remat: layer", "null", "llama3_1_8b"),
+    ("llama3_2_1b", 1_048_576, 1, "context: 8", "remat: full", "null", "llama3_1_8b"),
+    ("llama3_2_1b", 1_048_576, 1, "context: 8", "remat: offload_inputs, mlp_tile: 4096", "null", "llama3_70b"),
+    ("qwen3_0_6b", 32_768, 1, "context: 1", "remat: layer", "{rank: 16}", "qwen3_8b"),
+    ("qwen2_0_5b", 524_288, 1, "context: 8, expert: 8", "remat: full", "null", "qwen3_30b_a3b"),
 ]
 
 

@@ -75,7 +75,7 @@ def verify(config: Config) -> None:
     full = with_first_remat(config, full, limit_of_devices(mesh, hosts))
     config = with_overrides(config, [f"train.remat={full.layout.execution.remat}"])
     small, architecture = shrunk(config, full_size, full.layout, teachers_size)
-    small_teacher = teachers_size and shrunk(config, teachers_size, full.layout, full_size)[1]
+    small_teacher = shrunk(config, teachers_size, full.layout, full_size)[1] if teachers_size else None
     is_smaller = architecture.hidden_size < full_size.hidden_size
     sharded = sharded_model_of(small, architecture, mesh, hosts.machines, teacher=small_teacher)
     sharded = replace(sharded, split_all=is_smaller)

@@ -81,22 +81,21 @@ class Estimate:
         self.mesh = mesh
         self._microbatches = config.train.microbatches or mesh.shape[PIPELINE]
         self._extra_passes = extra_forward_passes(config, counts.architecture) if counts.backward_passes else 0
-        self._teacher: Estimate | None = None
-        if counts.teacher:
-            teachers = as_teacher(config, counts.teacher.architecture, mesh.shape[TENSOR])
-            self._teacher = Estimate(teachers, counts.teacher, card, devices_per_host, mesh)
         execution = as_student(config, counts.architecture, counts.teachers_architecture).execution
         self._batches = 1  # of `data.batch_size` rows in a step
         if (objective := config.objective).samples_answers:
             rows = objective.prompts_per_step * objective.samples // samples_in_a_row(config, counts)
             self._batches = ceil_div(rows, config.data.batch_size)
-        if self._teacher:
-            self._teacher._batches = self._batches
+        self._teacher: Estimate | None = None
+        if counts.teacher:
+            teachers = as_teacher(config, counts.teacher.architecture, mesh.shape[TENSOR])
+            self._teacher = Estimate(teachers, counts.teacher, card, devices_per_host, mesh)
+            self._teacher._batches = self._batches  # the student may keep apart samples that the teacher could share
         self._neighbours = math.gcd(mesh.shape[SEQUENCE], devices_per_host)
         tensor_groups = math.prod(mesh.shape[axis] for axis in (DATA, FSDP, SEQUENCE))
         # A tensor group holds this many tokens in a microbatch.
         self._tokens = config.data.batch_size * config.data.seq_len / tensor_groups / self._microbatches
-        self.footprint = Footprint(
+        self.footprint: Footprint = Footprint(
             config=config,
             counts=counts,
             mesh=mesh,

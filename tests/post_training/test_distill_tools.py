@@ -156,6 +156,15 @@ def test_the_longest_row_is_shorter_beside_a_larger_teacher():
     assert large["longest_row"] < small["longest_row"] / 2
 
 
+def test_on_policy_plan_counts_both_the_sampling_and_the_teacher():
+    given = "data.seq_len=32768", "objective={on_policy: true, prompts_per_step: 8}"
+    small, large = (plan(*given, f"objective.teacher=models/llama3_{size}.yaml")["layouts"] for size in ("1_8b", "70b"))
+    first, second = (next(each for each in found if each["parallel"]["context"] == 8) for found in (small, large))
+    added = second["sampling"]["estimated_memory_bytes"] - first["sampling"]["estimated_memory_bytes"]
+    assert added == pytest.approx(2 * (70_553_706_496 - TEACHERS_WEIGHTS) / 8, rel=0.01)
+    assert second["estimated_seconds"] > 3 * first["estimated_seconds"]
+
+
 def test_schedule_counts_the_teacher(tmp_path):
     (tmp_path / "text.jsonl").write_text("".join(json.dumps({"text": "ab" * n}) + "\n" for n in range(100, 4000, 100)))
     data = f"data={{files: {tmp_path}/text.jsonl, seq_len: 8192, batch_size: 8}}"
