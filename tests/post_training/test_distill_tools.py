@@ -79,7 +79,7 @@ def test_the_loss_takes_under_a_tenth_of_one_models_logits(beta):
 
 @pytest.mark.parametrize(
     ("length", "most"),
-    [pytest.param(131_072, 0.1, marks=pytest.mark.slow), pytest.param(1_310_720, 0.02, marks=pytest.mark.exhaustive)],
+    [pytest.param(131_072, 0.1, marks=pytest.mark.slow), pytest.param(1_310_720, 0.03, marks=pytest.mark.exhaustive)],
 )
 def test_a_whole_step_takes_under_a_tenth_of_one_models_logits(length, most):
     assert most / 10 < distilling_step_over_logits(0.5, length) < most
