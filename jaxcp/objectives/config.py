@@ -176,6 +176,10 @@ class ObjectiveConfig(Section):
         """Returns the most tokens of the tree of one prompt's samples. Each branch repeats the prompt's last token."""
         return prompt - 1 + self.samples * (1 + self.max_new_tokens)
 
+    def values_read(self) -> dict[str, Any]:
+        """Returns the keys that this objective reads, with JSON values."""
+        return self.model_dump(mode="json", include={"name", *self._keys_read})
+
     def as_settings(self) -> dict[str, Any]:
         """Returns what a checkpoint stores of this section. A teacher is known by its weights, and not by its name."""
         values = self.model_dump(mode="json", include={"name", "beta", *self._keys_read} - {"teacher"})

@@ -192,7 +192,11 @@ def _with_defaults_of_sampling(values: dict[str, Any]) -> dict[str, Any]:
         return values
     optimizer = values["optimizer"]
     data = values["data"]
-    if not (objective.samples_answers and isinstance(optimizer, dict) and isinstance(data, dict)):
+    if not (isinstance(optimizer, dict) and isinstance(data, dict)):
+        return values
+    if not objective.samples_answers:
+        if data.get("batch_size") == "auto":
+            raise ValueError("data.batch_size=auto is only for a run that samples its answers; give a number of rows.")
         return values
     rates = RATES_ON_OWN_SAMPLES if values.get("lora") is None else RATES_ON_OWN_SAMPLES_UNDER_LORA
     optimizer = {"learning_rate": rates[objective.name]} | optimizer

@@ -49,20 +49,28 @@ def as_yaml(values: dict[str, Any], comments: Sequence[str]) -> str:
 
 
 def exact_values(config: Config, model: Choice, teacher: Choice | None) -> dict[str, Any]:
-    """Returns every key with its value. The keys that belong to one start or one process are unset."""
+    """Returns every key with its value. The keys that belong to one start or one process are unset.
+
+    The keys of other objectives are left out. Their defaults depend on the objective, which a copy may change.
+    """
     values = config.model_dump(mode="json")
     values["output_dir"] = absolute(config.output_dir)
     values["model"] |= model.model_dump()
+    values["objective"] = config.objective.values_read()
     if teacher:
         values["objective"]["teacher"] |= teacher.model_dump()
-    values["objective"]["rewards"] = list(map(_exact_reward, config.objective.rewards))
+    if config.objective.rewards:
+        values["objective"]["rewards"] = list(map(_exact_reward, config.objective.rewards))
     values["parallel"] |= {name: "auto" for name in SIZES if name not in config.parallel.given}
     values["distributed"] |= dict.fromkeys(["coordinator", "processes", "process"])
     values["train"]["stop_after"] = None
+    values["checkpoint"]["allow_changes"] = False
     if config.train.compile_cache != "auto":
         values["train"]["compile_cache"] = _exact_cache(config.train.compile_cache)
 
     data = values["data"]
+    if config.objective.samples_answers and "batch_size" not in config.data.model_fields_set:
+        data["batch_size"] = "auto"
     for reading in filter(None, [data, data["held_out"], *data["sources"]]):
         if reading["files"] and reading["files"] != [STANDARD_LIBRARY]:
             reading["files"] = list(map(_exact_files, reading["files"]))

@@ -19,7 +19,7 @@ from jaxcp.runs.history import Choice, History, Origin, Stage, history_of, origi
 from jaxcp.runs.source import writing_in
 from jaxcp.storage.files import Location, location, replace_json, whole_or_nothing
 from jaxcp.storage.signed import is_signed_file
-from jaxcp.train.config import Config, FromPython
+from jaxcp.train.config import Config, FromPython, with_dtype
 from jaxcp.train.config_file import as_yaml, exact_values
 
 if TYPE_CHECKING:
@@ -94,11 +94,9 @@ def _record(job: "Job", folder: Location, history: History, first_step: int, has
     if origin.kind == "fresh":  # each start reads the file of sizes, which may have moved
         origin = origin_of(Choice.of(job.given.model), job.source)
     teacher = _teacher(job, history)
-    # The rows of a run that samples follow from its layout and its prompts, so each start sizes them anew.
-    config = job.config.model_copy(update={"data": job.given.data, "objective": job.given.objective})
+    # What follows from the data or the layout stays as it was given, such as `train.epochs`: a copy may change those.
+    config = with_dtype(job.given, job.config.train.dtype).model_copy(update={"lora": job.config.lora})
     values = exact_values(config, origin.exact, teacher.exact if teacher else None)
-    if job.feed and "batch_size" not in job.given.data.model_fields_set:
-        values["data"]["batch_size"] = "auto"
     stage = Stage(
         first_step=first_step,
         version=VERSION,
@@ -107,9 +105,11 @@ def _record(job: "Job", folder: Location, history: History, first_step: int, has
         has_records=has_records,
         teacher=teacher,
     )
-    rewards = dict(zip(values["objective"]["rewards"], job.config.objective.rewards, strict=True))
+    rewards = dict(zip(values["objective"].get("rewards", ()), job.config.objective.rewards, strict=True))
     history = History(origin=origin, stages=history.followed_by(stage).stages, rewards=rewards)
     values["from_python"] = _from_python(history)
+    if job.custom_optimizer:
+        values["optimizer"] = None
     with writing_in(folder):
         replace_json(folder / HISTORY, history.model_dump())
         with whole_or_nothing(_config_file(folder)) as new:
@@ -142,6 +142,8 @@ def _comments(history: History) -> Iterator[str]:
         f"jaxcp {last.version} wrote this whole config of the run. `jaxcp train --config THIS_FILE` resumes the run, "
         "and with output_dir=NEW it trains it again. Each start rewrites this file, unless you have edited it."
     )
+    if history.origin.exact.revision or history.origin.exact.step:
+        yield "model.revision and model.step belong to model.source, so set them to null if you name another."
     for part in _from_python(history):
         yield f"A Python program gave this run its {part}, which no file can hold; {_HOW_TO_PASS[part]}."
     changes = [later.first_step for each, later in itertools.pairwise(history.stages) if not later.trains_as(each)]

@@ -97,14 +97,28 @@ def test_a_theta_outlasts_overrides_and_the_file():
     assert load_config(written(with_overrides(config, ["seed=1"]))).model.rope_scaling.rope_theta == 5e5
 
 
+@pytest.mark.parametrize(
+    "objective",
+    ["name: distill, teacher: run", "name: distill, teacher: run, on_policy: true", "name: grpo, rewards: 'a:b'"],
+)
+def test_another_objective_on_the_file_has_its_own_defaults(objective):
+    change = [f"objective={{{objective}}}"]
+    assert load_config(written(load_config("run.yaml")), change).objective == load_config("run.yaml", change).objective
+
+
+def test_only_a_run_that_samples_chooses_its_number_of_rows():
+    with pytest.raises(InputError, match="batch_size=auto is only for a run that samples"):
+        load_config("run.yaml", ["data.batch_size=auto"])
+
+
 def test_what_belongs_to_one_start_and_any_secret_are_left_out():
     launch = "distributed={coordinator: 'node7:1234', processes: 2, process: 0, join_seconds: 9}"
     caches = "train.compile_cache=gs://bucket/x?token=hunter2", "data.cache_dir=https://me:hunter2@cache/x"
-    file = written(load_config("run.yaml", [launch, *caches, "train.stop_after=1"]))
+    file = written(load_config("run.yaml", [launch, *caches, "train.stop_after=1", "checkpoint.allow_changes=true"]))
     assert "hunter2" not in Path(file).read_text("utf-8")
     config = load_config(file)
     assert config.distributed == load_config("run.yaml", ["distributed.join_seconds=9"]).distributed
-    assert config.train.stop_after is None
+    assert (config.train.stop_after, config.checkpoint.allow_changes) == (None, False)
 
 
 def test_files_and_rewards_are_found_from_another_folder(here):
@@ -127,7 +141,7 @@ def test_a_plain_run():
     overrides = ["output_dir=new", "train.epochs=0.8", "data.files='b*.txt'", "parallel.context=2"]
     jaxcp.train.run("run.yaml", [*overrides, "train.stop_after=2"])
     train = assert_resumes_and_repeats("new", overrides)["train"]
-    assert (train["steps"], train["epochs"], train["dtype"]) == (4, None, "float32")
+    assert (train["steps"], train["epochs"], train["dtype"]) == (None, 0.8, "float32")
     shutil.move("new", "moved")
     assert Path(load_config("moved/config.yaml").output_dir) == Path("moved").absolute()
 
@@ -217,7 +231,9 @@ def test_a_run_that_a_program_took_part_in_is_not_trained_without_it():
     with jaxcp.train.Trainer("run.yaml", overrides, **parts) as trainer:
         assert load_config("new/config.yaml").from_python == ("objective", "optimizer")
         trainer.step([{"text": "from memory"}])
-    assert "# A Python program gave this run its records" in Path("new/config.yaml").read_text("utf-8")
+    text = Path("new/config.yaml").read_text("utf-8")
+    assert "# A Python program gave this run its records" in text
+    assert yaml.safe_load(text)["optimizer"] is None
     with pytest.raises(InputError, match=r"its objective; pass it .* set from_python=\[optimizer, records\]"):
         jaxcp.train.Trainer("new/config.yaml", ["output_dir=other"])
     with pytest.raises(InputError, match="its optimizer; pass it"):
