@@ -157,15 +157,17 @@ def _copy(files: dict[str, RemoteFile], folder: Path, patterns: Sequence[str]) -
 
 def is_run(name: str) -> bool:
     """Whether this is the folder of a training run, which holds checkpoints in place of a model's files."""
+    configs = "config.json", ADAPTER_CONFIG
     if name.startswith(("gs://", "s3://")):
         with reaching(folder := location(name)):
             check_bucket(folder)
             # A bucket has no empty folders, so a run has only its lock until its first save.
             has_run = (folder / CHECKPOINTS).exists() or (folder / LOCK).exists()
-            return has_run and not (folder / "config.json").exists()
+            return has_run and not any((folder / config).exists() for config in configs)
     if is_url(name):
         return False
+    path = user_path(name)
     try:
-        return (user_path(name) / CHECKPOINTS).is_dir() and not (user_path(name) / "config.json").exists()
+        return (path / CHECKPOINTS).is_dir() and not any((path / config).exists() for config in configs)
     except OSError:
         return False

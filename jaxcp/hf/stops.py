@@ -43,20 +43,21 @@ class _UnreadTokenizer:
     @classmethod
     def of(cls, files: Repository, vocab_size: int) -> Self:
         folder = files.folder.absolute()  # the working directory may change before it is read
-        return cls(folder, _digest_of_tokenizer(folder), vocab_size, replace(files, folder=folder))
+        return cls(folder, _digest_of_tokenizer(files), vocab_size, replace(files, folder=folder))
 
     def end_of_text(self) -> int | None:
-        if _digest_of_tokenizer(self.folder) != self.digest:
+        if _digest_of_tokenizer(self.files) != self.digest:
             raise InputError(f"the tokenizer of {self.files.name!r} has changed or gone since the model was loaded.")
         tokenizer = tokenizer_in(self.files)
         return tokenizer.end_of_text if tokenizer else None
 
 
-def _digest_of_tokenizer(folder: Path) -> str:
-    digest = hashlib.sha256()
+def _digest_of_tokenizer(files: Repository) -> str:
+    """It covers an adapter's base too, which may have the only tokenizer."""
+    digest = hashlib.sha256(_digest_of_tokenizer(files.base).encode() if files.base else b"")
     for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
         with contextlib.suppress(OSError):  # `tokenizer_in` reports a file that cannot be read
-            digest.update((folder / name).read_bytes())
+            digest.update((files.folder / name).read_bytes())
     return digest.hexdigest()
 
 

@@ -17,6 +17,7 @@ from jaxcp.hf.export import BASE_FOLDER, new_export, write_tensors, write_weight
 from jaxcp.hf.repository import ADAPTER_CONFIG, GENERATION_CONFIG, is_run, open_repository
 from jaxcp.hf.stored import StoredModel, open_stored
 from jaxcp.hf.tensors import Tensor
+from jaxcp.hf.tokenizer import tokenizer_in
 from jaxcp.hf.weights import HEAD, TensorMap, checked_tensors, holds_weights, named_tensors
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.context_extension import StepChoice
@@ -82,12 +83,21 @@ def _export_merged_adapter(stored: StoredModel, destination: str, dtype: str, ov
     name = stored.files.name
     if adapter:
         raise InputError(f"{name!r} is an adapter already; export it without --adapter, to merge it into its base.")
+    if _is_stored_in(stored, location(destination).resolve()):
+        raise InputError(f"{destination!r} holds the adapter {name!r} or its base; export to another folder.")
     source = Source(name, stored.description(), stored.files, stored.read_weights)
     with new_export(destination, overwrite) as folder:
-        source.description.as_exported().write(folder, source.tokenizer(), dtype)
+        source.description.as_exported().write(folder, tokenizer_in(stored.files), dtype)
         write_tensors(folder, checked_tensors(stored.architecture, stored.tensors(), name), dtype)
         write_card_of_merge(folder, origin_of(Choice(source=name), source), dtype)
     return f"{name}, merged into its base,"
+
+
+def _is_stored_in(stored: StoredModel, folder: Location) -> bool:
+    """Whether replacing the folder would delete the model's files, or those of its base."""
+    files = stored.files
+    path = location(files.name) if is_url(files.name) else files.folder.resolve()
+    return f"{path}/".startswith(f"{folder}/") or bool(stored.base and _is_stored_in(stored.base, folder))
 
 
 def _warn_of_a_replaced_tokenizer(folder: Path, model_type: str) -> None:
@@ -114,9 +124,8 @@ def _export_adapter(
     with on_disk(base_shapes, folder, dtype) as empty:
         weights = overlaid(checkpoint.base(empty), trained)
         plain = select(weights, lambda path: path[0] != "mtp" and not is_of_adapter(path))
-        model = (origin.base or origin.located().exact).model_dump()
         try:
-            base = _checked_source(model, destination, run, plain, trained)
+            base = _checked_source(origin.base or origin.located().exact, destination, run, plain, trained)
         except (InputError, UnreachableError) as error:
             _write_base(folder / BASE_FOLDER, run, plain, dtype)
             base = BaseModel(str(destination / BASE_FOLDER))
@@ -129,23 +138,21 @@ def _export_adapter(
     return description, base
 
 
-def _checked_source(
-    model: dict[str, Any], destination: Location, run: Source, plain: Weights, trained: Weights
-) -> BaseModel:
-    """Returns how PEFT finds the source in the run's `model` section, or raises the reason that it cannot serve.
+def _checked_source(model: Choice, destination: Location, run: Source, plain: Weights, trained: Weights) -> BaseModel:
+    """Returns how PEFT finds the model that the run began from, or raises the reason that it cannot serve.
 
     `plain` are the run's weights without the adapters. PEFT replaces those of them that are in `trained`.
     """
-    name = model["source"]
+    name = model.source
     if is_file_of_sizes(name):
         raise _NotTheBaseError("the run began with fresh weights")
     if is_url(name) or is_run(name):
         raise _NotTheBaseError(f"PEFT cannot load {name!r}, which is a run or a URL")
-    stored = open_stored(name, model.get("revision"))
+    stored = open_stored(name, model.revision)
     files = stored.files
     if stored.adapter:
         raise _NotTheBaseError(f"PEFT cannot put an adapter on {name!r}, which is an adapter itself")
-    if files.commit is None and files.folder.resolve().is_relative_to(str(destination)):
+    if _is_stored_in(stored, destination):
         raise _NotTheBaseError(f"this export replaces {name!r}")
 
     architecture = _as_peft_changes_it(stored.architecture, run, trained)

@@ -137,6 +137,7 @@ def test_a_saved_head_unties_the_model_and_leaves_the_embedding(tmp_path):
     assert "merged into its base" in export(str(tmp_path / "adapter"), str(tmp_path / "merged"))
     merged = from_folder(tmp_path / "merged")
     assert not merged.config.tie_word_embeddings
+    assert not (tmp_path / "merged/tokenizer.json").exists()  # neither the adapter nor its base has one
     assert torch.equal(merged.get_input_embeddings().weight, open_base(tmp_path).get_input_embeddings().weight)
     assert_same_logits(logits_of(merged, TOKENS), model)
     with pytest.raises(InputError, match="is an adapter already"):
@@ -199,6 +200,31 @@ def test_an_adapter_of_a_multimodal_model_gives_its_text_tower(tmp_path, variant
     base = auto.from_pretrained(tmp_path / "base", attn_implementation="eager", dtype=torch.float32)
     model = save_adapter(base, tmp_path / "adapter", target_modules=linear_layers(base), modules_to_save=["lm_head"])
     assert_same_logits(merged_logits(tmp_path / "adapter"), model)
+
+
+def test_a_merge_never_replaces_the_adapter_or_its_base(written, adapter, tmp_path):
+    jaxcp.hf.save(jaxcp.hf.load(written[0] / "base"), tmp_path / "base")
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="../base")
+    for folder in (adapter, tmp_path / "base"):
+        with pytest.raises(InputError, match=r"holds the adapter .* or its base"):
+            export(str(adapter), str(folder), overwrite=True)
+    export(str(adapter), str(tmp_path / "base2"))
+    np.testing.assert_allclose(merged_logits(adapter), written[1], atol=1e-4, rtol=0)
+
+
+def test_an_adapter_beside_another_trainers_checkpoints_is_no_run(written, adapter):
+    (adapter / "checkpoints").mkdir()
+    np.testing.assert_allclose(merged_logits(adapter), written[1], atol=1e-4, rtol=0)
+
+
+def test_the_stop_tokens_of_a_base_that_is_gone_are_not_taken_for_none(written, adapter, tmp_path):
+    base = shutil.copytree(written[0] / "base", tmp_path / "base")
+    tiny_tokenizer().save_pretrained(base)
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(base))
+    model = jaxcp.hf.load(adapter)
+    shutil.rmtree(base)
+    with pytest.raises(ValueError, match="has changed or gone"):
+        model.generate([[5]], 2)
 
 
 def test_an_adapter_on_an_adapter(written, tmp_path):
