@@ -66,7 +66,7 @@ class AdaptedLayer(NamedTuple):
 
     path: str  # its keys, joined by dots
     rank: int
-    lender: str | None
+    lender: str | None  # the name of the layer beside it whose `lora_a` it uses, if it has none of its own
 
 
 class ContinuedLora(LoraConfig):

@@ -123,9 +123,12 @@ def checkpoint_of_run(name: str, step: StepChoice) -> Checkpoint:
 def lora_of(checkpoint: Checkpoint) -> LoraConfig | None:
     metadata = checkpoint.metadata()
     keys = metadata.get("config", {}).get("lora")
-    if keys and "layers" in (stored := metadata["settings"]["lora"]):
-        return ContinuedLora(**stored | keys)
-    return keys and LoraConfig(**keys)
+    if not keys:
+        return None
+    settings = metadata["settings"]["lora"]
+    if "layers" in settings:  # only the settings describe a continued adapter
+        return ContinuedLora(**keys, layers=settings["layers"], whole=settings["whole"])
+    return LoraConfig(**keys)
 
 
 def on_host(shapes: Any) -> Any:

@@ -20,6 +20,7 @@ from jax.typing import DTypeLike
 
 from jaxcp._arrays import is_known
 from jaxcp._schema import validate
+from jaxcp.hf.adapters.settings import MERGE_IN_PEFT
 from jaxcp.hf.config import HfConfig, architecture_of, config_of, read_generation_config
 from jaxcp.hf.export import Description, new_export, write_weights
 from jaxcp.hf.repository import Repository, is_run, refuse_revision
@@ -247,6 +248,10 @@ def from_torch(
     keys = dict(config) if isinstance(config, Mapping) else json.loads(config.to_json_string(use_diff=False))
     origin = "the state dict" if is_state_dict else type(model).__name__
     tensors = tensors_of(model if is_state_dict else model.state_dict(), origin)
+    if any(".lora_" in name for name in tensors):
+        raise ValueError(
+            f"{origin} holds a PEFT adapter; {MERGE_IN_PEFT}, or call save_pretrained and give `load` that folder."
+        )
     architecture = architecture_of(keys, origin)
     generation = getattr(model, "generation_config", None)
     stop_tokens = StopTokens(stop_tokens_of(keys, generation.to_dict() if generation else {}, architecture.vocab_size))

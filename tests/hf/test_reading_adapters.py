@@ -330,7 +330,7 @@ def test_compare_applies_the_adapter_with_peft(written, capsys):
     ("keys", "message"),
     [
         ({"peft_type": "IA3"}, "peft_type='IA3', but only 'LORA' is read"),
-        ({"task_type": "SEQ_CLS"}, "task_type='SEQ_CLS' should be"),
+        ({"task_type": "SEQ_CLS"}, "task_type='SEQ_CLS', but jaxcp's models predict the next token"),
         *(({"init_lora_weights": x}, f"'{x}' changes the base") for x in ("pissa_niter_4", "olora", "corda", "loftq")),
         ({"layer_replication": [[0, 2], [1, 2]]}, r"layer_replication=\[\[0, 2\], \[1, 2\]\] is not implemented"),
         ({"lora_bias": True}, "lora_bias=True is not implemented"),
@@ -388,6 +388,11 @@ def test_tensors_that_do_not_fit_are_refused_by_name(adapter, change, message):
     edit_tensors(adapter, change)
     with pytest.raises(InputError, match=message):
         jaxcp.hf.load(adapter)
+
+
+def test_a_model_in_peft_is_refused_with_a_remedy(adapter):
+    with pytest.raises(ValueError, match=r"holds a PEFT adapter; .* merge_and_unload"):
+        jaxcp.hf.from_torch(in_peft(adapter))
 
 
 def test_pickled_missing_and_truncated_weights_are_refused(adapter):

@@ -24,7 +24,8 @@ def continued_lora(adapter: Adapter) -> ContinuedLora:
     for place, update in adapter.updates.items():
         path = place.path[:-1]
         rank = max(update.pair.rank, layers[path].rank if path in layers else 0)
-        layers[path] = AdaptedLayer(dotted(path), rank, update.pair.parts[0].path[-2] if update.part else None)
+        first_of_fused = update.pair.parts[0].path[-2]
+        layers[path] = AdaptedLayer(dotted(path), rank, lender=first_of_fused if update.part > 0 else None)
     pairs = dict.fromkeys(update.pair for update in adapter.updates.values())
     (rank, scale), _ = Counter((pair.rank, pair.scale) for pair in pairs).most_common(1)[0]
     if dropout := adapter.settings.lora_dropout:

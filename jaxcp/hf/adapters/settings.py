@@ -45,7 +45,6 @@ class AdapterSettings(Section):
     peft_type: Literal["LORA"]
     base_model_name_or_path: str = ""
     revision: str | None = None
-    task_type: Literal["CAUSAL_LM", "FEATURE_EXTRACTION"] | None = None
     r: PositiveInt = 8
     lora_alpha: PositiveFloat = 8
     rank_pattern: dict[Pattern, PositiveInt] = Field(default_factory=dict)
@@ -112,6 +111,11 @@ def read_settings(repository: Repository) -> AdapterSettings:
     keys = {key: value for key, value in keys.items() if value is not None and key not in _WITHOUT_EFFECT}
     if (kind := keys.get("peft_type")) != "LORA":
         raise InputError(f"{origin}peft_type={reprlib.repr(kind)}, but only 'LORA' is read; {MERGE_IN_PEFT}.")
+    if (task := keys.pop("task_type", "CAUSAL_LM")) not in ("CAUSAL_LM", "FEATURE_EXTRACTION"):
+        raise InputError(
+            f"{origin}task_type={reprlib.repr(task)}, but jaxcp's models predict the next token; give an adapter "
+            "that was trained for 'CAUSAL_LM'."
+        )
     if str(init := keys.pop("init_lora_weights", True)).lower() not in _INITS_THAT_KEEP_THE_BASE:
         raise InputError(
             f"{origin}init_lora_weights={reprlib.repr(init)} changes the base model's weights, which is not "
