@@ -219,6 +219,7 @@ class Dataset:
             purpose = purpose._replace(sharing=self.sharing_of_turns if self.has_turns else None)
         self.config = _for_purpose(config, purpose)
         self.tokenizer = tokenizer
+        self.vocab_size = vocab_size  # a record may hold only the ids below it
         self.purpose = purpose
         self.start = FROM_THE_BEGINNING  # a resumed run replaces it
 

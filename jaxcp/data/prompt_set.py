@@ -102,7 +102,6 @@ class PromptSet(Dataset):
     ) -> None:
         super().__init__(config, {}, tokenizer, vocab_size, purpose)
         self.config = config  # in which `long_documents=auto` does not stand for `drop`
-        self._vocab_size = vocab_size
         self._objective = objective
         read = {key: self._read(*source) for key, source in sources.items()}
         chosen = [key for key, (_, reading) in sources.items() if reading.apply_chat_template != "auto"]
@@ -231,9 +230,9 @@ class PromptSet(Dataset):
         ids = question.ids
         if not ids.size:
             raise InputError(f"{question.origin}: the prompt has no tokens, so there is nothing to answer; fill it.")
-        if ids.max() >= self._vocab_size:
+        if ids.max() >= self.vocab_size:
             raise InputError(
-                f"{question.origin} has token {ids.max()}, but the model has vocab_size={self._vocab_size}; use the "
+                f"{question.origin} has token {ids.max()}, but the model has vocab_size={self.vocab_size}; use the "
                 "model's own tokenizer."
             )
         if not self._has_room(question) and self.config.long_documents != "drop":

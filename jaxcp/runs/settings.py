@@ -16,7 +16,7 @@ Changes = dict[str, str]  # for each key that differs, the difference in words
 _OPTIMIZER_KIND = "optimizer.name", "optimizer.state"
 _FIXED = "model.", "architecture.", "data.tokenizer", *_OPTIMIZER_KIND, "lora", "objective.uses_reference", "base."
 _TRAIN_KEYS = "steps", "dtype", "gradient_dtype", "quantize", "quantize_linear", "mtp_weight", "expert_balancing"
-_MATHEMATICS = "seed", "data.", "objective.", "teacher.", "optimizer.", *(f"train.{key}" for key in _TRAIN_KEYS)
+_MATHEMATICS = "seed", "data.", "objective.", "optimizer.", *(f"train.{key}" for key in _TRAIN_KEYS)
 _NOT_COMPARED = "rules", "data_start"
 _LABELS = {"base.dtype": "the frozen weights' train.dtype"}
 _OTHER_OBJECTIVE = "another objective (its code, a value that it uses, or the version of JAX has changed)"
@@ -37,7 +37,7 @@ def changes_between(saved: Settings, present: Settings) -> Changes:
         changes["objective.fingerprint"] = _OTHER_OBJECTIVE
     # The checksum is taken in `train.dtype`, and a change of that is listed already.
     if changes.pop("objective.teacher", None) and "train.dtype" not in changes:
-        changes = {key: text for key, text in changes.items() if not key.startswith("teacher.")}
+        changes = {key: text for key, text in changes.items() if not key.startswith("objective.teacher.")}
         changes["objective.teacher"] = "another objective.teacher (its weights differ)"
     if "optimizer.fingerprint" in changes:
         changes["optimizer.fingerprint"] = _OTHER_OPTIMIZER

@@ -17,7 +17,7 @@ from jaxcp.train.watch import Metrics
 if TYPE_CHECKING:
     from jaxcp.train.loop import Loop
 
-_DECIDE_THE_SCORE = sorted(f"objective.{key}" for key in ("teacher", "beta", *SAMPLING_KEYS))
+_DECIDE_THE_SCORE = tuple(f"objective.{key}" for key in ("teacher", "beta", *SAMPLING_KEYS))
 
 
 class DistillFeed(NamedTuple):
@@ -39,4 +39,5 @@ class DistillFeed(NamedTuple):
         return loop.scorer.means_of_records(rollout.records()) | length_metrics(rollout)
 
     def held_out_digest(self, settings: Settings) -> str | None:
-        return self.rollouts.held_out_digest(json.dumps([settings[key] for key in _DECIDE_THE_SCORE]))
+        options = {key: value for key, value in settings.items() if key.startswith(_DECIDE_THE_SCORE)}
+        return self.rollouts.held_out_digest(json.dumps(options, sort_keys=True))

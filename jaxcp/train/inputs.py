@@ -34,7 +34,7 @@ from jaxcp.storage.files import is_url, location
 from jaxcp.train.config import Config, with_dtype, with_dtype_for, with_overrides
 from jaxcp.train.layouts import balancing_of, purpose_of
 from jaxcp.train.record import as_first_written
-from jaxcp.train.teacher import check_same_tokens
+from jaxcp.train.teacher import shared_tokenizer
 
 _SECTIONS = "model.", "parallel.", "train.", "optimizer."
 _LEFT_OUT = {
@@ -131,12 +131,9 @@ def dataset_of(
 
 
 def _tokenizer_of(config: Config, source: Source, teacher: Source | None) -> Tokenizer:
-    """A student with fresh weights takes its teacher's."""
-    owner = teacher if teacher and not source.files else source
-    tokenizer = owner.tokenizer(config.data.tokenizer, config.data.chat_template)
     if teacher:
-        check_same_tokens(teacher, tokenizer, source.architecture.vocab_size)
-    return tokenizer
+        return shared_tokenizer(config.data, source, teacher)
+    return source.tokenizer(config.data.tokenizer, config.data.chat_template)
 
 
 def _vocab_size_of(source: Source, teacher: Source | None) -> int:

@@ -101,7 +101,9 @@ class Loop:
         self._skipped = self.steps_done - int(to_host(updates_made(self.state.optimizer)))
         self._held_out_loss: float | None = None  # of the last finished step
         self._held_out = job.dataset.held_out_batches()
-        self._packer = RecordPacker(job.config.data, job.dataset, job.source.architecture.vocab_size)
+        # The model may sample a padding id that its teacher lacks, though no record may hold one.
+        vocab_size = job.source.architecture.vocab_size if job.feed else job.dataset.vocab_size
+        self._packer = RecordPacker(job.config.data, job.dataset, vocab_size)
         self._noted: set[str] = set()
         self._stops = set(beginning.stops)
         self._prefetch: Prefetch[Fetched] | None = None

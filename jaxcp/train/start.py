@@ -159,6 +159,8 @@ def prepared(
         custom = None if optimizer is None else CustomOptimizer(optimizer, config, sharded)
         stepper = Stepper(config, with_first_remat(config, sharded, limit, custom), custom)
         check_host_memory(stepper, config.data.batch_size, hosts.machines)
+    # Reading a run takes a collective. A process that failed or took a signal in this block would miss that.
+    with hosts.together():
         loaded_teacher = read_teacher(teacher, sharded.frozen_shapes.teacher) if teacher else None
     settings = settings_of(config, source.architecture, dataset, objective)
     if loaded_teacher:

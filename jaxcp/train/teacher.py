@@ -8,9 +8,12 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax
+
 from jaxcp._errors import InputError
 from jaxcp._terminal import say
 from jaxcp.attn.strategies.choice import LATENT_RING
+from jaxcp.data.config import DataConfig
 from jaxcp.hf.tokenizer import Tokenizer, tokenizer_in
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.context_extension import lengthened, rescaled
@@ -80,11 +83,23 @@ def _changed(config: Config, **sections: dict[str, object]) -> Config:
     return config.model_copy(update=changed)
 
 
-def check_same_tokens(teacher: Source, student: Tokenizer, students_vocabulary: int) -> None:
+def shared_tokenizer(data: DataConfig, student: Source, teacher: Source) -> Tokenizer:
+    """Returns the tokenizer of both models. A student that has none, as with fresh weights, takes its teacher's."""
+    owner = student if data.tokenizer or _tokenizer_of(student) else teacher
+    tokenizer = owner.tokenizer(data.tokenizer, data.chat_template)
+    _check_same_tokens(teacher, tokenizer, student.architecture.vocab_size)
+    return tokenizer
+
+
+def _tokenizer_of(model: Source) -> Tokenizer | None:
+    return tokenizer_in(model.files) if model.files else None
+
+
+def _check_same_tokens(teacher: Source, student: Tokenizer, students_vocabulary: int) -> None:
     """Refuses a teacher for which some id is another token. The vocabularies may be padded to different sizes."""
     remedy = "use a teacher with the student's tokenizer"
     with about_the_teacher():
-        tokenizer = teacher.files and tokenizer_in(teacher.files)
+        tokenizer = _tokenizer_of(teacher)
     if tokenizer and (difference := _difference(tokenizer.tokens, student.tokens)):
         raise InputError(
             f"objective.teacher={teacher.name!r} has another tokenizer: {difference}. Distillation compares the two "
@@ -117,7 +132,13 @@ class LoadedTeacher(NamedTuple):
         """All processes must call it together. `max_position_embeddings` follows `data.seq_len`, so it is left out."""
         values = self.source.architecture.as_json()
         del values["max_position_embeddings"]
-        return {"objective.teacher": checksum(self.weights)} | {f"teacher.{key}": x for key, x in values.items()}
+        architecture = {f"objective.teacher.{key}": x for key, x in values.items()}
+        return {"objective.teacher": checksum(self.weights)} | architecture
+
+    def free(self) -> None:
+        """Takes the weights off the devices, whoever still refers to them."""
+        for array in jax.tree.leaves(self.weights):
+            array.delete()
 
 
 def read_teacher(teacher: Source, shapes: Weights | None) -> LoadedTeacher:

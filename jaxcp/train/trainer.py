@@ -243,6 +243,8 @@ class Trainer:
             self._last_step = loop.steps_done
             self._last_model = loop.model if loop.has_state else None
         self._loop = None  # which frees the optimizer's state
+        if self._job.teacher:
+            self._job.teacher.free()
         self._if_abandoned.detach()
         self._resources.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
 

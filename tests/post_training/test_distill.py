@@ -193,7 +193,7 @@ def test_a_resume_follows_a_teacher_that_has_moved_and_notices_another(pair, tmp
     parts = train(folder, distilling(tmp_path), "train.stop_after=2", name="parts")
     assert column(parts, "loss") == column(whole, "loss")[:2]
 
-    with pytest.raises(InputError, match=r"teacher\.rope_scaling=.*allow_changes"):
+    with pytest.raises(InputError, match=r"objective\.teacher\.rope_scaling=.*allow_changes"):
         train(folder, distilling(tmp_path), "objective.teacher.rope_scaling={rope_type: linear, factor: 2}",
               "objective.teacher.replace_rope_scaling=true", name="parts")  # fmt: skip
     other = copy.deepcopy(pair[2])
