@@ -31,9 +31,9 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "texts, forward KL": Case(rows=1, prompt=1, answer=2047, beta=0),
-    "texts, mixed KL": Case(rows=1, prompt=1, answer=2047, beta=0.5),
-    "answers to long prompts, reverse KL": Case(rows=2, prompt=768, answer=256, beta=1),
+    "texts, forward KL": Case(rows=1, prompt=1, answer=1023, beta=0),
+    "texts, mixed KL": Case(rows=1, prompt=1, answer=1023, beta=0.5),
+    "answers to long prompts, reverse KL": Case(rows=1, prompt=768, answer=256, beta=1),
 }
 
 
