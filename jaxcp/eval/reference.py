@@ -180,9 +180,11 @@ def _forward(architecture: Architecture, weights: Weights, batch: Batch) -> Outp
 
 
 def _divergence(student_logits: jax.Array, teacher_logits: jax.Array, config: ObjectiveConfig) -> jax.Array:
-    """Returns each token's loss of distillation, over the ids that both models have."""
+    """Returns each token's loss of distillation, over the ids that both models have, with that of the padding."""
     size = min(student_logits.shape[-1], teacher_logits.shape[-1])
-    student = jax.nn.log_softmax(student_logits[..., :size] / config.temperature)
+    shared = jax.nn.log_softmax(student_logits / config.temperature)[..., :size]
+    padding_loss = -jax.nn.logsumexp(shared, axis=-1)
+    student = jax.nn.log_softmax(shared)
     teacher = jax.nn.log_softmax(teacher_logits[..., :size] / config.temperature)
     beta = config.beta
 
@@ -190,9 +192,9 @@ def _divergence(student_logits: jax.Array, teacher_logits: jax.Array, config: Ob
         return optax.losses.kl_divergence_with_log_targets(log_q, log_p)
 
     if beta in (0, 1):
-        return kl(student, teacher) if beta else kl(teacher, student)
+        return padding_loss + (kl(student, teacher) if beta else kl(teacher, student))
     mixture = jnp.log(beta * jnp.exp(teacher) + (1 - beta) * jnp.exp(student))
-    return beta * kl(teacher, mixture) + (1 - beta) * kl(student, mixture)
+    return padding_loss + beta * kl(teacher, mixture) + (1 - beta) * kl(student, mixture)
 
 
 def _unshared(batch: Batch) -> tuple[Batch, np.ndarray]:

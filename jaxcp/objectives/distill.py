@@ -4,6 +4,9 @@
 
 T is the teacher's distribution of the next token, and S is the student's. The formula gives 0 at both ends, so there
 beta = 0 stands for the forward KL(T || S), and beta = 1 for the reverse KL(S || T).
+
+Both distributions are over the ids that both models have. If the student's vocabulary is padded further, the loss adds
+-log S(those ids), or nothing would keep it from drawing padding. The forward KL is then that of its whole vocabulary.
 """
 
 import math
@@ -13,7 +16,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcp._shapes import Float
 from jaxcp.objectives.config import ObjectiveConfig
 from jaxcp.ops.head import Head, HeadLabels, Logits, TokenLosses
 
@@ -31,19 +33,24 @@ class Distillation:
     shared_vocabulary: int | None = field(default=None, metadata={"static": True})
 
     def __call__(self, logits: Logits, labels: HeadLabels) -> TokenLosses:
-        student = self._log_probs(logits)
-        teacher = self._log_probs(logits._replace(values=self.teacher.logits(labels.extras)))
-        divergence = logits.sum(divergence_terms(student, teacher, self.config.beta))
+        student = logits._replace(values=logits.values / self.config.temperature)
+        teacher = logits._replace(values=self.teacher.logits(labels.extras) / self.config.temperature)
+        padding_loss: Array | float = 0.0
+        if self.shared_vocabulary:
+            shared = _up_to(self.shared_vocabulary, student)
+            padding_loss = student.logsumexp() - shared.logsumexp()
+            student = shared
+            teacher = _up_to(self.shared_vocabulary, teacher)
+        terms = divergence_terms(student.log_softmax(), teacher.log_softmax(), self.config.beta)
+        divergence = logits.sum(terms) + padding_loss
         next_token_loss = -logits.log_prob(labels.targets)
         weight = self.config.next_token_weight
         losses = (1 - weight) * divergence + weight * next_token_loss if weight else divergence
         return TokenLosses(losses, {"divergence": divergence, "next_token_loss": next_token_loss})
 
-    def _log_probs(self, logits: Logits) -> Float[Array, "tokens vocab"]:
-        values = logits.values / self.config.temperature
-        if self.shared_vocabulary:
-            values = jnp.where(logits.ids < self.shared_vocabulary, values, _IMPOSSIBLE)
-        return logits._replace(values=values).log_softmax()
+
+def _up_to(size: int, logits: Logits) -> Logits:
+    return logits._replace(values=jnp.where(logits.ids < size, logits.values, _IMPOSSIBLE))
 
 
 def divergence_terms(student: Array, teacher: Array, beta: float) -> Array:

@@ -93,9 +93,12 @@ class Logits(NamedTuple):
         lses, target_logits = lax.all_gather(jnp.stack([lse, target_logit]), self.axis, axis=1)
         return target_logits.sum(0) - jax.nn.logsumexp(lses, axis=0)
 
+    def logsumexp(self) -> Float[Array, " tokens"]:
+        local = logsumexp(self.values)
+        return jax.nn.logsumexp(lax.all_gather(local, self.axis), axis=0) if self.axis else local
+
     def log_softmax(self) -> Float[Array, "tokens vocab"]:
-        lse = logsumexp(self.values)[:, None]
-        return self.values - (jax.nn.logsumexp(lax.all_gather(lse, self.axis), axis=0) if self.axis else lse)
+        return self.values - self.logsumexp()[:, None]
 
     def sum(self, terms: Float[Array, "tokens vocab"]) -> Float[Array, " tokens"]:
         """Sums an array of the shape of `values` over the whole vocabulary."""

@@ -14,15 +14,16 @@ def saved_teacher(folder, variant="gemma2", name="teacher", **changes):
 
 
 def torch_divergence(student_logits, teacher_logits, beta=0.0, temperature=1.0):
-    """Returns one value for each token, over the ids that both models have."""
+    """Returns one value for each token, over the ids that both models have. The student pays for its other ids."""
     size = min(student_logits.shape[-1], teacher_logits.shape[-1])
+    padding = -torch.log1p(-(student_logits / temperature).softmax(-1)[..., size:].sum(-1))
     student = torch.distributions.Categorical(logits=student_logits[..., :size] / temperature)
     teacher = torch.distributions.Categorical(logits=teacher_logits[..., :size] / temperature)
     kl = torch.distributions.kl_divergence
     if beta in (0, 1):
-        return kl(student, teacher) if beta else kl(teacher, student)
+        return padding + (kl(student, teacher) if beta else kl(teacher, student))
     mixture = torch.distributions.Categorical(probs=beta * teacher.probs + (1 - beta) * student.probs)
-    return beta * kl(teacher, mixture) + (1 - beta) * kl(student, mixture)
+    return padding + beta * kl(teacher, mixture) + (1 - beta) * kl(student, mixture)
 
 
 def torch_distillation(student, teacher, records, beta=0.0, temperature=1.0, next_token_weight=0.0):

@@ -161,7 +161,9 @@ def divergence_of(student_logits, teacher_logits, soft_cap=None, shared=None, **
 def test_known_divergences():
     for beta, expected in [(0, 0.3681), (0.5, 0.1017), (1, 0.5108)]:
         assert divergence_of([0, 0], np.log([0.9, 0.1]), beta=beta) == pytest.approx(expected, abs=1e-4)
-        assert divergence_of([0, 0, -30, 5], [0, 0, 0, 0], shared=2, beta=beta) == pytest.approx(0, abs=1e-7)
+        assert divergence_of([0, 0, -30, -30], [0, 0, 0, 5], shared=2, beta=beta) == pytest.approx(0, abs=1e-7)
+        # This student draws padding half of the time.
+        assert divergence_of([0, 0, 0, 0], [0, 0, 0, 5], shared=2, beta=beta) == pytest.approx(np.log(2), abs=1e-6)
     assert divergence_of([0, 0], [4, 0], soft_cap=2.0) == pytest.approx(0.3126, abs=1e-4)
 
 
