@@ -19,7 +19,8 @@ def test_the_readme_activates_the_environment_before_it_runs_the_bare_command():
 
 
 def test_nothing_says_to_install_the_project_by_name():
-    """It is on no index, so that would fail, or fetch a stranger's package."""
+    """It is on no index, so that would fail, or fetch a stranger's package. With a git URL, pip asks no index."""
     files = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("train/*"), *ROOT.glob("jaxcp/**/*.py")]
     files.append(ROOT / "benchmarks/README.md")
-    assert [file.name for file in files if re.search(r"jaxcp\[|install '?jaxcp\b", file.read_text("utf-8"))] == []
+    texts = {file: file.read_text("utf-8").replace("jaxcp[torch] @ git+", "") for file in files}
+    assert [file for file, text in texts.items() if re.search(r"jaxcp\[|install '?jaxcp\b", text)] == []

@@ -73,7 +73,7 @@ class LanguageModel(Decoder):
 
     @property
     def stop_tokens(self) -> tuple[int, ...]:
-        """The ids that end an answer by default. It is a ValueError if a file that names some cannot be read."""
+        """The ids that end an answer by default. It is a ValueError if a file that names some was unreadable."""
         return self.stops.complete()
 
     @stop_tokens.setter

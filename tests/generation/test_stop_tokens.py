@@ -93,17 +93,19 @@ def test_with_a_damaged_file_the_model_loads_and_is_saved_but_generate_needs_sto
     assert jaxcp.hf.load(tmp_path / "saved").stop_tokens == left
 
 
-def test_a_tokenizer_that_is_gone_or_in_another_form_is_not_taken_for_none(folder):
+def test_a_tokenizer_in_another_form_is_not_taken_for_none(folder):
     (folder / "tokenizer.json").unlink()  # as with a tokenizer that has only SentencePiece's file
     with pytest.raises(ValueError, match=r"stop tokens are not known, since .* no tokenizer\.json"):
         jaxcp.hf.load(folder).generate([[5]], 2)
+
+
+def test_a_loaded_model_needs_its_folder_no_more(folder):
     model = jaxcp.hf.load(folder)
     shutil.rmtree(folder)
-    with pytest.raises(ValueError, match=r"stop tokens are not known, since the tokenizer of .* has changed or gone"):
-        model.generate([[5]], 2)
+    assert model.stop_tokens == (1, 2, 3, 4)
 
 
-def test_models_share_a_program_if_their_stop_tokens_are_the_same(folder, tmp_path, monkeypatch):
+def test_models_share_a_program_if_their_stop_tokens_are_the_same(folder, tmp_path):
     traces = []
 
     @jax.jit
@@ -111,10 +113,8 @@ def test_models_share_a_program_if_their_stop_tokens_are_the_same(folder, tmp_pa
         traces.append(model)
         return model
 
-    with monkeypatch.context() as patch:
-        patch.delattr("jaxcp.hf.tokenizer.Pretrained")  # a real vocabulary takes a second to parse
-        first, second = (same(jaxcp.hf.load(folder)) for _ in range(2))
-        assert len({nnx.graphdef(first), nnx.graphdef(jaxcp.hf.load(folder))}) == 1
+    first, second = (same(jaxcp.hf.load(folder)) for _ in range(2))
+    assert len({nnx.graphdef(first), nnx.graphdef(jaxcp.hf.load(folder))}) == 1
     assert second.stop_tokens == (1, 2, 3, 4)
     copied = shutil.copytree(folder, tmp_path / "copied")
     assert same(jaxcp.hf.load(copied)).stop_tokens == (1, 2, 3, 4)
