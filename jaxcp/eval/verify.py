@@ -34,8 +34,9 @@ from jaxcp.parallel.sharded_model import Frozen, ShardedModel
 from jaxcp.parallel.sharding import FSDP, PIPELINE, SEQUENCE, TENSOR
 from jaxcp.train.config import Config, with_overrides
 from jaxcp.train.inputs import source_of
-from jaxcp.train.layouts import purpose_of, sharded_model_of, with_rows_for_groups
+from jaxcp.train.layouts import sharded_model_of
 from jaxcp.train.remat import limit_of_devices, with_first_remat
+from jaxcp.train.rows import purpose_of, with_rows_for_groups
 from jaxcp.train.start import join_with_one_config, mesh_with_one_tuning, with_one_dtype
 from jaxcp.train.stop import Signals
 from jaxcp.train.teacher import teacher_of

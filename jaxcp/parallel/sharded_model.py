@@ -42,7 +42,7 @@ from jaxcp.parallel.layout import Layout
 from jaxcp.parallel.pipeline import rows_of_stage
 from jaxcp.parallel.sharded_context import ShardedContext
 from jaxcp.parallel.sharding import placed
-from jaxcp.parallel.teacher import Teacher
+from jaxcp.parallel.teacher import Teacher, TeacherOutput
 
 
 class Frozen(NamedTuple):
@@ -83,13 +83,6 @@ class LogProbs(NamedTuple):
     columns: dict[str, Array]
 
 
-class _Lesson(NamedTuple):
-    """What a teacher makes of one device's tokens. Its logits are computed from these, a chunk at a time."""
-
-    hidden: Array
-    head: Head
-
-
 class _Entries(NamedTuple):
     """What an `Objective` reads of each slot."""
 
@@ -126,6 +119,7 @@ class ShardedModel:
     def frozen_shapes(self) -> Frozen:
         base = self.model.base(self.all_shapes, self.uses_reference)
         teacher = self.sharded_teacher
+        # All of a teacher is frozen, as all of a reference model is.
         return Frozen(base, teacher.model.base(teacher.all_shapes, is_reference=True) if teacher else None)
 
     @cached_property
@@ -183,9 +177,9 @@ class ShardedModel:
 
         def on_device(weights: Weights, batch: Batch, frozen: Frozen) -> Scores:
             def score(part: Batch) -> Scores:
-                lesson, part = self._lesson(frozen, part)
+                teacher_output, part = self._run_teacher(frozen, part)
                 output, rows = self.forward(self.model, overlaid(frozen.base, weights), part)
-                loss, labels = self._head_loss(output.head, rows, lesson)
+                loss, labels = self._head_loss(output.head, rows, teacher_output)
                 return token_scores(loss, output.hidden[0], output.head, labels)
 
             scores = _stack_over(score, *self.layout.split(batch._replace(ahead=())))
@@ -231,12 +225,13 @@ class ShardedModel:
         divisor = targets[0].astype(jnp.float32) * self.layout.tensor
 
         def share_of_loss(
-            weights: Weights, part: Batch, lesson: _Lesson | None
+            weights: Weights, part: Batch, teacher_output: TeacherOutput | None
         ) -> tuple[Array, tuple[Scores, list[Array]]]:
             """The shares of all devices and microbatches add up to the loss times `divisor`."""
             output, rows = self.forward(self.model, overlaid(frozen.base, weights), part)
-            loss, labels = self._head_loss(output.head, rows, lesson)
-            total = total_of_targets if lesson else total_scores  # with two heads, a prompt's logits cost too much
+            loss, labels = self._head_loss(output.head, rows, teacher_output)
+            # Distillation computes two models' logits, so it is worth gathering the targets to skip those of prompts.
+            total = total_of_targets if teacher_output else total_scores
             first = total(loss, output.hidden[0], output.head, labels)
             later = [
                 total_scores(cross_entropy, hidden, output.head, HeadLabels(ahead.targets, weights=rows.copies))
@@ -249,8 +244,8 @@ class ShardedModel:
             return first.losses + targets[0] * others, (scores, [stats.counts for stats in output.router_stats])
 
         def differentiate(part: Batch) -> tuple[tuple[Scores, list[Array]], Weights]:
-            lesson, part = self._lesson(frozen, part)
-            gradients, sums = jax.grad(share_of_loss, has_aux=True)(weights, part, lesson)
+            teacher_output, part = self._run_teacher(frozen, part)
+            gradients, sums = jax.grad(share_of_loss, has_aux=True)(weights, part, teacher_output)
             return sums, self._rounded(gradients)
 
         sums, gradients = _sum_over(differentiate, *self.layout.split(batch))
@@ -259,7 +254,7 @@ class ShardedModel:
         means = {name: total / targets[0] for name, total in scores.metrics.items()}
         return StepMetrics(found[1:], scores.losses / targets, scores.hits / targets, counts, means), gradients
 
-    def _lesson(self, frozen: Frozen, part: Batch) -> tuple[_Lesson | None, Batch]:
+    def _run_teacher(self, frozen: Frozen, part: Batch) -> tuple[TeacherOutput | None, Batch]:
         """Runs the teacher, if there is one, and returns the part for the student's pass.
 
         The barrier makes the student wait, or the teacher could run while the student's activations fill the memory.
@@ -268,13 +263,13 @@ class ShardedModel:
             return None, part
         assert frozen.teacher
         output, _ = teacher.forward(teacher.model, frozen.teacher, part)
-        return lax.optimization_barrier((_Lesson(output.hidden[0], output.head), part))
+        return lax.optimization_barrier((TeacherOutput(output.hidden[0], output.head), part))
 
-    def _head_loss(self, head: Head, rows: Batch, lesson: _Lesson | None) -> tuple[HeadLoss, HeadLabels]:
+    def _head_loss(self, head: Head, rows: Batch, teacher_output: TeacherOutput | None) -> tuple[HeadLoss, HeadLabels]:
         labels = HeadLabels(rows.targets, weights=rows.copies)
-        if not (self.teacher and lesson):
+        if not (self.teacher and teacher_output):
             return cross_entropy, labels
-        return self.teacher.loss(lesson.head, head), labels._replace(extras=lesson.hidden)
+        return self.teacher.loss(teacher_output.head, head), labels._replace(extras=teacher_output.hidden)
 
     def _differentiate_objective(self, weights: Weights, batch: Batch, frozen: Frozen) -> tuple[StepMetrics, Weights]:
         parts, count = self.layout.split(batch)
@@ -388,8 +383,9 @@ class ShardedModel:
         return jax.tree.map(lambda x: x.sharding.spec, like(self.all_shapes, weights))
 
     def _frozen_specs(self, frozen: Frozen) -> Frozen:
+        base = self._specs(frozen.base) if frozen.base else None
         teacher = self.sharded_teacher
-        return Frozen(frozen.base and self._specs(frozen.base), teacher._specs(teacher.all_shapes) if teacher else None)
+        return Frozen(base, teacher._specs(teacher.all_shapes) if teacher else None)
 
     def _count(self, labels: list[Ordered], batch: Batch) -> Array:
         return lax.psum(jnp.stack([count_real(x, batch) for x in labels]), self.layout.axes.pool)

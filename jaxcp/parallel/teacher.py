@@ -1,15 +1,23 @@
 """A frozen teacher beside the model that is trained, on the same mesh and the same tokens."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from jaxcp.models.decoder import Decoder
 from jaxcp.objectives.config import ObjectiveConfig
 from jaxcp.objectives.distill import Distillation
 from jaxcp.ops.head import Head
 from jaxcp.parallel.layout import Layout
+
+
+class TeacherOutput(NamedTuple):
+    """The teacher's forward pass over one device's tokens. The loss makes logits of it, a chunk at a time."""
+
+    hidden: Array
+    head: Head
 
 
 @dataclass(frozen=True)

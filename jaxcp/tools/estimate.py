@@ -27,9 +27,10 @@ from jaxcp.parallel.static import Workload
 from jaxcp.tools.cluster import Cluster
 from jaxcp.tools.generation_estimate import Demand, GenerationEstimate, estimate_generation, on_cards
 from jaxcp.train.config import Config
-from jaxcp.train.layouts import extra_forward_passes, has_trees
+from jaxcp.train.layouts import extra_forward_passes
 from jaxcp.train.memory import Footprint, Memory
 from jaxcp.train.remat import first_remat, limit_of_kind, usable_gib
+from jaxcp.train.rows import has_trees
 from jaxcp.train.teacher import as_student, as_teacher
 
 _HOST_LINK = 25e9  # bytes a second, for offloading

@@ -35,9 +35,10 @@ from jaxcp.tools.estimate import Estimate, demand_of, samples_in_a_row
 from jaxcp.tools.generation_estimate import table_of
 from jaxcp.train.config import Config
 from jaxcp.train.inputs import source_of, with_adapter_of, with_dtype_of_run
-from jaxcp.train.layouts import counts_of, sharded_model_of, with_rows_for_groups
+from jaxcp.train.layouts import counts_of, sharded_model_of
 from jaxcp.train.memory import Memory
 from jaxcp.train.remat import is_estimated_to_fit, usable_gib
+from jaxcp.train.rows import with_rows_for_groups
 from jaxcp.train.step import Stepper
 from jaxcp.train.teacher import teacher_of
 

@@ -57,7 +57,7 @@ class CustomState(NamedTuple):
 
 
 class CustomOptimizer:
-    """It serves every `ShardedModel` whose weights have the shapes and the shardings of those of `sharded`."""
+    """A user's transformation as an `Optimizer`. It reads only the weights' shapes and shardings from `sharded`."""
 
     stays_finite = False
     is_elementwise = False
@@ -90,7 +90,7 @@ class CustomOptimizer:
         return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in held)
 
     def as_settings(self) -> Settings:
-        """No layout changes either digest."""
+        """Returns digests of the state's shapes and of the update's code. Neither depends on the layout."""
         structure = (f"{keystr(keys)} {x.dtype} {x.shape}" for keys, x in self._leaves)
         return {
             "optimizer.name": "custom",
@@ -107,7 +107,7 @@ class CustomOptimizer:
         return CustomState(self._arrays_of(state), optax.ScaleByScheduleState(jnp.zeros((), jnp.int32)))
 
     def with_given_hyperparameters(self, state: CustomState, weights: Weights) -> CustomState:
-        """Replaces those that a checkpoint's state holds, which would otherwise override the ones given now."""
+        """Replaces the hyperparameters in a checkpoint's state, which would otherwise override the ones given now."""
         paths = [keys for keys, x in self._leaves if x.size]
         indices = [index for index, keys in enumerate(paths) if _HYPERPARAMETERS.intersection(keys)]
 
@@ -144,7 +144,7 @@ class CustomOptimizer:
         return [checked(old, new) for old, new in pairs if jnp.issubdtype(new.dtype, jnp.inexact)]
 
     def learning_rate(self, state: CustomState) -> Array | None:
-        """It is known if `optax.inject_hyperparams` holds exactly one."""
+        """The rate is known if `optax.inject_hyperparams` holds exactly one."""
         return dict(jax.tree.leaves_with_path(self._state_of(state)))[self._rate_keys] if self._rate_keys else None
 
     def _updated(
@@ -254,6 +254,7 @@ def _averaged(state: optax.OptState) -> Iterator[tuple[Path, Array, Array]]:
 
 
 def _y_of(weights: Weights, state: optax.OptState) -> Weights:
+    """Turns a schedule-free optimizer's `x` into its `y`. Other weights stay as they are, here and in `_x_of`."""
     x = flatten_dict(weights)
     return unflatten_dict(x | {path: x[path] + (1 - b1) * (z - x[path]) for path, z, b1 in _averaged(state)})
 

@@ -32,8 +32,9 @@ from jaxcp.runs.settings import Changes, Settings, changed_files, changes_betwee
 from jaxcp.runs.source import Source, checkpoint_of_run, lora_of, model_of_run, open_source
 from jaxcp.storage.files import is_url, location
 from jaxcp.train.config import Config, with_dtype, with_dtype_for, with_overrides
-from jaxcp.train.layouts import balancing_of, purpose_of
+from jaxcp.train.layouts import balancing_of
 from jaxcp.train.record import as_first_written
+from jaxcp.train.rows import purpose_of
 from jaxcp.train.teacher import shared_tokenizer
 
 _SECTIONS = "model.", "parallel.", "train.", "optimizer."

@@ -39,9 +39,10 @@ def with_checked_kernels(sharded: ShardedModel, hosts: Hosts) -> ShardedModel:
     def checked(layout: Layout) -> Layout:
         return replace(layout, kernels=checked_kernels(layout, hosts))
 
-    layout = checked(sharded.layout)
-    teacher = sharded.teacher and replace(sharded.teacher, layout=checked(sharded.teacher.layout))
-    return replace(sharded, layout=layout, teacher=teacher)
+    sharded = replace(sharded, layout=checked(sharded.layout))
+    if teacher := sharded.teacher:
+        return replace(sharded, teacher=replace(teacher, layout=checked(teacher.layout)))
+    return sharded
 
 
 def checked_kernels(layout: Layout, hosts: Hosts) -> Kernels:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from jax.sharding import Mesh
 
@@ -12,15 +12,11 @@ from jaxcp._arrays import ceil_div, divisors_of
 from jaxcp._errors import InputError
 from jaxcp.attn.placement import neighbours_along
 from jaxcp.attn.strategies.choice import LATENT_RING
-from jaxcp.data.batches import Purpose
-from jaxcp.data.sharing import Sharing
 from jaxcp.models.architecture import Architecture
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.parsing import is_file_of_sizes
 from jaxcp.models.visibility import CAUSAL, TREES, MaskKind
 from jaxcp.objectives import Objective
-from jaxcp.objectives.dpo import dpo
-from jaxcp.objectives.grpo import grpo
 from jaxcp.parallel.config import check_batch_fits, check_execution_fits, check_model_fits, check_pool_fits
 from jaxcp.parallel.costs import Costs
 from jaxcp.parallel.counts import ModelCounts, with_latent, with_reshards, with_teacher
@@ -35,10 +31,10 @@ from jaxcp.parallel.static import StaticLayout, Workload, static_layout
 from jaxcp.parallel.teacher import Teacher
 from jaxcp.train.config import Config, with_dtype_for, with_overrides
 from jaxcp.train.remat import limit_of_kind, with_first_remat
+from jaxcp.train.rows import has_trees, purpose_of
 from jaxcp.train.teacher import about_the_teacher, as_student, as_teacher
 
 _MTP_WEIGHT = 0.1
-_ROW_MULTIPLE = 16  # each device holds a multiple of this many tokens of a row whose length jaxcp chooses
 
 
 def sharded_model_of(
@@ -80,88 +76,22 @@ def sharded_model_of(
 def _with_teacher(
     sharded: ShardedModel, config: Config, teacher: Decoder, machines: Sequence[str] | None
 ) -> ShardedModel:
-    """Both models read the same batch, so they need one token order. Zigzag order suits every kind of layer."""
+    """Adds a teacher with a layout of its own, and changes the student's so that one batch serves both models."""
     layout = sharded.layout
-    mesh = layout.mesh
-    architecture = teacher.architecture
-    students = as_student(config, layout.architecture, architecture)
-    teachers = as_teacher(config, architecture, mesh.shape[TENSOR])
+    common = layout.mesh, machines, layout.mask_kind
+    student_config = as_student(config, layout.architecture, teacher.architecture)
+    teacher_config = as_teacher(config, teacher.architecture, layout.tensor)
     make_layout = _dynamic_layout if config.parallel.dynamic else _static_layout
     with about_the_teacher():
-        beside = make_layout(teachers, teacher, mesh, machines, layout.mask_kind)
-    if config.parallel.dynamic:  # one schedule serves both models, so it weighs the work of both
-        layout = _dynamic_layout(students, sharded.model, mesh, machines, layout.mask_kind, teacher)
-    if isinstance(layout, StaticLayout) and isinstance(beside, StaticLayout) and layout.order != beside.order:
-        zigzag = ["parallel.order=zigzag"]
-        layout = _static_layout(with_overrides(students, zigzag), sharded.model, mesh, machines, layout.mask_kind)
-        beside = _static_layout(with_overrides(teachers, zigzag), teacher, mesh, machines, layout.mask_kind)
-    layout = replace(layout, has_lengths=layout.seq_len > architecture.fixed_rope_length)
-    return replace(sharded, layout=layout, teacher=Teacher(teacher, beside, config.objective))
-
-
-def purpose_of(
-    config: Config, architecture: Architecture, objective: Objective | None = None, teacher: Architecture | None = None
-) -> Purpose:
-    if objective and config.objective.name != "next_token":
-        raise InputError(f"objective.name={config.objective.name} has no effect beside your own objective; remove it.")
-    name = "your own objective" if objective else f"objective.name={config.objective.name}"
-    if config.objective.name in ("dpo", "grpo"):
-        objective = grpo(config.objective) if config.objective.is_grpo else dpo(config.objective.beta)
-    if objective and architecture.mtp_depth:
-        raise InputError(f"{name} has no loss for the model's MTP modules; set model.mtp_depth=0.")
-    if objective and not config.data.document_mask:
-        raise InputError(f"{name} needs each sample to see only itself; set data.document_mask=true.")
-    spans = tuple(each.local_span for each in (architecture, teacher) if each and each.local_span)
-    sharing = Sharing(spans, architecture.mtp_depth, only_prompts=bool(objective) or config.objective.on_policy)
-    obstacle = obstacle_to_sharing(architecture, config.data.seq_len, teacher)
-    return Purpose(objective, sharing if has_trees(config, architecture, teacher) else None, obstacle)
-
-
-def has_trees(config: Config, architecture: Architecture, teacher: Architecture | None = None) -> bool:
-    return config.data.share_prefixes is True and not obstacle_to_sharing(architecture, config.data.seq_len, teacher)
-
-
-def obstacle_to_sharing(architecture: Architecture, seq_len: int, teacher: Architecture | None = None) -> str | None:
-    """Names the part of the model or its teacher for which the samples must stay apart, if there is one."""
-    if teacher and (obstacle := obstacle_to_sharing(teacher, seq_len)):
-        return f"teacher's {obstacle}"
-    if architecture.recurrent_layers:  # their state would have to be copied at each fork
-        return "recurrent layers"
-    return "RoPE, which depends on each sample's length," if seq_len > architecture.fixed_rope_length else None
-
-
-def with_rows_for_groups(
-    config: Config,
-    architecture: Architecture,
-    sizes: Mapping[str, int],
-    longest_prompt: int | None = None,
-    teacher: Architecture | None = None,
-) -> Config:
-    """Sizes the rows of a run that samples its answers, on a mesh of these `sizes`. Other configs stay as they are.
-
-    By default `data.batch_size` is the fewest rows that the layout takes, since a step runs as many microbatches as its
-    samples need. `data.seq_len` is lowered to the most that the step's groups can fill of each row.
-    """
-    objective = config.objective
-    if not objective.samples_answers:
-        return config
-    rows = config.data.batch_size
-    if "batch_size" not in config.data.model_fields_set:
-        rows = sizes[DATA] * sizes[FSDP] * (config.train.microbatches or sizes[PIPELINE])
-    length = config.data.seq_len
-    if longest_prompt:
-        sample = longest_prompt + objective.max_new_tokens
-        fixed_rope_length = min(each.fixed_rope_length for each in (architecture, teacher) if each)
-        if sample <= fixed_rope_length:  # longer rows could not share prompts
-            length = int(min(length, fixed_rope_length))
-        if config.data.share_prefixes is True and not obstacle_to_sharing(architecture, length, teacher):
-            repeated_for_mtp = (objective.samples - 1) * architecture.mtp_depth
-            group = objective.tokens_of_group(longest_prompt) + repeated_for_mtp
-            needed = ceil_div(objective.prompts_per_step, rows) * group
-        else:
-            needed = ceil_div(objective.prompts_per_step * objective.samples, rows) * sample
-        length = min(length, needed + -needed % (_ROW_MULTIPLE * sizes[SEQUENCE]))
-    return with_overrides(config, [f"data.batch_size={rows}", f"data.seq_len={length}"])
+        teacher_layout = make_layout(teacher_config, teacher, *common)
+    if config.parallel.dynamic:  # the one schedule weighs the work of both
+        layout = _dynamic_layout(student_config, sharded.model, *common, teacher)
+    elif cast(StaticLayout, layout).order != cast(StaticLayout, teacher_layout).order:
+        zigzag = ["parallel.order=zigzag"]  # it suits every kind of layer
+        layout = _static_layout(with_overrides(student_config, zigzag), sharded.model, *common)
+        teacher_layout = _static_layout(with_overrides(teacher_config, zigzag), teacher, *common)
+    layout = replace(layout, has_lengths=layout.seq_len > teacher.architecture.fixed_rope_length)
+    return replace(sharded, layout=layout, teacher=Teacher(teacher, teacher_layout, config.objective))
 
 
 def _static_layout(

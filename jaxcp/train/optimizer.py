@@ -27,7 +27,7 @@ class Optimizer(Protocol):
     """Its methods take the trained weights and their gradients as a run stores them."""
 
     abstract_state: optax.OptState  # the shapes, with their shardings; the last part has the `count` of the updates
-    stays_finite: bool  # see the function of that name
+    stays_finite: bool  # whether a bounded gradient is sure to keep a finite state finite
     is_elementwise: bool  # if so, an update is cheap enough to compute twice
 
     def init(self, weights: Weights) -> optax.OptState: ...

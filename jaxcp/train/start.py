@@ -49,12 +49,13 @@ from jaxcp.train.inputs import (
 )
 from jaxcp.train.job import Job
 from jaxcp.train.kernel_check import with_checked_kernels
-from jaxcp.train.layouts import purpose_of, sharded_model_of, with_rows_for_groups
+from jaxcp.train.layouts import sharded_model_of
 from jaxcp.train.loop import Beginning, Loop
 from jaxcp.train.program import StepPrograms
 from jaxcp.train.record import as_first_written, check_from_python, record_start
 from jaxcp.train.remat import limit_of_devices, with_first_remat
 from jaxcp.train.rollouts import Rollouts
+from jaxcp.train.rows import purpose_of, with_rows_for_groups
 from jaxcp.train.step import State, Stepper
 from jaxcp.train.stop import Signals
 from jaxcp.train.teacher import read_teacher, teacher_of
@@ -134,19 +135,20 @@ def prepared(
         source = source_of(config)
         config = with_adapter_of(config, source)
         teacher = teacher_of(config)
-        teachers = teacher.architecture if teacher else None
+        teacher_architecture = teacher.architecture if teacher else None
 
         def sharded_for(config: Config) -> ShardedModel:
-            return sharded_model_of(config, source.architecture, mesh, hosts.machines, objective, teachers)
+            return sharded_model_of(config, source.architecture, mesh, hosts.machines, objective, teacher_architecture)
 
         config = with_rows_for_groups(config, source.architecture, mesh.shape)
         sharded = sharded_for(config)
         feed: Feed | None = None
         dataset = dataset_of(config, source, files, objective, teacher)
         if isinstance(dataset, PromptSet):
-            config = with_rows_for_groups(config, source.architecture, mesh.shape, dataset.longest, teachers)
+            longest = dataset.longest
+            config = with_rows_for_groups(config, source.architecture, mesh.shape, longest, teacher_architecture)
             sharded = sharded_for(config)
-            dataset.purpose = purpose_of(config, source.architecture, teacher=teachers)
+            dataset.purpose = purpose_of(config, source.architecture, teacher=teacher_architecture)
             rollouts = Rollouts(config, dataset, signals)
             feed = GrpoFeed(config.objective, rollouts, rewards) if config.objective.is_grpo else DistillFeed(rollouts)
         config = _with_epochs_as_steps(config, dataset, hosts)
@@ -166,7 +168,8 @@ def prepared(
     if loaded_teacher:
         settings |= loaded_teacher.settings()
     if custom:
-        settings = {key: x for key, x in settings.items() if not key.startswith("optimizer.")} | custom.as_settings()
+        settings = {key: value for key, value in settings.items() if not key.startswith("optimizer.")}
+        settings |= custom.as_settings()
     hosts.check_same(settings)
 
     @cache
@@ -204,7 +207,7 @@ def _resumed(restored: Restored[State], job: Job, hosts: Hosts) -> Beginning:
     checkpoint = restored.checkpoint
     base_shapes = job.stepper.sharded.frozen_shapes.base
     with hosts.together():
-        base = base_shapes and checkpoint.base(base_shapes)
+        base = checkpoint.base(base_shapes) if base_shapes else None
         metadata = checkpoint.metadata()
     changes = ", ".join(restored.changes)
     hosts.say(f"resuming from step {checkpoint.step}" + (f", now with {changes}" if changes else ""))
@@ -214,10 +217,9 @@ def _resumed(restored: Restored[State], job: Job, hosts: Hosts) -> Beginning:
     if saved.step == start.step and saved.row == start.row:
         start = saved
     state = restored.state
-    if job.custom_optimizer and job.settings["optimizer.fingerprint"] != metadata["settings"]["optimizer.fingerprint"]:
-        state = state._replace(
-            optimizer=job.custom_optimizer.with_given_hyperparameters(state.optimizer, state.weights)
-        )
+    custom = job.custom_optimizer
+    if custom and job.settings["optimizer.fingerprint"] != metadata["settings"]["optimizer.fingerprint"]:
+        state = state._replace(optimizer=custom.with_given_hyperparameters(state.optimizer, state.weights))
     frozen = Frozen(base, job.teacher_weights)
     return Beginning(state, frozen, start, checkpoint.step, metadata.get("carry"), metadata.get("stops", ()))
 

@@ -120,7 +120,7 @@ class Stepper:
         if base and (copied := like(base, trained)):
             weights = overlaid(weights, _copied_as(copied, like(trained, copied)))
         optimizer = jax.jit(self.optimizer.init, out_shardings=self._shardings.optimizer)(trained)
-        return State(trained, optimizer), Frozen(base and like(weights, base))
+        return State(trained, optimizer), Frozen(like(weights, base) if base else None)
 
     def _score(self, weights: Weights, batch: Batch, frozen: Frozen = Frozen()) -> Score:
         # With no backward pass, another policy could only unroll the layers, which takes a longer compile.

@@ -54,8 +54,9 @@ def teacher_of(config: Config) -> Source | None:
 
 def as_student(config: Config, student: Architecture, teacher: Architecture | None) -> Config:
     """Returns the config for the student's layout. `parallel.expert` may be meant for the teacher alone."""
-    is_for_teacher = config.parallel.expert > 1 and teacher and teacher.expert_layers and not student.expert_layers
-    return _changed(config, parallel={"expert": 1}) if is_for_teacher else config
+    if teacher and teacher.expert_layers and not student.expert_layers:
+        return _changed(config, parallel={"expert": 1})
+    return config
 
 
 def as_teacher(config: Config, teacher: Architecture, tensor: int) -> Config:
@@ -70,7 +71,7 @@ def as_teacher(config: Config, teacher: Architecture, tensor: int) -> Config:
     lacks_windows = strategy == "halo" and not all(map(teacher.window, teacher.attention_kinds))
     if lacks_latent or lacks_windows:
         parallel["strategy"] = "auto"
-    if config.parallel.expert > 1 and not teacher.expert_layers:
+    if not teacher.expert_layers:
         parallel["expert"] = 1
     if tile := config.train.head_tile:
         train["head_tile"] = max((size for size in head_tiles(teacher, tensor) if size <= tile), default=None)
@@ -100,12 +101,12 @@ def _check_same_tokens(teacher: Source, student: Tokenizer, students_vocabulary:
     remedy = "use a teacher with the student's tokenizer"
     with about_the_teacher():
         tokenizer = _tokenizer_of(teacher)
-    if tokenizer and (difference := _difference(tokenizer.tokens, student.tokens)):
-        raise InputError(
-            f"objective.teacher={teacher.name!r} has another tokenizer: {difference}. Distillation compares the two "
-            f"models id by id; {remedy}."
-        )
     if tokenizer:
+        if difference := _difference(tokenizer.tokens, student.tokens):
+            raise InputError(
+                f"objective.teacher={teacher.name!r} has another tokenizer: {difference}. Distillation compares the "
+                f"two models id by id; {remedy}."
+            )
         return
     if (size := teacher.architecture.vocab_size) < min(student.size, students_vocabulary):
         raise InputError(

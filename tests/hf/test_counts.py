@@ -28,7 +28,7 @@ from jaxcp.parallel.hardware import CARDS
 from jaxcp.parallel.sharding import AXES
 from jaxcp.tools.estimate import Estimate
 from jaxcp.train.config import load_config
-from jaxcp.train.layouts import obstacle_to_sharing
+from jaxcp.train.rows import obstacle_to_sharing
 from tests.training.helpers import SIZES
 
 LENGTH = 6

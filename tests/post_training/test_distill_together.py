@@ -1,12 +1,14 @@
 """Distillation beside the trainer's other features, and from teachers that are runs or adapters."""
 
 import copy
+from pathlib import Path
 
 import jax
 import numpy as np
 import optax
 import pytest
 import torch
+import yaml
 
 import jaxcp
 from jaxcp._errors import InputError
@@ -114,6 +116,27 @@ def test_turns_from_memory_share_their_prefix_in_both_models(tmp_path):
             found[choice] = [each.step(records), each.step(records)]
     assert found["auto"][0]["processed_tokens"] < found["false"][0]["processed_tokens"]
     np.testing.assert_allclose(column(found["auto"], "loss"), column(found["false"], "loss"), rtol=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_a_fresh_student_learns_chats_and_then_its_own_samples_with_an_optax_optimizer(models, tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<pad>{% endfor %}"
+    tokenizer.chat_template += "{% if add_generation_prompt %}assistant: {% endif %}"
+    tokenizer.save_pretrained(tmp_path / "teacher")
+    sizes = yaml.safe_load(Path("models/llama_tiny.yaml").read_text())
+    (tmp_path / "sizes.yaml").write_text(yaml.safe_dump(sizes | {"vocab_size": 320}))
+    write(tmp_path / "data.jsonl", [{"messages": [user(), bot("One.")]}])
+    common = distilling(tmp_path), "optimizer=null", "data.batch_size=1", "train.steps=1"
+    train(tmp_path, *common, f"model.source={tmp_path}/sizes.yaml", name="first", optimizer=optax.adam(1e-3))
+    assert set(jaxcp.hf.load(tmp_path / "first").stop_tokens) == {0, tokenizer.eos_token_id}
+
+    on_policy = "objective={on_policy: true, prompts_per_step: 1, max_new_tokens: 4}", f"model.source={tmp_path}/first"
+    train(tmp_path, *common, *on_policy, optimizer=optax.adam(1e-3))
+    result = jaxcp.train.run(tmp_path / "run/config.yaml", ["train.steps=2"], optimizer=optax.adam(1e-3))
+    assert result.step == 2
+    metrics = read_metrics(tmp_path / "run")
+    assert column(metrics, "tokens") == column(metrics, "completion_length")
 
 
 def test_a_closed_trainer_holds_no_teacher(models, tmp_path):

@@ -22,7 +22,7 @@ from jaxcp.objectives.grpo import Columns, advantages, grpo, token_weights
 from jaxcp.objectives.rewards import Rewards
 from jaxcp.train.config import load_config, with_steps
 from jaxcp.train.inputs import dataset_of, source_of
-from jaxcp.train.layouts import with_rows_for_groups
+from jaxcp.train.rows import with_rows_for_groups
 from tests.post_training.helpers import write
 
 GRPO = "objective={name: grpo, rewards: r.py:f, max_new_tokens: 4, samples: 3, prompts_per_step: 2}"
