@@ -32,7 +32,6 @@ class Case(NamedTuple):
 
 CASES = {
     "texts, forward KL": Case(rows=1, prompt=1, answer=1023, beta=0),
-    "texts, mixed KL": Case(rows=1, prompt=1, answer=1023, beta=0.5),
     "answers to long prompts, reverse KL": Case(rows=1, prompt=768, answer=256, beta=1),
 }
 
