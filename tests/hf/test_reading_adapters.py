@@ -217,14 +217,14 @@ def test_an_adapter_beside_another_trainers_checkpoints_is_no_run(written, adapt
     np.testing.assert_allclose(merged_logits(adapter), written[1], atol=1e-4, rtol=0)
 
 
-def test_the_stop_tokens_of_a_base_that_is_gone_are_not_taken_for_none(written, adapter, tmp_path):
+def test_the_stop_tokens_of_a_base_outlast_its_folder(written, adapter, tmp_path):
     base = shutil.copytree(written[0] / "base", tmp_path / "base")
     tiny_tokenizer().save_pretrained(base)
     edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(base))
     model = jaxcp.hf.load(adapter)
     shutil.rmtree(base)
-    with pytest.raises(ValueError, match="has changed or gone"):
-        model.generate([[5]], 2)
+    assert tiny_tokenizer().eos_token_id in model.stop_tokens
+    assert tiny_tokenizer().eos_token_id not in jaxcp.hf.load(written[0] / "base").stop_tokens
 
 
 def test_an_adapter_on_an_adapter(written, tmp_path):

@@ -13,6 +13,7 @@ import jaxcp
 from jaxcp._errors import RunError
 from jaxcp.models.parsing import read_architecture
 from jaxcp.parallel.hardware import CARDS
+from jaxcp.runs.saver import Saver
 from jaxcp.tools.plan import stepper_for
 from jaxcp.train import program, remat
 from jaxcp.train.config import load_config
@@ -175,6 +176,14 @@ def test_after_a_step_has_run_out_the_run_goes_on_from_its_start_or_its_checkpoi
 ):
     devices = Devices(monkeypatch, limit=2**40)
     running_out(monkeypatch, [1, 4])
+    start_saving = Saver.save
+
+    def save_and_wait(saver, *arguments):
+        """A save holds a copy of the state for as long as it is being written."""
+        start_saving(saver, *arguments)
+        saver.wait()
+
+    monkeypatch.setattr(Saver, "save", save_and_wait)
     seen = []
     losses = losses_of(tmp_path, callbacks=[lambda step: seen.append((step.metrics["step"], devices.in_use()))])
     steps, in_use = zip(*seen, strict=True)
@@ -228,6 +237,7 @@ RUNNING_OUT = """
 import sys, jax
 from jaxcp.cli import app
 from jaxcp.train import program, remat
+from jaxcp.runs.saver import Saver
 from jaxcp.train.loop import Loop
 
 is_second, usual_step = sys.argv[-1].endswith("1}"), Loop._step
