@@ -95,7 +95,8 @@ class ObjectiveConfig(Section):
             if key not in ("name", *self._keys_read) and (value := getattr(self, key)) != field.default:
                 shown = list(value) if isinstance(value, tuple) else getattr(value, "source", value)
                 shown = str(shown).lower() if isinstance(shown, bool) else shown
-                raise ValueError(f"objective.{key}={shown} has no effect without {self._needed_by(key)}; remove it.")
+                needed = self._needed_by(key)
+                raise ValueError(f"objective.{key}={shown} has no effect without {needed}; set that, or remove it.")
         if self.name == "dpo" and not self.beta:
             raise ValueError("objective.beta=0 leaves DPO nothing to learn; give a number above 0, such as 0.1.")
         if not self.use_bias_correction_kl and not self.beta:

@@ -32,7 +32,7 @@ _DECAYS = {
     "cosine": "a cosine decay",
     "linear": "a linear decay",
     "wsd": "a final linear decay",
-    "constant": "no decay",
+    "constant": "no decay of that rate",
 }
 _DATASET = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)", re.ASCII)
 
@@ -130,7 +130,7 @@ def _summary(history: History, settings: Settings, step: int, progress: _Progres
     kind = _code(settings["architecture.model_type"])
     yield f"This is step {step:,} of a run that trained a {kind} model. It began from {_origin(history.origin)}."
     if progress.tokens is not None:
-        yield f"Up to this step it had trained on {round(progress.tokens):,} tokens, counting only those with a loss."
+        yield f"By then this run had trained on {round(progress.tokens):,} tokens, counting only those with a loss."
     if progress.skipped:
         yield f"It skipped {progress.skipped:,} of the steps, since they were not finite."
     if scored := progress.scored:
@@ -258,7 +258,7 @@ def _data(stage: Stage) -> Iterator[str]:
         else:
             yield f"The data was {data}."
     if share := settings["data.held_out.share"]:
-        yield f"A share of {share:g} was held out."
+        yield f"About {share * 100:g}% of it was held out."
     if length := settings.get("data.seq_len"):
         if stage.has_records:
             yield f"A row had {length:,} tokens."
@@ -284,7 +284,7 @@ def _optimizer(settings: Settings) -> Iterator[str]:
     if keys["warmup_steps"]:
         parts.append(f"a warm-up of {_count(keys['warmup_steps'], 'step')}")
     if keys["warmup_ratio"]:
-        parts.append(f"a warm-up over {keys['warmup_ratio']:g} of {_count(settings['train.steps'], 'step')}")
+        parts.append(f"a warm-up over {keys['warmup_ratio'] * 100:g}% of {_count(settings['train.steps'], 'step')}")
     end = "" if keys["decay"] == "constant" else f" that ends at step {settings['train.steps']:,}"
     parts.append(_DECAYS[keys["decay"]] + end)
     if keys["weight_decay"]:

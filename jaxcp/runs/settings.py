@@ -21,6 +21,7 @@ _NOT_COMPARED = "rules", "data_start"
 _LABELS = {"base.dtype": "the frozen weights' train.dtype"}
 _OTHER_OBJECTIVE = "another objective (its code, a value that it uses, or the version of JAX has changed)"
 _OTHER_OPTIMIZER = "another optimizer (its code, a hyperparameter, or the version of optax or JAX has changed)"
+_NO_OPTIMIZER = "this start lacks the optimizer that was passed as optimizer= to jaxcp.train.run or Trainer"
 _OTHER_STATE = "an optimizer whose state has other arrays"
 _FILES_NAMED = 3
 
@@ -39,6 +40,8 @@ def changes_between(saved: Settings, present: Settings) -> Changes:
     if changes.pop("objective.teacher", None) and "train.dtype" not in changes:
         changes = {key: text for key, text in changes.items() if not key.startswith("objective.teacher.")}
         changes["objective.teacher"] = "another objective.teacher (its weights differ)"
+    if "optimizer.name" in changes and saved["optimizer.name"] == "custom":
+        changes["optimizer.name"] = _NO_OPTIMIZER
     if "optimizer.fingerprint" in changes:
         changes["optimizer.fingerprint"] = _OTHER_OPTIMIZER
     # Another model gives the same optimizer another state, and that change is listed already.

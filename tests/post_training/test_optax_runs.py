@@ -172,7 +172,7 @@ def test_a_resume_is_exact_and_notices_another_optimizer(folder):
     assert next(checksums) == next(checksums)
 
     result = CliRunner().invoke(app, ["train", "--config", CONFIG, *settings(folder, ALLOW)])
-    assert "(was 'custom, passed as optimizer=" in f"{result.output} {result.exception}"
+    assert "lacks the optimizer that was passed as optimizer=" in f"{result.output} {result.exception}"
     with pytest.raises(InputError, match="pass it as optimizer="):
         run(folder / "run/config.yaml")
     assert run(folder / "run/config.yaml", optimizer=with_odd_state(0.05)) == ("finished", 3)
