@@ -14,6 +14,7 @@ from jaxcp.models.context import Context
 from jaxcp.models.decoder import Decoder
 from jaxcp.models.execution import Execution
 from jaxcp.models.layers.stack import find_pattern
+from jaxcp.parallel.sharded_model import Frozen
 from tests.hf.helpers import random_tokens, tiny_model
 from tests.training.helpers import batches_of, make_stepper
 
@@ -93,7 +94,7 @@ def test_sharded_layers_return_one_devices_states(order):
         weights = jax.device_put(model.weights(), jax.tree.map(lambda x: x.sharding, stepper.sharded.shapes))
         ordered = stepper.layout.distribute(batch)
         recurrent, tail, k = jax.jit(partial(stepper.sharded.on_each_device, last_states, specs))(
-            weights, ordered, None
+            weights, ordered, Frozen()
         )
         k = ordered.tokens.with_array(k).restore()
     assert_close(recurrent, expected[2]["recurrent"])
