@@ -17,8 +17,7 @@ import transformers
 import trl
 import yaml
 
-from benchmarks.post_training import MODEL, RATE, stepper
-from jaxcp.tools.timing import race
+from benchmarks.post_training import MODEL, TRL_OPTIONS, raced, stepper, trl_stepper
 
 STUDENT = "models/smollm2_small.yaml"
 
@@ -39,28 +38,17 @@ CASES = {
 def in_trl(ids: np.ndarray, case: Case, student_folder: str, losses: list[float]) -> Callable[[], None]:
     """TRL's trainer samples its answers. Here it gets them, so that only the step is timed."""
     load = transformers.AutoModelForCausalLM.from_pretrained
-    student = load(student_folder, dtype="float32")
-    options = {"bf16": False, "gradient_checkpointing": False, "use_cpu": True, "report_to": "none"}
     trainer = trl.DistillationTrainer(
-        model=student,
+        model=load(student_folder, dtype="float32"),
         teacher_model=load(MODEL, dtype="float32"),
-        args=trl.DistillationConfig(student_folder, beta=case.beta, **options),
+        args=trl.DistillationConfig(student_folder, beta=case.beta, **TRL_OPTIONS),
         train_dataset=datasets.Dataset.from_list([{"prompt": "unused"}]),
         processing_class=transformers.AutoTokenizer.from_pretrained(MODEL, pad_token="<|endoftext|>"),
     )
-    optimizer = torch.optim.AdamW(student.parameters(), RATE, betas=(0.9, 0.95), weight_decay=0, fused=True)
     parts = {"prompt": torch.tensor(ids[:, : case.prompt]), "completion": torch.tensor(ids[:, case.prompt :])}
     batch = {f"{name}_ids": x for name, x in parts.items()}
     batch |= {f"{name}_mask": torch.ones_like(x) for name, x in parts.items()}
-
-    def step() -> None:
-        (loss := trainer.compute_loss(student.train(), batch)).backward()
-        torch.nn.utils.clip_grad_norm_(student.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
-
-    return step
+    return trl_stepper(trainer, batch, losses)
 
 
 def compare(name: str, case: Case, student_folder: str) -> None:
@@ -76,12 +64,9 @@ def compare(name: str, case: Case, student_folder: str) -> None:
     )
     ours: list[float] = []
     theirs: list[float] = []
-    steps = {"jaxcp": stepper(records, ours, *overrides), "TRL": in_trl(ids, case, student_folder, theirs)}
-    # A step that follows the other side's must first win back its memory, so each side takes two in a turn.
-    seconds = race({(side, turn): step for side, step in steps.items() for turn in range(2)}, rounds=2)
+    result = raced(stepper(records, ours, *overrides), in_trl(ids, case, student_folder, theirs))
     np.testing.assert_allclose(ours, theirs, atol=1e-3)
-    own, other = (seconds[side, 1] for side in steps)
-    print(f"{name}: jaxcp {own:.1f} s, TRL {other:.1f} s, so {other / own:.2f} x its speed", flush=True)
+    print(f"{name}: {result}", flush=True)
 
 
 def main() -> None:

@@ -25,7 +25,9 @@ from jaxcp.train.step import Stepper
 from jaxcp.train.teacher import read_teacher, teacher_of
 from tests.instruments.step_memory import distillation_over_logits, distilling_step_over_logits, memory_over_logits
 
-MODEL, RATE = "HuggingFaceTB/SmolLM2-135M", 1e-7
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+RATE = 1e-7
+TRL_OPTIONS = {"bf16": False, "gradient_checkpointing": False, "use_cpu": True, "report_to": "none"}
 
 
 def stepper(records: list[dict[str, Any]], losses: list[float], *overrides: str) -> Callable[[], None]:
@@ -73,24 +75,17 @@ def print_sharing(prompt: int = 4096, answer: int = 256, answers: int = 8) -> No
     print(f"{answers} answers to one prompt: {apart:.2f} s apart, {shared:.2f} s shared, so {apart / shared:.2f} x")
 
 
-def in_trl(records: list[dict[str, Any]], losses: list[float], folder: str) -> Callable[[], None]:
-    import datasets
+def trl_stepper(trainer: Any, batch: dict[str, Any], losses: list[float]) -> Callable[[], None]:
+    """Returns a function that makes one step on the loss of TRL's trainer, with the update that `stepper` makes."""
     import torch
-    import transformers
-    import trl
 
-    options = {"bf16": False, "gradient_checkpointing": False, "use_cpu": True, "report_to": "none", "max_length": None}
-    config = trl.DPOConfig(folder, per_device_train_batch_size=len(records), **options)
-    policy, reference = (transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32") for _ in range(2))
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, pad_token="<|endoftext|>")
-    data = datasets.Dataset.from_list(records)
-    trainer = trl.DPOTrainer(policy, reference, config, train_dataset=data, processing_class=tokenizer)
-    optimizer = torch.optim.AdamW(policy.parameters(), RATE, betas=(0.9, 0.95), weight_decay=0, fused=True)
-    batch = next(iter(trainer.get_train_dataloader()))
+    model = trainer.model
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, betas=(0.9, 0.95), weight_decay=0, fused=True)
 
     def step() -> None:
-        (loss := trainer.compute_loss(policy.train(), batch)).backward()
-        torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
+        loss = trainer.compute_loss(model.train(), batch)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
@@ -98,24 +93,43 @@ def in_trl(records: list[dict[str, Any]], losses: list[float], folder: str) -> C
     return step
 
 
+def raced(ours: Callable[[], None], theirs: Callable[[], None]) -> str:
+    """Times both steps, and describes the result.
+
+    A step that follows the other side's must first win back its memory, so each side takes two in a turn.
+    """
+    steps = {"jaxcp": ours, "TRL": theirs}
+    seconds = race({(side, turn): step for side, step in steps.items() for turn in range(2)}, rounds=2)
+    own, other = (seconds[side, 1] for side in steps)
+    return f"jaxcp {own:.1f} s, TRL {other:.1f} s, so {other / own:.2f} x its speed"
+
+
+def in_trl(records: list[dict[str, Any]], losses: list[float], folder: str) -> Callable[[], None]:
+    import datasets
+    import transformers
+    import trl
+
+    config = trl.DPOConfig(folder, per_device_train_batch_size=len(records), max_length=None, **TRL_OPTIONS)
+    policy, reference = (transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32") for _ in range(2))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, pad_token="<|endoftext|>")
+    data = datasets.Dataset.from_list(records)
+    trainer = trl.DPOTrainer(policy, reference, config, train_dataset=data, processing_class=tokenizer)
+    return trl_stepper(trainer, next(iter(trainer.get_train_dataloader())), losses)
+
+
 def print_dpo(answer: int = 128, pairs: int = 2) -> None:
     """Both sides are in float32, with no remat, and run the reference model in every step."""
     rng, words = np.random.default_rng(0), [" one", " two", " three", " red", " green", " blue"]  # a token each
     lengths = {"prompt": 4 * answer, "chosen": answer - 1, "rejected": answer - 1}  # the end token follows
     records = [{name: "".join(rng.choice(words, n)) for name, n in lengths.items()} for _ in range(pairs)]
-    ours, theirs, common = (
-        list[float](),
-        list[float](),
-        (f"model.source={MODEL}", "objective.name=dpo", "train.remat=none"),
-    )
+    ours: list[float] = []
+    theirs: list[float] = []
+    common = f"model.source={MODEL}", "objective.name=dpo", "train.remat=none"
     with tempfile.TemporaryDirectory() as folder:
         shared = f"data={{seq_len: {6 * answer + 1}, batch_size: {pairs}, share_prefixes: true}}"
-        steps = {"jaxcp": stepper(records, ours, *common, shared), "TRL": in_trl(records, theirs, folder)}
-        # A step that follows the other side's must first win back its memory, so each side takes two in a turn.
-        seconds = race({(name, turn): step for name, step in steps.items() for turn in range(2)}, rounds=2)
+        result = raced(stepper(records, ours, *common, shared), in_trl(records, theirs, folder))
     np.testing.assert_allclose(ours, theirs, atol=2e-3)
-    own, other = (seconds[name, 1] for name in steps)
-    print(f"DPO: jaxcp {own:.1f} s, TRL {other:.1f} s, so {other / own:.2f} x its speed")
+    print(f"DPO: {result}")
     print(f"the losses fall from {ours[0]:.4f} to {ours[-1]:.4f}, and to {theirs[-1]:.4f} in TRL")
 
 
