@@ -225,7 +225,8 @@ def test_the_runs_config_trains_it_again_and_its_card_names_the_samples(unbroken
     assert results(read_metrics(tmp_path / "again")) == results(unbroken[0])
     export(f"{tmp_path}/again", f"{tmp_path}/out")
     card = " ".join((tmp_path / "out/README.md").read_text().split())
-    assert "the reverse KL" in card and "1 sampled answer of up to 6 tokens for each of 2 prompts" in card
+    facts = "the reverse KL", "its own samples, with 1 answer of up to 6 tokens to each prompt", "A step had 2 prompts"
+    assert [fact for fact in facts if fact not in card] == []
 
 
 KILLED = """
