@@ -129,7 +129,7 @@ def solved(
     slots = len(problem.batch.tokens) * sample_slots(problem.batch.tokens.shape[1])
 
     def token_losses(
-        weights: Weights, batch: Batch, temperature: float = 1, taught: Any = None
+        weights: Weights, batch: Batch, temperature: float = 1, teachers_logits: Any = None
     ) -> tuple[Any, Any, Any]:
         plain = unflatten_dict(dict(merged(weights, blank.lora)))
         states, head, router_stats, _ = _forward(architecture, plain, batch)
@@ -138,9 +138,8 @@ def solved(
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets.clip(0))
         if teacher:
             weight = teacher.config.next_token_weight
-            losses = losses.at[0].set(
-                weight * losses[0] + (1 - weight) * _divergence(logits[0], taught, teacher.config)
-            )
+            divergence = _divergence(logits[0], teachers_logits, teacher.config)
+            losses = losses.at[0].set(weight * losses[0] + (1 - weight) * divergence)
         return losses * (targets >= 0), targets >= 0, router_stats
 
     def loss(weights: Weights, base: Weights | None, teachers: Weights | None, batch: Batch) -> tuple[Any, Any]:
@@ -148,7 +147,7 @@ def solved(
         if teacher and teachers:
             output = _forward(teacher.model.architecture, teachers, batch)
             teachers_logits = output.head.logits(output.hidden[0])
-        losses, is_target, router_stats = token_losses(overlaid(base, weights), batch, taught=teachers_logits)
+        losses, is_target, router_stats = token_losses(overlaid(base, weights), batch, teachers_logits=teachers_logits)
         means = losses.sum((1, 2)) / is_target.sum((1, 2)).clip(1)
         total = means[0] + loss_weights.mtp * means[1:].sum() / max(depth, 1)
         if objective:
@@ -180,7 +179,7 @@ def _forward(architecture: Architecture, weights: Weights, batch: Batch) -> Outp
 
 
 def _divergence(student_logits: jax.Array, teacher_logits: jax.Array, config: ObjectiveConfig) -> jax.Array:
-    """Returns each token's loss of distillation, over the ids that both models have, with that of the padding."""
+    """Returns each token's loss of distillation, over the ids that both models have, plus the padding's loss."""
     size = min(student_logits.shape[-1], teacher_logits.shape[-1])
     shared = jax.nn.log_softmax(student_logits / config.temperature)[..., :size]
     padding_loss = -jax.nn.logsumexp(shared, axis=-1)

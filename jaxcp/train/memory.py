@@ -67,7 +67,7 @@ class Footprint:
     is_split: bool  # whether several devices share a document
     has_ring: bool
     has_reference: bool  # whether a frozen copy of the trained weights is kept too
-    custom_state: float | None = None  # that of the user's optimizer, if one replaces the config's
+    custom_state: float | None = None  # the bytes of the user's optimizer, if one replaces the config's
     teacher: "Footprint | None" = None
 
     @classmethod

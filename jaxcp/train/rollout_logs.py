@@ -20,7 +20,7 @@ class RewardedRollout(NamedTuple):
     rollout: Rollout
     rewarded: Rewarded
     advantages: np.ndarray  # `[prompts, samples]`
-    seconds: float  # that the rewards took
+    seconds: float  # how long the reward functions took
 
 
 def length_metrics(rollout: Rollout, prompts: slice = slice(None)) -> Metrics:

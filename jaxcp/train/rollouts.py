@@ -33,7 +33,7 @@ class Rollout(NamedTuple):
     questions: list[Question]
     answers: list[Answer]
     tokenizer: Tokenizer
-    seconds: float  # that the sampling took
+    seconds: float  # how long the sampling took
 
     @property
     def samples(self) -> int:
