@@ -35,6 +35,7 @@ from jaxcp.parallel.sharding import FSDP, PIPELINE, SEQUENCE, TENSOR
 from jaxcp.train.config import Config, with_overrides
 from jaxcp.train.inputs import source_of
 from jaxcp.train.layouts import sharded_model_of
+from jaxcp.train.record import note_on_python
 from jaxcp.train.remat import limit_of_devices, with_first_remat
 from jaxcp.train.rows import purpose_of, with_rows_for_groups
 from jaxcp.train.start import join_with_one_config, mesh_with_one_tuning, with_one_dtype
@@ -66,6 +67,8 @@ def verify(config: Config) -> None:
     hosts = join_with_one_config(config, Signals())
     mesh = mesh_with_one_tuning(config, hosts)
     config = with_one_dtype(config, mesh, hosts)
+    if note := note_on_python(config):
+        hosts.say(note)
     with hosts.together():
         full_size = source_of(config).architecture
         teacher = teacher_of(config)

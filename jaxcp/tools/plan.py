@@ -37,6 +37,7 @@ from jaxcp.train.config import Config
 from jaxcp.train.inputs import source_of, with_adapter_of, with_dtype_of_run
 from jaxcp.train.layouts import counts_of, sharded_model_of
 from jaxcp.train.memory import Memory
+from jaxcp.train.record import note_on_python
 from jaxcp.train.remat import is_estimated_to_fit, usable_gib
 from jaxcp.train.rows import with_rows_for_groups
 from jaxcp.train.step import Stepper
@@ -164,6 +165,8 @@ def _policies(config: Config, counts: ModelCounts, mesh: AbstractMesh) -> Iterat
 def report(given: Config, cluster: Cluster, listing: Listing, prompt_tokens: int | None = None) -> None:
     gpu, top, confirms, as_json, wants_longest = listing
     with redirect_stdout(sys.stderr):  # a note must not spoil the JSON
+        if note := note_on_python(given):
+            say(note)
         given = with_dtype_of_run(given, cluster.card.device)
         source = source_of(given)
         given = with_adapter_of(given, source)

@@ -32,12 +32,13 @@ from jaxcp.runs.settings import Changes, Settings, changed_files, changes_betwee
 from jaxcp.runs.source import Source, checkpoint_of_run, lora_of, model_of_run, open_source
 from jaxcp.storage.files import is_url, location
 from jaxcp.train.config import Config, with_dtype, with_dtype_for, with_overrides
+from jaxcp.train.custom_optimizer import CustomOptimizer
 from jaxcp.train.layouts import balancing_of
 from jaxcp.train.record import as_first_written
 from jaxcp.train.rows import purpose_of
-from jaxcp.train.teacher import shared_tokenizer
+from jaxcp.train.teacher import LoadedTeacher, shared_tokenizer
 
-_SECTIONS = "model.", "parallel.", "train.", "optimizer."
+_SECTIONS = "model.", "parallel.", "train."
 _LEFT_OUT = {
     "train.stop_after",  # it changes no result
     "train.compile_cache",  # it changes no result
@@ -192,9 +193,20 @@ def with_sharing(config: Config) -> Config:
     return with_overrides(config, ["data.share_prefixes=true"])
 
 
-def settings_of(config: Config, architecture: Architecture, dataset: Dataset, objective: Objective | None) -> Settings:
-    """Returns what a checkpoint stores of the settings. Data files may move, so it holds digests and not paths."""
-    given = {key: value for key, value in config.flat().items() if key.startswith(_SECTIONS)}
+def settings_of(
+    config: Config,
+    architecture: Architecture,
+    dataset: Dataset,
+    objective: Objective | None,
+    optimizer: CustomOptimizer | None,
+    teacher: LoadedTeacher | None,
+) -> Settings:
+    """Returns what a checkpoint stores of the settings. All processes must call it together.
+
+    Data files and a teacher may move, so the settings hold their digests and not their paths.
+    """
+    sections = _SECTIONS if optimizer else (*_SECTIONS, "optimizer.")
+    given = {key: value for key, value in config.flat().items() if key.startswith(sections)}
     given |= {f"architecture.{key}": value for key, value in architecture.as_json().items()}
     settings = {key: value for key, value in given.items() if key not in _LEFT_OUT}
     settings |= config.objective.as_settings()
@@ -203,6 +215,10 @@ def settings_of(config: Config, architecture: Architecture, dataset: Dataset, ob
     settings |= _data_settings(config, dataset)
     if objective:
         settings |= _objective_settings(objective, config)
+    if optimizer:
+        settings |= optimizer.as_settings()
+    if teacher:
+        settings |= teacher.settings()
     uses_reference = bool(dataset.purpose.objective and dataset.purpose.objective.uses_reference)
     held_out = dataset.parts.get(HELD_OUT)
     return settings | {

@@ -33,14 +33,22 @@ _HOW_TO_PASS: dict[FromPython, str] = {
 }
 
 
-def check_from_python(config: Config, supplied: dict[FromPython, bool]) -> None:
+def check_from_python(config: Config, objective: object, optimizer: object, takes_records: bool) -> None:
     """Refuses to train without a part of the run that no config can hold."""
+    supplied = {"objective": objective is not None, "optimizer": optimizer is not None, "records": takes_records}
     if missing := [part for part in config.from_python if not supplied[part]]:
         others = ", ".join(part for part in config.from_python if part != missing[0])
         raise InputError(
             f"from_python=[{', '.join(config.from_python)}] says that a Python program gave this run its {missing[0]}; "
             f"{_HOW_TO_PASS[missing[0]]}. To train another run without that, set from_python=[{others}]."
         )
+
+
+def note_on_python(config: Config) -> str | None:
+    """Returns what `plan` and `verify` say of a config whose objective or optimizer they cannot see."""
+    if not (parts := " and ".join(part for part in config.from_python if part != "records")):
+        return None
+    return f"note: a Python program gave this run its {parts}, so this command takes the config's {parts} instead."
 
 
 def _history_to_resume(config: Config) -> History | None:

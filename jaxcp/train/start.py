@@ -32,7 +32,7 @@ from jaxcp.runs.saver import Saver, Standings, base_metadata, best_step, held_ou
 from jaxcp.runs.source import record_inputs
 from jaxcp.storage.files import check_bucket, location
 from jaxcp.train.compile_cache import use_compile_cache
-from jaxcp.train.config import Config, FromPython, with_dtype, with_steps
+from jaxcp.train.config import Config, with_dtype, with_steps
 from jaxcp.train.custom_optimizer import CustomOptimizer, refuse_optimizer_keys
 from jaxcp.train.distill_feed import DistillFeed
 from jaxcp.train.feed import Feed
@@ -114,12 +114,7 @@ def prepared(
     """
     given = config
     with hosts.together():
-        supplied: dict[FromPython, bool] = {
-            "objective": bool(objective),
-            "optimizer": optimizer is not None,
-            "records": not has_default_data,
-        }
-        check_from_python(config, supplied)
+        check_from_python(config, objective, optimizer, takes_records=not has_default_data)
         if optimizer is not None:
             refuse_optimizer_keys(config)
         check_installed(config.watch)
@@ -164,12 +159,7 @@ def prepared(
     # Reading a run takes a collective. A process that failed or took a signal in this block would miss that.
     with hosts.together():
         loaded_teacher = read_teacher(teacher, sharded.frozen_shapes.teacher) if teacher else None
-    settings = settings_of(config, source.architecture, dataset, objective)
-    if loaded_teacher:
-        settings |= loaded_teacher.settings()
-    if custom:
-        settings = {key: value for key, value in settings.items() if not key.startswith("optimizer.")}
-        settings |= custom.as_settings()
+    settings = settings_of(config, source.architecture, dataset, objective, custom, loaded_teacher)
     hosts.check_same(settings)
 
     @cache

@@ -11,9 +11,11 @@ import jax.numpy as jnp
 import optax
 import pytest
 import yaml
+from typer.testing import CliRunner
 
 import jaxcp
 from jaxcp._errors import InputError
+from jaxcp.cli import app
 from jaxcp.data.dataset import list_sources
 from jaxcp.objectives import Objective
 from jaxcp.objectives.rewards import Rewards
@@ -241,6 +243,8 @@ def test_a_run_that_a_program_took_part_in_is_not_trained_without_it():
     with pytest.raises(InputError, match="its records; pass them"):
         jaxcp.train.run("new/config.yaml", ["output_dir=other"], **parts)
     assert not Path("other").exists()
+    planned = CliRunner().invoke(app, ["plan", "--config=new/config.yaml", "--gpu=h100", "--devices=1", "--json"])
+    assert "takes the config's objective and optimizer instead" in planned.stderr and json.loads(planned.stdout)
     with jaxcp.train.Trainer("new/config.yaml", **parts) as trainer:
         assert trainer.steps_done == 1
     export("new", "out")
