@@ -62,6 +62,19 @@ def _split_further(x: jax.ShapeDtypeStruct, dim: int, layout: GenerationLayout) 
     return x.update(sharding=NamedSharding(layout.mesh, P(*entries)))
 
 
+def _halfway(layout: GenerationLayout, x: jax.ShapeDtypeStruct, spec: ParamSpec) -> NamedSharding:
+    """Returns a weight's sharding in decoding, but with the FSDP axes still where they are in storage.
+
+    If XLA must gather over those and move the sequence axes in one step, it makes the whole weight on each device.
+    """
+    if not set(layout.axes.sequence) & set(jax.tree.leaves(list(x.sharding.spec))):
+        return x.sharding
+    stored = weight_spec(spec, x.shape, layout.mesh, axes=layout.axes, expert=layout.parallelism.execution.expert)
+    kept = ([axis for axis in jax.tree.leaves(entry) if axis in layout.axes.fsdp] for entry in stored)
+    entries = ((*jax.tree.leaves(entry), *fsdp) for entry, fsdp in zip(x.sharding.spec, kept, strict=True))
+    return NamedSharding(layout.mesh, P(*entries))
+
+
 @partial(jax.jit, static_argnums=0)
 def decoding_weights(layout: GenerationLayout, weights: Weights) -> Weights:
     """Turns the stored weights into those of `decoding_model`."""
@@ -69,6 +82,7 @@ def decoding_weights(layout: GenerationLayout, weights: Weights) -> Weights:
 
     def converted(x: Array, shape: jax.ShapeDtypeStruct, spec: ParamSpec) -> Array:
         x = x / layout.tensor if spec.in_partial_sum else x
-        return lax.with_sharding_constraint(x.astype(shape.dtype), shape.sharding)
+        x = lax.with_sharding_constraint(x.astype(shape.dtype), _halfway(layout, shape, spec))
+        return lax.with_sharding_constraint(x, shape.sharding)
 
     return jax.tree.map(converted, _unrolled(layout, weights).weights(), model.weights(), model.param_specs())

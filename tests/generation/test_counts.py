@@ -3,6 +3,7 @@
 import pytest
 
 from jaxcp.generation.memory import GenerationMemory
+from jaxcp.tools.generation_programs import GenerationPrograms
 from tests.instruments.generation_counts import bytes_held, bytes_sent_in_a_step, on_cpus
 
 
@@ -28,6 +29,13 @@ def test_a_window_layer_keeps_only_its_window():
     architecture = layout.architecture
     token_bytes = 4 * 2 * architecture.num_hidden_layers * architecture.num_key_value_heads * architecture.dim
     assert held.prompts == held.answers == 32 * token_bytes // 2
+
+
+def test_no_device_holds_a_whole_vocabulary_on_the_way_from_fsdp_to_decoding():
+    layout = on_cpus("llama_tiny", fsdp=2, sequence=4, vocab_size=32_768)
+    program = GenerationPrograms(layout, layout.shape(2, 64, 1, 64)).decoding_weights
+    whole = 4 * layout.architecture.vocab_size * layout.architecture.hidden_size
+    assert program.memory_analysis().temp_size_in_bytes < whole
 
 
 @pytest.mark.parametrize(

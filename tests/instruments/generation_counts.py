@@ -112,12 +112,15 @@ def count_decode_step(programs: GenerationPrograms) -> DecodeCounts:
     )
 
 
-def on_cpus(sizes: str, sequence: int = 1, tensor: int = 1, data: int = 1, **changes: int) -> GenerationLayout:
+def on_cpus(
+    sizes: str, sequence: int = 1, tensor: int = 1, data: int = 1, fsdp: int = 1, **changes: int
+) -> GenerationLayout:
     """Returns the layout of one of the models in models/, in float32. A large model is shrunk."""
     case = Case(sizes, overrides=("data.seq_len=64",))
     architecture = (case if sizes.endswith("tiny") else tiny(case)).architecture.changed(mtp_depth=0, **changes)
-    devices = np.reshape(jax.devices("cpu")[: data * tensor * sequence], (data, tensor, sequence))
-    return GenerationLayout(architecture, "float32", None, Parallelism(Mesh(devices, ("data", "tensor", "sequence"))))
+    shape = data, fsdp, tensor, sequence
+    mesh = Mesh(np.reshape(jax.devices("cpu")[: math.prod(shape)], shape), ("data", "fsdp", "tensor", "sequence"))
+    return GenerationLayout(architecture, "float32", None, Parallelism(mesh))
 
 
 def bytes_sent_in_a_step(layout: GenerationLayout, shape: Shape) -> float:
