@@ -10,6 +10,7 @@ A local layer keeps only the end of the prompt, and its answers' slots are a cir
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
@@ -161,6 +162,9 @@ class Reach(NamedTuple):
 
 def appended(layout: GenerationLayout, answers: MixerState, state: MixerState, index: Array) -> MixerState:
     """Writes each sample's token with this index into the answers' cache, if it is this device's turn."""
+    if "latent" in state and jax.__version_info__ < (0, 11):
+        # On a GPU, its XLA would fuse the latent's norm with the rotation of `k_rope`, and fail to compile that.
+        state = lax.optimization_barrier(state)
     turn, device = jnp.divmod(index, layout.devices)
     slots = answers["k"].shape[3]
     slot = jnp.where(device == lax.axis_index(layout.axes.sequence), turn % slots, slots)

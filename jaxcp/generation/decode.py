@@ -20,7 +20,9 @@ ROUND = 32  # between two rounds, the host can show progress and take a signal
 NO_TOKEN = -1
 # On a GPU, this pass turns the product of a lone token into a multiplication and a sum, and often writes out the terms.
 _DISABLED_PASSES = "dot-strength-reduction", xla_flags().get("xla_disable_hlo_passes")
-_WHOLE_PRODUCTS = {"xla_disable_hlo_passes": ",".join(filter(None, _DISABLED_PASSES))}
+_COMPILER_OPTIONS: dict[str, str | int] = {"xla_disable_hlo_passes": ",".join(filter(None, _DISABLED_PASSES))}
+if jax.__version_info__ < (0, 11):  # to merge DeltaNet's projections, its XLA would copy their weights in every step
+    _COMPILER_OPTIONS["xla_gpu_dot_merger_threshold_mb"] = 0
 
 
 class Samples(NamedTuple):
@@ -73,7 +75,7 @@ def begin(
     return run(prompts, logits, samples, rules)
 
 
-@partial(jax.jit, static_argnums=(0, 1), donate_argnames="state", compiler_options=_WHOLE_PRODUCTS)
+@partial(jax.jit, static_argnums=(0, 1), donate_argnames="state", compiler_options=_COMPILER_OPTIONS)
 def decode(
     layout: GenerationLayout,
     shape: Shape,

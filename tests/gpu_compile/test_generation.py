@@ -44,8 +44,9 @@ def test_llama_3_8b_generates_after_2m_tokens_on_8_cards():
     assert_reads_everything_once(programs, most=1.02)
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["experts", "mla", "windows", "deltanet"])
+@pytest.mark.parametrize(
+    "name", ["mla", "deltanet", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("experts", "windows"))]
+)
 def test_other_mixers_move_and_hold_little_more_than_they_must(name):
     programs = CASES[name].programs()
     assert_reads_everything_once(programs, most=1.4)
