@@ -4,7 +4,6 @@ JAX_PLATFORMS=cpu python -m benchmarks.optimizers
 """
 
 import time
-from dataclasses import replace
 
 import optax
 
@@ -12,6 +11,7 @@ from jaxcp.parallel.hardware import CARDS
 from jaxcp.tools.plan import compile_step, memory_of, stepper_for
 from jaxcp.train.custom_optimizer import CustomOptimizer
 from jaxcp.train.memory import Footprint
+from jaxcp.train.remat import footprint_of
 from jaxcp.train.step import Stepper
 from tests.instruments.step_counts import Case
 
@@ -34,12 +34,11 @@ def report(name: str, stepper: Stepper, footprint: Footprint) -> None:
 def main() -> None:
     config = CASE.config
     built_in = stepper_for(config, CASE.architecture, CARDS["h100"])
-    footprint = Footprint.of(config, built_in.sharded)
-    report("built-in AdamW", built_in, footprint)
+    sharded = built_in.sharded
+    report("built-in AdamW", built_in, footprint_of(config, sharded, None))
     transformation = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-4))
-    custom = CustomOptimizer(transformation, config, built_in.sharded)
-    stepper = Stepper(config, built_in.sharded, custom)
-    report("optax.adamw", stepper, replace(footprint, custom_state=custom.bytes_per_device))
+    custom = CustomOptimizer(transformation, config, sharded)
+    report("optax.adamw", Stepper(config, sharded, custom), footprint_of(config, sharded, custom))
 
 
 if __name__ == "__main__":

@@ -163,7 +163,7 @@ class Reach(NamedTuple):
 def appended(layout: GenerationLayout, answers: MixerState, state: MixerState, index: Array) -> MixerState:
     """Writes each sample's token with this index into the answers' cache, if it is this device's turn."""
     if "latent" in state and jax.__version_info__ < (0, 11):
-        # On a GPU, its XLA would fuse the latent's norm with the rotation of `k_rope`, and fail to compile that.
+        # On a GPU, JAX 0.10 would fuse the latent's norm with the rotation of `k_rope`, and fail to compile that.
         state = lax.optimization_barrier(state)
     turn, device = jnp.divmod(index, layout.devices)
     slots = answers["k"].shape[3]

@@ -21,7 +21,8 @@ NO_TOKEN = -1
 # On a GPU, this pass turns the product of a lone token into a multiplication and a sum, and often writes out the terms.
 _DISABLED_PASSES = "dot-strength-reduction", xla_flags().get("xla_disable_hlo_passes")
 _COMPILER_OPTIONS: dict[str, str | int] = {"xla_disable_hlo_passes": ",".join(filter(None, _DISABLED_PASSES))}
-if jax.__version_info__ < (0, 11):  # to merge DeltaNet's projections, its XLA would copy their weights in every step
+if jax.__version_info__ < (0, 11):
+    # JAX 0.10 would merge DeltaNet's projections into one product, and copy their weights for it in every step.
     _COMPILER_OPTIONS["xla_gpu_dot_merger_threshold_mb"] = 0
 
 

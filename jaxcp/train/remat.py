@@ -67,7 +67,7 @@ def first_remat(footprint: Footprint, limit: float | None) -> Remat:
     return next(remat for remat in policies if remat == "layer" or is_estimated_to_fit(footprint.under(remat), limit))
 
 
-def _footprint(config: Config, sharded: ShardedModel, optimizer: CustomOptimizer | None) -> Footprint:
+def footprint_of(config: Config, sharded: ShardedModel, optimizer: CustomOptimizer | None) -> Footprint:
     return replace(Footprint.of(config, sharded), custom_state=optimizer.bytes_per_device if optimizer else None)
 
 
@@ -77,7 +77,7 @@ def with_first_remat(
     """Resolves `train.remat=auto` for devices of `limit` bytes. A named policy stays."""
     if config.train.remat != "auto":
         return sharded
-    return sharded.under(first_remat(_footprint(config, sharded, optimizer), limit))
+    return sharded.under(first_remat(footprint_of(config, sharded, optimizer), limit))
 
 
 def describe_remat(
@@ -88,7 +88,7 @@ def describe_remat(
         return remat
     if limit is None:
         return f"{remat}, which auto takes on devices that report no limit to their memory"
-    footprint = _footprint(config, sharded, optimizer)
+    footprint = footprint_of(config, sharded, optimizer)
     policies = automatic_policies(footprint.execution)
     rejected = policies[: policies.index(remat)]
     text = f"{remat}, chosen by auto; it is estimated at {footprint.on_device().gib:.1f} of {limit / 2**30:.1f} GiB"
